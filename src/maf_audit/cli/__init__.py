@@ -1,0 +1,39 @@
+"""The `maf-audit` command. Each module in this package adds its own subcommands to `app`."""
+
+import io
+import pkgutil
+import sys
+from importlib import import_module, metadata
+from typing import Annotated
+
+import typer
+
+from maf_audit.cli.app import app, fail
+from maf_audit.evidence.errors import MafAuditError
+
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"maf-audit {metadata.version('maf-audit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="\n")  # signed notes must survive a redirect
+    try:
+        app()
+    except (MafAuditError, OSError) as error:
+        fail(error)

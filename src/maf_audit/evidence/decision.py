@@ -1,0 +1,110 @@
+"""What a policy is asked, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+Outcome = Literal["allow", "deny", "require_approval"]
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    """What a run has spent so far, with what the run that it resumes had spent."""
+
+    calls: int = 0
+    """Calls let through, of any tool. The call being judged is not among them."""
+    denials: int = 0
+    by_tool: Mapping[str, int] = field(default_factory=dict)
+
+    def with_call(self, tool: str, change: int = 1) -> "Counters":
+        by_tool = {**self.by_tool, tool: self.by_tool.get(tool, 0) + change}
+        return Counters(self.calls + change, self.denials, by_tool)
+
+    def with_denial(self) -> "Counters":
+        return Counters(self.calls, self.denials + 1, self.by_tool)
+
+    def at_least(self, other: "Counters") -> "Counters":
+        """The higher of each count. Two views of one history must not be added up."""
+        by_tool = {
+            tool: max(self.by_tool.get(tool, 0), other.by_tool.get(tool, 0))
+            for tool in {**self.by_tool, **other.by_tool}
+        }
+        return Counters(sum(by_tool.values()), max(self.denials, other.denials), by_tool)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Question:
+    run_id: str = ""
+    session_id: str | None = None
+    agent: str | None = None
+    """The agent's name."""
+    agent_id: str | None = None
+    tenant: str | None = None
+    user: str | None = None
+    counters: Counters = field(default_factory=Counters)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunInput(_Question):
+    """The text that a run was given, before the model sees it."""
+
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall(_Question):
+    """One call, with the arguments that the tool would get. An ID that failed validation is None."""
+
+    tool: str
+    arguments: Mapping[str, Any] = field(repr=False)
+    call_id: str | None = None
+    occurrence_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Engine:
+    """An outside policy engine's own names for the action, copied as they are."""
+
+    name: str
+    input_identity: str | None = None
+    enforced_identity: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A policy's answer. `reason` is told to the model and recorded; `rule` names what decided."""
+
+    outcome: Outcome
+    reason: str | None = None
+    rule: str | None = None
+    arguments: Mapping[str, Any] | None = field(default=None, repr=False)
+    engine: Engine | None = None
+
+    def __post_init__(self) -> None:
+        if self.outcome not in ("allow", "deny", "require_approval"):
+            raise ValueError("outcome must be allow, deny or require_approval")
+        if not isinstance(self.reason, str | None) or not isinstance(self.rule, str | None):
+            raise TypeError("reason and rule must be text")
+        if not isinstance(self.arguments, Mapping | None):
+            raise TypeError("arguments must be a mapping")
+
+    @classmethod
+    def allow(cls, reason: str | None = None, *, rule: str | None = None) -> Self:
+        return cls("allow", reason, rule)
+
+    @classmethod
+    def deny(cls, reason: str, *, rule: str | None = None) -> Self:
+        return cls("deny", reason, rule)
+
+    @classmethod
+    def require_approval(cls, reason: str, *, rule: str | None = None) -> Self:
+        return cls("require_approval", reason, rule)
+
+    @classmethod
+    def transform(
+        cls, arguments: Mapping[str, Any], reason: str | None = None, *, rule: str | None = None
+    ) -> Self:
+        """Allow the call, with `arguments` in place of all of its own."""
+        if arguments is None:
+            raise TypeError("arguments must be a mapping")
+        return cls("allow", reason, rule, arguments)

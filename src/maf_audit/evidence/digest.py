@@ -1,0 +1,132 @@
+"""Salted digests of actions: SHA-256 over RFC 8785 JSON.
+
+Plain JSON is hashed as it is. A value that RFC 8785 cannot hold becomes
+`{"$type": ..., "value": ...}`, so different values never share a digest.
+"""
+
+import dataclasses
+import enum
+import hashlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pydantic
+import rfc8785
+from pydantic_core import to_jsonable_python
+
+MAX_DEPTH = 100
+MAX_VALUES = 500_000
+MAX_CHARACTERS = 16 * 2**20
+
+_TAG = "$type"
+
+
+class Undigestible(ValueError):
+    """Arguments that cannot be told apart from others. The message holds none of them."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def canonical(tool: str, arguments: object) -> bytes:
+    """The bytes that stand for one action."""
+    return rfc8785.dumps({"tool": normalise(tool), "arguments": normalise(arguments)})
+
+
+def digest(salt: bytes, action: bytes) -> str:
+    return "sha256:" + hashlib.sha256(salt + action).hexdigest()
+
+
+def normalise(value: object) -> Any:
+    """`value` as JSON that RFC 8785 accepts, within the limits above."""
+    return _Normaliser().visit(value, 0)
+
+
+def detach(value: Any) -> Any:
+    """Copy the containers in `value`, so that whoever holds the original cannot change the copy."""
+    if isinstance(value, dict):
+        return {key: detach(item) for key, item in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(map(detach, value))
+    return value
+
+
+def _tagged(kind: str, value: Any) -> dict[str, Any]:
+    return {_TAG: kind, "value": value}
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+class _Normaliser:
+    def __init__(self) -> None:
+        self._values = 0
+        self._characters = 0
+
+    def visit(self, value: object, depth: int) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise Undigestible("arguments_too_large", f"the arguments hold over {MAX_VALUES:,} values")
+        if depth > MAX_DEPTH:
+            raise Undigestible("arguments_too_deep", f"the arguments nest over {MAX_DEPTH} levels deep")
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, enum.Enum):
+            return self.visit(value.value, depth)
+        if isinstance(value, str):
+            self._spend(len(value))
+            if _is_unicode(value):
+                return value
+            return _tagged("text", value.encode("utf-8", "surrogatepass").hex())
+        if isinstance(value, int):
+            return value if abs(value) < 2**53 else _tagged("int", self.visit(hex(value), depth))
+        if isinstance(value, float):
+            return value if math.isfinite(value) else _tagged("float", repr(value))
+        if isinstance(value, Mapping):
+            return self._mapping(value, depth + 1)
+        if isinstance(value, list | tuple):
+            return [self.visit(item, depth + 1) for item in value]
+        return self._object(value, depth + 1)
+
+    def _spend(self, characters: int) -> None:
+        self._characters += characters
+        if self._characters > MAX_CHARACTERS:
+            raise Undigestible(
+                "arguments_too_large", f"the arguments hold over {MAX_CHARACTERS:,} characters"
+            )
+
+    def _mapping(self, value: Mapping[Any, Any], depth: int) -> Any:
+        if _TAG not in value and all(type(key) is str and _is_unicode(key) for key in value):
+            self._spend(sum(map(len, value)))
+            return {key: self.visit(item, depth) for key, item in value.items()}
+        pairs = [[self.visit(key, depth), self.visit(item, depth)] for key, item in value.items()]
+        return _tagged("map", sorted(pairs, key=lambda pair: rfc8785.dumps(pair[0])))
+
+    def _object(self, value: object, depth: int) -> Any:
+        kind = type(value).__name__
+        if isinstance(value, set | frozenset):
+            return _tagged("set", sorted((self.visit(item, depth) for item in value), key=rfc8785.dumps))
+        if isinstance(value, bytes | bytearray):
+            self._spend(len(value))
+            return _tagged("bytes", value.hex())
+        if isinstance(value, pydantic.SecretStr | pydantic.SecretBytes | pydantic.Secret):
+            return self.visit(value.get_secret_value(), depth)
+        if isinstance(value, pydantic.BaseModel):
+            return _tagged(kind, self.visit(dict(value), depth))
+        if dataclasses.is_dataclass(value):
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            return _tagged(kind, self.visit(fields, depth))
+        unsupported = Undigestible("arguments_unsupported", f"an argument of type {kind} has no stable value")
+        if isinstance(value, Iterator):  # reading it would use it up
+            raise unsupported
+        try:
+            plain = to_jsonable_python(value)
+        except ValueError:
+            raise unsupported from None
+        return _tagged(kind, self.visit(plain, depth))

@@ -1,0 +1,299 @@
+"""The audit record, format 1. docs/records.md describes each field for readers of the JSON."""
+
+import os
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from maf_audit.evidence.decision import Counters, Outcome
+from maf_audit.evidence.identity import Gaps
+
+FORMAT = 1
+FRAMEWORK = "microsoft-agent-framework"
+MAX_RECORD_BYTES = 2**20
+
+OUR_PREFIXES = ("run.", "tool.", "approval.", "policy.", "log.", "key.")
+"""An application's own events may not start with these, so it cannot forge a decision."""
+STARTS = frozenset({"run.started", "tool.started"})
+TERMINALS = frozenset({"run.finished", "tool.completed", "tool.failed"})
+
+Ran = Literal["yes", "no", "unknown"]
+RequestKind = Literal["always_require", "policy", "asked_again", "hosted", "held"]
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class _Value(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Correlation(_Value, frozen=True):
+    framework: str
+    session_id: str | None = None
+    call_id: str | None = None
+    occurrence_id: str | None = None
+    input_identity: str | None = None
+    enforced_identity: str | None = None
+    engine: str | None = None
+    engine_input_identity: str | None = None
+    engine_enforced_identity: str | None = None
+
+
+class Verdict(_Value, frozen=True):
+    """A decision as it is recorded."""
+
+    outcome: Outcome
+    enforced: bool
+    transformed: bool
+    source: Literal["policy", "no_policy", "policy_error", "identity", "limit", "approval", "framework"]
+    rule: str | None = None
+    reason: str | None = None
+    policy_version: str | None = None
+
+
+class Agent(_Value, frozen=True):
+    id: str | None = None
+    name: str | None = None
+
+
+class Host(_Value, frozen=True):
+    """Coordinates that the host asserted. Nothing here was checked beyond its form."""
+
+    asserted_by: str
+    tenant: str | None = None
+    user: str | None = None
+    workflow_id: str | None = None
+    checkpoint_id: str | None = None
+    request_id: str | None = None
+
+
+class Workflow(_Value, frozen=True):
+    """Where in a workflow MAF's own spans placed the run."""
+
+    name: str | None = None
+    executor: str | None = None
+
+
+class Parent(_Value, frozen=True):
+    """The tool call inside which a run started."""
+
+    run_id: str
+    start_id: str
+    occurrence_id: str | None = None
+
+
+class Approval(_Value, frozen=True):
+    request_id: str | None = None
+    kind: RequestKind | None = None
+    request_record: str | None = None
+    grant_record: str | None = None
+    approver: str | None = None
+    expires: str | None = None
+    asked_in_run: str | None = None
+    asked_in_session: str | None = None
+    replaces: str | None = None
+    """The record of the request, or hold, that this request takes over from."""
+
+
+class PolicyText(_Value, frozen=True):
+    version: str
+    text: str
+
+
+class Rotation(_Value, frozen=True):
+    """Verifier keys in signed-note form."""
+
+    previous: str
+    current: str
+
+
+class Pruning(_Value, frozen=True):
+    before: str
+    size: int
+    """Only records below this index lost their bodies."""
+    forced: bool
+
+
+class Facts(_Value, frozen=True, kw_only=True):
+    """The `data` of one of our records."""
+
+    tool: str | None = None
+    registered: bool = True
+    """False if the agent has no tool of that name, which then stays out of span names and labels."""
+    hosted: bool = False
+    correlation: Correlation | None = None
+    salt_id: str | None = None
+    decision: Verdict | None = None
+    approval: Approval | None = None
+    attempt: int = 1
+    rewritten: bool = False
+    """Other middleware changed the model's arguments before the policy saw them."""
+    start_id: str | None = None
+    ran: Ran | None = None
+    executed_identity: str | None = None
+    status: Literal["completed", "paused", "failed", "cancelled", "closed", "abandoned"] | None = None
+    reason: str | None = None
+    error_type: str | None = None
+    agent: Agent | None = None
+    host: Host | None = None
+    workflow: Workflow | None = None
+    parent: Parent | None = None
+    resumed_run_id: str | None = None
+    counters: Counters | None = None
+    actor: str | None = None
+    count: int | None = None
+    policy: PolicyText | None = None
+    rotation: Rotation | None = None
+    pruning: Pruning | None = None
+    gaps: Gaps
+
+
+class Link(_Value, frozen=True):
+    trace_id: str
+    span_id: str
+
+
+class Span(_Value, frozen=True):
+    """What it takes to rebuild a record's span. The span ends at the time of its last record."""
+
+    start: str
+    name: str = ""
+    parent_id: str | None = None
+    links: tuple[Link, ...] = ()
+    traced: bool = True
+    """False if no tracer made the span, so its IDs are the log's own."""
+
+
+class _Envelope(msgspec.Struct, frozen=True, gc=False):
+    v: int
+    id: str
+    time: str
+    event: str
+    run_id: str | None
+    session_id: str | None
+    trace_id: str
+    span_id: str
+    span: Span
+    service: str | None
+    environment: str | None
+
+
+class Record(_Envelope, frozen=True):
+    data: Facts
+    """Empty for an application's record, whose own `data` is only in the stored bytes."""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.event.startswith(OUR_PREFIXES)
+
+    @property
+    def link(self) -> Link:
+        return Link(self.trace_id, self.span_id)
+
+
+class Lookup(NamedTuple):
+    """The columns by which a store finds a record. A left-out ID is there as `sha256:<hex>`."""
+
+    id: str
+    time: str
+    event: str
+    run_id: str | None
+    trace_id: str
+    session_id: str | None
+    call_id: str | None
+    occurrence_id: str | None
+    request_id: str | None
+    tool: str | None
+    outcome: str | None
+
+
+_encode = msgspec.json.Encoder().encode
+_decode_record = msgspec.json.Decoder(Record).decode
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
+def encode(record: Record, application_data: Mapping[str, Any] | None = None) -> bytes:
+    """The bytes to store. They are the Merkle leaf, and are never derived again."""
+    if application_data is not None:
+        record = msgspec.structs.replace(record, data=application_data)
+    body = _encode(record)
+    if len(body) > MAX_RECORD_BYTES:
+        raise ValueError(f"the record takes {len(body):,} bytes; the limit is {MAX_RECORD_BYTES:,}")
+    return body
+
+
+def decode(body: bytes) -> Record:
+    """Read stored bytes. Raises ValueError if they are no record."""
+    try:
+        record = _decode_record(body)
+        if record.is_ours:
+            return record
+    except msgspec.ValidationError:
+        if _decode_envelope(body).event.startswith(OUR_PREFIXES):
+            raise
+    return Record(**msgspec.structs.asdict(_decode_envelope(body)), data=Facts(gaps={}))
+
+
+def lookup(record: Record) -> Lookup:
+    facts = record.data
+    correlation, gaps = facts.correlation, facts.gaps
+    ids = [
+        record.session_id,
+        correlation.call_id if correlation else None,
+        correlation.occurrence_id if correlation else None,
+        facts.approval.request_id if facts.approval else None,
+    ]
+    if gaps:
+        for position, field in enumerate(("session_id", "call_id", "occurrence_id", "request_id")):
+            if ids[position] is None and (gap := gaps.get(field)) and gap.sha256:
+                ids[position] = "sha256:" + gap.sha256
+    session_id, call_id, occurrence_id, request_id = ids
+    return Lookup(
+        record.id,
+        record.time,
+        record.event,
+        record.run_id,
+        record.trace_id,
+        session_id,
+        call_id,
+        occurrence_id,
+        request_id,
+        facts.tool,
+        facts.decision.outcome if facts.decision else None,
+    )
+
+
+def untraced(
+    event: str, facts: Facts, *, session_id: str | None = None, trace_id: str | None = None
+) -> Record:
+    """A record that belongs to no run and has no live span."""
+    at = now()
+    span = Span(start=at, name=event, traced=False)
+    trace_id = trace_id or os.urandom(16).hex()
+    return Record(
+        FORMAT, new_id(), at, event, None, session_id, trace_id, os.urandom(8).hex(), span, None, None, facts
+    )
+
+
+def new_id() -> str:
+    """A version 7 UUID. Its time prefix keeps index inserts on one page however large the log is."""
+    clock, noise = f"{time.time_ns() // 1_000_000:012x}", os.urandom(10).hex()
+    variant = "89ab"[int(noise[3], 16) & 3]
+    return f"{clock[:8]}-{clock[8:]}-7{noise[:3]}-{variant}{noise[4:7]}-{noise[7:19]}"
+
+
+def timestamp(moment: datetime) -> str:
+    """UTC at a fixed width, so that timestamps sort as text."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+
+
+def now() -> str:
+    return timestamp(datetime.now(UTC))
+
+
+def nanoseconds(stamp: str) -> int:
+    return (datetime.fromisoformat(stamp) - _EPOCH) // _MICROSECOND * 1000

@@ -1,0 +1,1 @@
+"""Storing records, and proving what was stored."""

@@ -1,0 +1,71 @@
+"""The little that the store needs from a database, and the choice between the two that give it."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from maf_audit.evidence.errors import AuditError, needs_extra
+
+DEFAULT_LOG = Path(".maf-audit", "audit.db")
+
+Access = Literal["read", "write", "create"]
+Location = str | os.PathLike[str] | None
+
+
+class StoreError(AuditError):
+    """A database failed. If it is `transient`, as a held lock or a lost connection is, waiting may help."""
+
+    def __init__(self, message: str, *, transient: bool = False) -> None:
+        super().__init__(message)
+        self.transient = transient
+
+
+class Database(Protocol):
+    """One connection, made on demand. Statements take `?` parameters; failures are `StoreError`."""
+
+    name: str
+    """Safe to print: it holds no password."""
+    default_key_file: Path
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
+
+    def tables(self) -> set[str]:
+        """The tables that could be this log's."""
+
+    def create(self, statements: Sequence[str]) -> None:
+        """Run the schema's statements, with `{bytes}` and `{index}` standing for those column types."""
+
+    def writing(self) -> AbstractContextManager[None]:
+        """A durable transaction that excludes every other writer."""
+
+    def reading(self) -> AbstractContextManager[None]:
+        """One snapshot for all the reads inside."""
+
+    def disconnect(self) -> None: ...
+
+    def forget(self) -> None:
+        """Drop the connection unused, in a forked child: it is the parent's."""
+
+
+def is_postgres(location: Location) -> bool:
+    return isinstance(location, str) and location.startswith(("postgresql://", "postgres://"))
+
+
+def resolve(location: Location) -> str:
+    return os.fspath(location or os.environ.get("MAF_AUDIT_LOG") or DEFAULT_LOG).strip()
+
+
+def open_database(location: Location, access: Access, timeout: float) -> Database:
+    location = resolve(location)
+    if is_postgres(location):
+        with needs_extra("postgres"):
+            from maf_audit.log.postgres import Postgres
+        return Postgres(location, timeout)
+    if "://" in location or "password=" in location or location == ":memory:":
+        # Taken as a path, a mistyped URL would start a local log with a password in its name.
+        raise AuditError("The audit log must be a file's path or a postgresql:// URL.")
+    from maf_audit.log.sqlite import SQLite
+
+    return SQLite(Path(location).expanduser().absolute(), access, timeout)

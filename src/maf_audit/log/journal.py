@@ -1,0 +1,168 @@
+"""The write path that the rest of the package uses: queue a record, or wait for a transaction."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar, cast
+
+from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.record import Facts, PolicyText, Record, untraced
+from maf_audit.log import signing
+from maf_audit.log.database import Location, StoreError, open_database
+from maf_audit.log.keys import KeySource
+from maf_audit.log.note import Checkpoint
+from maf_audit.log.store import Store
+from maf_audit.log.transaction import Transaction
+from maf_audit.log.writer import Job, Writer
+
+MAX_BACKLOG = 100_000
+
+T = TypeVar("T")
+
+
+class Journal:
+    def __init__(
+        self,
+        location: Location,
+        key_file: str | os.PathLike[str] | None = None,
+        timeout: float = 10,
+        checkpoint_interval: float = 60,
+    ) -> None:
+        database = open_database(location, "create", timeout)
+        store = Store(database)
+        self.name = database.name
+        self.key_source = KeySource(key_file, database.default_key_file)
+        try:
+            self.keys = signing.open_for_writing(store, self.key_source)
+            self._writer = Writer(store, checkpoint_interval, self._sign)
+        except BaseException:
+            database.disconnect()
+            raise
+        self._timeout = timeout
+        self._turned_away = 0
+        self._counting = threading.Lock()
+        self.closed = False
+
+    def admit(self) -> None:
+        """Refuse new work while the queue is full. Work that was admitted can always record its end."""
+        self._require_open()
+        if self._writer.backlog < MAX_BACKLOG:
+            return
+        with self._counting:
+            self._turned_away += 1
+            if self._turned_away == 1:
+                self.keep(self._overflow_record())
+        raise AuditError(f"{MAX_BACKLOG:,} records are already waiting for {self.name}{self._cause()}")
+
+    def append(self, record: Record) -> None:
+        """Queue a record. It is retried until it is durable; `commit` waits for that."""
+        self.keep(lambda txn: txn.append(record))
+
+    def keep(self, work: Callable[[Transaction], object]) -> None:
+        """Like `append`, for records that depend on what the log holds."""
+        self._require_open()
+        self._writer.submit(Job(work))
+
+    async def commit(self, work: Callable[[Transaction], T]) -> T:
+        """Run `work` in a transaction. When this returns, it and all that was queued before are durable.
+
+        If it raises or is cancelled, the work may still have landed.
+        """
+        self._require_open()
+        loop = asyncio.get_running_loop()
+        woken = loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        def notify() -> None:
+            with suppress(RuntimeError):  # the loop was closed while the job waited
+                loop.call_soon_threadsafe(wake)
+
+        job = Job(work, notify)
+        timer = loop.call_later(self._timeout, wake)
+        self._writer.submit(job)
+        try:
+            await woken
+        finally:
+            timer.cancel()
+            job.withdrawn = True
+        return cast(T, self._outcome(job))
+
+    def commit_blocking(self, work: Callable[[Transaction], T]) -> T:
+        """`commit` for callers with no event loop."""
+        self._require_open()
+        finished = threading.Event()
+        job = Job(work, finished.set)
+        self._writer.submit(job)
+        try:
+            finished.wait(self._timeout)
+        finally:
+            job.withdrawn = True
+        return cast(T, self._outcome(job))
+
+    def remember_policy(self, policy: PolicyText) -> None:
+        """Keep the text of a policy version, unless the log has it."""
+
+        def work(txn: Transaction) -> None:
+            record = untraced("policy.loaded", Facts(policy=policy, gaps={}))
+            sql = "INSERT INTO maf_audit_policies VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING version"
+            if txn.store.database.execute(sql, (policy.version, record.id)):
+                txn.append(record)
+
+        self.commit_blocking(work)
+
+    def checkpoint(self) -> Checkpoint:
+        return self.commit_blocking(self._sign)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        try:
+            self.checkpoint()
+        finally:
+            self.closed = True
+            self._writer.stop(timeout=1 if self._writer.backlog else self._timeout)
+
+    def _sign(self, txn: Transaction) -> Checkpoint:
+        txn.flush()
+        try:
+            # Whoever can edit the database can remove its checkpoints, but not our memory of it.
+            signing.require_extension(txn.store, txn.head, *self._writer.witnessed)
+            return signing.add_checkpoint(txn, signing.current_signer(txn.head, self.keys, self.key_source))
+        except StoreError as error:
+            if error.transient:
+                raise
+            raise AuditError(
+                f"No checkpoint was signed: {error}"
+            ) from None  # the batch's records still go in
+
+    def _overflow_record(self) -> Callable[[Transaction], None]:
+        count = 0  # survives a rollback, after which the work runs again
+
+        def work(txn: Transaction) -> None:
+            nonlocal count
+            with self._counting:
+                count, self._turned_away = count + self._turned_away, 0
+            txn.append(untraced("log.overflowed", Facts(count=count, gaps={})))
+
+        return work
+
+    def _outcome(self, job: Job) -> object:
+        if not job.finished:
+            raise AuditError(f"{self.name} took no write within {self._timeout:g} s{self._cause()}")
+        if isinstance(job.error, StoreError):
+            raise AuditError(str(job.error))  # the original is shared by the whole batch
+        if job.error:
+            raise job.error
+        return job.result
+
+    def _cause(self) -> str:
+        return f" ({self._writer.failure})" if self._writer.failure else ""
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise AuditError(f"The audit log {self.name} is closed")

@@ -1,0 +1,98 @@
+"""Checkpoints: c2sp.org/tlog-checkpoint inside c2sp.org/signed-note, signed with Ed25519."""
+
+import base64
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Self
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+_ED25519 = b"\x01"
+_VERIFIER = re.compile(r"([^\s+]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})")
+_TEXT = re.compile(r"([^\n]+)\n(0|[1-9][0-9]{0,17})\n([A-Za-z0-9+/]{43}=)\n(?:[^\n]+\n)*")
+_SIGNATURE = re.compile(r"— ([^\s+]+) ([A-Za-z0-9+/]+=*)")
+
+
+def b64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """A public key, named after the log that it speaks for."""
+
+    name: str
+    public: bytes
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if match := _VERIFIER.fullmatch(text.strip()):
+            verifier = cls(match[1], base64.b64decode(match[3])[1:])
+            if str(verifier) == match[0]:
+                return verifier
+        raise ValueError("not an Ed25519 verifier key of the form NAME+ID+KEY, as `maf-audit key` prints")
+
+    @property
+    def key_id(self) -> bytes:
+        return sha256(self.name.encode() + b"\n" + _ED25519 + self.public).digest()[:4]
+
+    def __str__(self) -> str:
+        return f"{self.name}+{self.key_id.hex()}+{b64(_ED25519 + self.public)}"
+
+
+class Signer:
+    def __init__(self, name: str, seed: bytes) -> None:
+        self._key = Ed25519PrivateKey.from_private_bytes(seed)
+        self.verifier = Verifier(name, self._key.public_key().public_bytes_raw())
+
+    def sign(self, text: str) -> tuple[str, bytes]:
+        return self.verifier.name, self.verifier.key_id + self._key.sign(text.encode())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A signed statement that the log `origin` had `size` records, with this root."""
+
+    origin: str
+    size: int
+    root: bytes
+    text: str
+    signatures: tuple[tuple[str, bytes], ...]
+
+    @classmethod
+    def sign(cls, origin: str, size: int, root: bytes, signers: Iterable[Signer]) -> Self:
+        text = f"{origin}\n{size}\n{b64(root)}\n"
+        return cls(origin, size, root, text, tuple(signer.sign(text) for signer in signers))
+
+    @classmethod
+    def parse(cls, note: str) -> Self:
+        """Read a note's form. Only `signed_by` says whether to believe it."""
+        body, _, block = note.strip().rpartition("\n\n")
+        head = _TEXT.fullmatch(body + "\n")
+        lines = [_SIGNATURE.fullmatch(line) for line in block.split("\n")]
+        if not head or not all(lines):
+            raise ValueError(
+                "not a checkpoint: expected an origin, a size, a root hash, a blank line and signatures"
+            )
+        signatures = tuple((line[1], base64.b64decode(line[2])) for line in lines if line)
+        return cls(head[1], int(head[2]), base64.b64decode(head[3]), head[0], signatures)
+
+    def signed_by(self, verifier: Verifier) -> bool:
+        if verifier.name != self.origin:
+            return False
+        for name, signature in self.signatures:
+            if name == verifier.name and signature[:4] == verifier.key_id:
+                try:
+                    Ed25519PublicKey.from_public_bytes(verifier.public).verify(
+                        signature[4:], self.text.encode()
+                    )
+                except InvalidSignature:
+                    return False
+                return True
+        return False
+
+    def __str__(self) -> str:
+        return self.text + "\n" + "".join(f"— {name} {b64(data)}\n" for name, data in self.signatures)

@@ -1,0 +1,102 @@
+"""PostgreSQL as the database: one log for a fleet."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from maf_audit.log.database import DEFAULT_LOG, StoreError
+
+_WRITE_LOCK = 0x6D6166  # with the schema, names the advisory lock; it works before any table exists
+
+
+class Postgres:
+    def __init__(self, url: str, timeout: float) -> None:
+        try:
+            given = conninfo_to_dict(url)
+        except (psycopg.Error, UnicodeError):
+            given = None
+        # An unescaped character shifts part of the password into a field that errors would quote.
+        address = f"{given.get('host', '')}{given.get('dbname', '')}" if given else ""
+        if given is None or "@" in address or not re.fullmatch(r"[\d,]*", str(given.get("port", ""))):
+            raise StoreError("The PostgreSQL URL is malformed. Percent-encode any @ : / ? % in its password.")
+        port = f":{given['port']}" if "port" in given else ""
+        self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
+        self.default_key_file = DEFAULT_LOG.with_name("postgres.key")
+        self._timeout = timeout
+        self._connection: psycopg.Connection[Any] | None = None
+        seconds = max(2, math.ceil(timeout))
+        self._settings: dict[str, Any] = {
+            "application_name": "maf-audit",
+            "client_encoding": "utf8",
+            "connect_timeout": seconds,
+            "keepalives_idle": seconds,
+            "keepalives_interval": 1,
+            "tcp_user_timeout": seconds * 1000,
+            **given,
+        }
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        try:
+            connection = self._connection or self._connect()
+            cursor = connection.execute(sql.replace("?", "%s"), parameters or None)
+            return cursor.fetchall() if cursor.description else []
+        except psycopg.Error as error:
+            lost = self._connection is None or self._connection.broken
+            transient = lost or isinstance(error, psycopg.errors.LockNotAvailable)
+            cause = str(error).strip().partition("\n")[0]
+            raise StoreError(f"{self.name}: {cause}", transient=transient) from None
+
+    def tables(self) -> set[str]:
+        sql = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+        return {name for (name,) in self.execute(sql) if name.startswith("maf_audit_")}
+
+    def create(self, statements: Sequence[str]) -> None:
+        for statement in statements:
+            self.execute(statement.format(bytes="BYTEA", index="BIGINT"))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        milliseconds = max(1, round(self._timeout * 1000))
+        with self._transaction(
+            # Each statement must see what the lock's last holder committed, whatever the server's default.
+            "BEGIN ISOLATION LEVEL READ COMMITTED;"
+            f"SET LOCAL lock_timeout = {milliseconds};"
+            # A worker that freezes while it holds the lock must not stop the fleet.
+            f"SET LOCAL idle_in_transaction_session_timeout = {max(milliseconds, 5000)};"
+            "SELECT set_config('synchronous_commit', 'on', true)"
+            " WHERE current_setting('synchronous_commit') = 'off';"
+            f"SELECT pg_advisory_xact_lock({_WRITE_LOCK}, hashtext(coalesce(current_schema(), '')))"
+        ):
+            yield
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        with self._transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"):
+            yield
+
+    def disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def forget(self) -> None:
+        self._connection = None  # psycopg closes a connection only in the process that opened it
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[None]:
+        try:
+            self.execute(begin)
+            yield
+            self.execute("COMMIT")
+        except BaseException:
+            self.disconnect()  # rolls back, and cannot hang as ROLLBACK on a dead server would
+            raise
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        self._connection = psycopg.connect(autocommit=True, **self._settings)
+        return self._connection

@@ -1,0 +1,123 @@
+"""Reading a log's tables. Nothing here changes them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import msgspec
+
+from maf_audit.evidence.approval import Pending
+from maf_audit.evidence.record import FORMAT
+from maf_audit.log import merkle
+from maf_audit.log.database import Database, Location, StoreError, open_database
+from maf_audit.log.note import Checkpoint, Verifier
+from maf_audit.log.schema import STORED_LEVEL
+
+_PAGE = 500
+_decode_pending = msgspec.json.Decoder(Pending).decode
+
+
+class Head(NamedTuple):
+    verifier: str
+    """The key that signs now, in signed-note form. Its name is the log's origin."""
+    secret_id: str
+    tree: merkle.Frontier
+
+    @property
+    def key(self) -> Verifier:
+        return Verifier.parse(self.verifier)
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def exists(self) -> bool:
+        """Whether the database holds a log. False if it is empty; an error if it holds something else."""
+        tables = self.database.tables()
+        if tables and "maf_audit_head" not in tables:
+            raise StoreError(f"{self.database.name} is not a maf-audit log")
+        if tables:
+            self._check_format(self.database.execute("SELECT format FROM maf_audit_head"))
+        return bool(tables)
+
+    def head(self) -> Head:
+        rows = self.database.execute("SELECT format, verifier, secret_id, size, frontier FROM maf_audit_head")
+        self._check_format(rows)
+        _, verifier, secret_id, size, edge = rows[0]
+        if not (isinstance(size, int) and isinstance(edge, bytes) and len(edge) == 32 * size.bit_count()):
+            raise StoreError(f"The head of {self.database.name} is damaged")
+        hashes = (edge[offset : offset + 32] for offset in range(0, len(edge), 32))
+        return Head(verifier, secret_id, merkle.Frontier(size, hashes))
+
+    def rows(
+        self, columns: str, where: str = "TRUE", parameters: Sequence[Any] = (), *, start: int = 0
+    ) -> Iterator[Any]:
+        """`(idx, *columns)` of the matching records, in order, a page in memory at a time."""
+        sql = (
+            f"SELECT idx, {columns} FROM maf_audit_records"
+            f" WHERE idx >= ? AND ({where}) ORDER BY idx LIMIT {_PAGE}"
+        )
+        while page := self.database.execute(sql, (start, *parameters)):
+            yield from page
+            start = page[-1][0] + 1
+
+    def subtree(self, level: int, index: int) -> bytes:
+        """See `merkle.Subtrees`."""
+        if level >= STORED_LEVEL:
+            sql = "SELECT hash FROM maf_audit_subtrees WHERE level = ? AND idx = ?"
+            hashes, expected = self.database.execute(sql, (level, index)), 1
+        else:
+            sql = "SELECT hash FROM maf_audit_records WHERE idx >= ? AND idx < ? ORDER BY idx"
+            hashes, expected = self.database.execute(sql, (index << level, (index + 1) << level)), 1 << level
+        if len(hashes) != expected:
+            raise StoreError(f"{self.database.name} lacks hashes near record {index << level}")
+        return merkle.root_of(row[0] for row in hashes)
+
+    def last_checkpoint(self) -> tuple[Checkpoint, str] | None:
+        """The newest checkpoint, and when it was signed."""
+        sql = "SELECT note, time FROM maf_audit_checkpoints ORDER BY size DESC LIMIT 1"
+        for note, time in self.database.execute(sql):
+            try:
+                return Checkpoint.parse(note), time
+            except ValueError:
+                raise StoreError(f"The last checkpoint of {self.database.name} is damaged") from None
+        return None
+
+    def pending(self, key: str) -> Pending | None:
+        rows = self.database.execute("SELECT body FROM maf_audit_approvals WHERE key = ?", (key,))
+        return _decode_pending(rows[0][0]) if rows else None
+
+    def open_requests(self) -> Iterator[Pending]:
+        """Every call that is pending, or granted and not yet spent. Expired ones are among them."""
+        sql = (
+            "SELECT key, body FROM maf_audit_approvals"
+            f" WHERE state IN ('pending', 'granted') AND key > ? ORDER BY key LIMIT {_PAGE}"
+        )
+        after = ""
+        while page := self.database.execute(sql, (after,)):
+            yield from (_decode_pending(body) for _, body in page)
+            after = page[-1][0]
+
+    def _check_format(self, rows: list[Any]) -> None:
+        if len(rows) != 1:
+            raise StoreError(f"The head of {self.database.name} is damaged")
+        if rows[0][0] != FORMAT:
+            raise StoreError(
+                f"{self.database.name} has format {rows[0][0]!r}, and this maf-audit knows format {FORMAT}. "
+                "Upgrade maf-audit."
+            )
+
+
+@contextmanager
+def read_store(location: Location, timeout: float = 10) -> Iterator[Store]:
+    """One snapshot of an existing log."""
+    database = open_database(location, "read", timeout)
+    try:
+        with database.reading():
+            store = Store(database)
+            if not store.exists():
+                raise StoreError(f"There is no audit log at {database.name}")
+            yield store
+    finally:
+        database.disconnect()

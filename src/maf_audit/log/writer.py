@@ -1,0 +1,246 @@
+"""One thread for each log, which commits whatever is waiting as one transaction."""
+
+import logging
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from maf_audit.evidence.errors import AuditError
+from maf_audit.log import merkle
+from maf_audit.log.database import StoreError
+from maf_audit.log.store import Store
+from maf_audit.log.transaction import Transaction, transaction
+
+logger = logging.getLogger("maf_audit")
+
+_LINGER = 0.005  # how long a record that nobody waits for may wait for company
+_RETRY = 0.1
+_BATCH = 1000
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """Work for a transaction. It may run again after a rollback, so it must change nothing else."""
+
+    work: Callable[[Transaction], Any]
+    notify: Callable[[], None] | None = None
+    """Wakes whoever waits. A job that nobody waits for is kept until it is durable."""
+    withdrawn: bool = False
+    finished: bool = False
+    result: Any = None
+    error: Exception | None = None
+
+
+class Tree(NamedTuple):
+    size: int
+    root: bytes
+
+
+class Writer:
+    def __init__(self, store: Store, interval: float, periodic: Callable[[Transaction], object]) -> None:
+        """`periodic` runs `interval` seconds after the first write since it last ran."""
+        self._store = store
+        self._interval = interval
+        self._periodic = periodic
+        self._origin = store.head().key.name
+        self.failure: AuditError | None = None
+        """Why the last attempt failed, if it did."""
+        self.witnessed = Tree(0, merkle.EMPTY_ROOT)
+        """A head that this process committed, which any head that it signs must extend."""
+        self._reset()
+        _writers.add(self)
+
+    def _reset(self) -> None:
+        self._inbox: deque[Job] = deque()
+        self._batch: list[Job] = []
+        self._doubt: Tree | None = None
+        self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True if someone waits
+        self._idle = True
+        self._due: float | None = None
+        self._stopping = False
+        self._starting = threading.Lock()
+        self._connection = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def backlog(self) -> int:
+        return len(self._inbox) + len(self._batch)
+
+    def submit(self, job: Job) -> None:
+        """Queue `job`. Jobs commit in order, so a job that is done vouches for the kept ones before it."""
+        if self._thread is None:
+            self._start()
+        self._inbox.append(job)
+        if job.notify or self._idle:
+            self._idle = False
+            self._bell.put(job.notify is not None)
+
+    def stop(self, timeout: float) -> None:
+        self._stopping = True
+        self._bell.put(True)
+        if self._thread:
+            self._thread.join(timeout)
+        else:
+            self._store.database.disconnect()
+
+    def _start(self) -> None:
+        with self._starting:
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name="maf-audit-writer", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def _run(self) -> None:
+        while not self._stopping:
+            self._wait_for_work()
+            self._take()
+            if self._batch:
+                with self._connection:
+                    done = self._attempt()
+                for job in done:
+                    job.finished = True
+                    if job.notify:
+                        job.notify()
+        with self._connection:
+            self._store.database.disconnect()
+
+    def _wait_for_work(self) -> None:
+        if self._batch:
+            time.sleep(_RETRY)
+            return
+        self._idle = True
+        with suppress(queue.Empty):
+            until_due = None if self._due is None else max(0, self._due - time.monotonic())
+            urgent = not self._inbox and self._bell.get(timeout=until_due)
+            self._idle = False
+            while not urgent:
+                urgent = self._bell.get(timeout=_LINGER)
+
+    def _take(self) -> None:
+        if self._doubt:  # the batch must stay as it was until we know whether it landed
+            return
+        while not self._bell.empty():
+            self._bell.get()
+        self._batch = [job for job in self._batch if not job.withdrawn]
+        while self._inbox and (len(self._batch) < _BATCH or self.failure):
+            if not (job := self._inbox.popleft()).withdrawn:
+                self._batch.append(job)
+        if self._inbox:
+            self._bell.put(True)
+        if self._due is not None and self._due <= time.monotonic():
+            self._batch.append(Job(self._periodic))
+            self._due = None
+
+    def _attempt(self) -> Sequence[Job]:
+        """Try to commit the batch. Returns the jobs that are finished, well or badly."""
+        try:
+            self._commit()
+        except StoreError as error:
+            if self.failure is None:
+                logger.error("The audit log cannot be written: %s", error)
+            self.failure = error
+            self._store.database.disconnect()
+            if error.transient:
+                return ()
+            # Whoever waits is told now. The kept records stay, for when the store is back.
+            waiting = [job for job in (*self._batch, *self._inbox.copy()) if job.notify and not job.withdrawn]
+            for job in waiting:
+                job.error, job.withdrawn = error, True
+            return waiting
+        done, self._batch, self.failure = self._batch, [], None
+        return [job for job in done if not job.withdrawn]
+
+    def _commit(self) -> None:
+        while True:
+            try:
+                with transaction(self._store) as txn:
+                    if not txn.head.verifier.startswith(self._origin + "+"):
+                        raise StoreError(f"{self._store.database.name} was replaced by another log")
+                    continuous = (txn.head.tree.size, txn.head.tree.root()) == self.witnessed
+                    if not (self._doubt and self._holds(txn, self._doubt)):
+                        self._doubt, size = None, txn.head.tree.size
+                        for job in self._batch:
+                            if not job.withdrawn and job.error is None:
+                                self._work(job, txn)
+                        txn.flush()
+                        if txn.head.tree.size > size:  # a commit can succeed although its answer is lost
+                            self._doubt = Tree(txn.head.tree.size, txn.head.tree.root())
+            except _JobFailed:
+                continue  # rolled back; the others go again without it
+            if self._doubt and self._due is None:
+                self._due = time.monotonic() + self._interval
+            if self._doubt and (continuous or not self.witnessed.size):
+                self.witnessed = self._doubt
+            self._doubt = None
+            return
+
+    def _holds(self, txn: Transaction, tree: Tree) -> bool:
+        """Whether the log starts with `tree`."""
+        head = txn.head.tree
+        if tree.size >= head.size:
+            return tree == (head.size, head.root())
+        return tree.root == merkle.range_hash(self._store.subtree, 0, tree.size)
+
+    @staticmethod
+    def _work(job: Job, txn: Transaction) -> None:
+        try:
+            job.result = job.work(txn)
+        except StoreError:
+            raise
+        except Exception as error:
+            job.error = error
+            if job.notify is None:
+                logger.error("A write to the audit log failed: %s", error)
+            raise _JobFailed from None
+
+    # An SQLite connection must not cross a fork: the child would believe that it holds the parent's locks.
+
+    def _before_fork(self) -> None:
+        self._held_for_fork = self._connection.acquire(timeout=5)
+        if self._held_for_fork:
+            self._store.database.disconnect()
+
+    def _after_fork_in_parent(self) -> None:
+        if self._held_for_fork:
+            self._connection.release()
+
+    def _after_fork_in_child(self) -> None:
+        self._store.database.forget()
+        self._reset()  # what is queued is the parent's to write
+
+
+class _JobFailed(Exception):
+    pass
+
+
+_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+_forking: list[Writer] = []
+_fork_lock = threading.Lock()
+
+
+def _before_fork() -> None:
+    _fork_lock.acquire()
+    _forking[:] = _writers
+    for writer in _forking:
+        writer._before_fork()
+
+
+def _after_fork(resume: Callable[[Writer], None]) -> None:
+    while _forking:
+        resume(_forking.pop())
+    _fork_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(Writer._after_fork_in_parent),
+        after_in_child=lambda: _after_fork(Writer._after_fork_in_child),
+    )

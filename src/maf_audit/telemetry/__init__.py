@@ -1,0 +1,4 @@
+"""Projecting records to OpenTelemetry. The log is the record; nothing here is needed for evidence."""
+
+SCOPE = "maf_audit"
+"""The instrumentation scope, by which the Collector routes."""

@@ -1,0 +1,92 @@
+"""A span's name and attributes, as a pure function of its records. Live and shipped spans share it."""
+
+from collections.abc import Sequence
+
+from maf_audit.evidence.record import Facts, Record
+
+TOOL_NAME = "gen_ai.tool.name"
+EVENT = "maf_audit.event"
+OUTCOME = "maf_audit.decision.outcome"
+ENFORCED = "maf_audit.decision.enforced"
+RULE = "maf_audit.decision.rule"
+ERROR_TYPE = "error.type"
+
+Attributes = dict[str, str | bool | int]
+
+
+def span_name(event: str, facts: Facts) -> str:
+    """A timeline shows names alone, so the name starts with what was decided."""
+    decision = facts.decision
+    if event.startswith("run."):
+        # Not the agent's ID, which MAF makes up anew for each instance.
+        verb, subject = "run", facts.agent.name if facts.agent else None
+        if decision and decision.outcome == "deny":
+            verb = "deny run" if decision.enforced else "would_deny run"
+    else:
+        verb, subject = event, facts.tool if facts.registered else None
+        if decision and event != "approval.refused":
+            verb = "transform" if decision.transformed and decision.outcome == "allow" else decision.outcome
+            if not decision.enforced and verb != "allow":
+                verb = "would_" + verb
+            elif event == "tool.started" and facts.approval and facts.approval.grant_record:
+                verb = "approved"
+    return f"{verb} {subject}" if subject else verb
+
+
+def span_attributes(records: Sequence[Record]) -> Attributes:
+    """The attributes of the span that `records` share, in log order. The last record has the last word."""
+    last = records[-1]
+    facts = last.data
+    found: dict[str, str | bool | int | None] = {
+        EVENT: last.event,
+        TOOL_NAME: facts.tool,
+        ERROR_TYPE: facts.error_type,
+        "maf_audit.run.id": last.run_id,
+        "maf_audit.session.id": last.session_id,
+        "maf_audit.tool.ran": facts.ran,
+        "maf_audit.reason": facts.reason,
+        "maf_audit.resumed.run.id": facts.resumed_run_id,
+        "maf_audit.gaps": ",".join(sorted(facts.gaps)) or None,
+    }
+    if agent := facts.agent:
+        found["gen_ai.agent.id"] = agent.id
+        found["gen_ai.agent.name"] = agent.name
+    if correlation := facts.correlation:
+        found["gen_ai.tool.call.id"] = correlation.call_id
+        found["maf_audit.occurrence.id"] = correlation.occurrence_id
+        found["maf_audit.input_identity"] = correlation.input_identity
+        found["maf_audit.enforced_identity"] = correlation.enforced_identity
+        found["maf_audit.engine.name"] = correlation.engine
+        found["maf_audit.engine.input_identity"] = correlation.engine_input_identity
+        found["maf_audit.engine.enforced_identity"] = correlation.engine_enforced_identity
+    if decision := facts.decision:
+        found[OUTCOME] = decision.outcome
+        found[ENFORCED] = decision.enforced
+        found[RULE] = decision.rule
+        found["maf_audit.decision.transformed"] = decision.transformed
+        found["maf_audit.decision.source"] = decision.source
+        found["maf_audit.decision.reason"] = decision.reason
+        found["maf_audit.policy.version"] = decision.policy_version
+    if approval := facts.approval:
+        found["maf_audit.request.id"] = approval.request_id
+        found["maf_audit.approval.approver"] = approval.approver
+    if host := facts.host:
+        found["maf_audit.host.tenant"] = host.tenant
+        found["maf_audit.host.user"] = host.user
+        found["maf_audit.host.workflow_id"] = host.workflow_id
+        found["maf_audit.host.checkpoint_id"] = host.checkpoint_id
+        found["maf_audit.host.request_id"] = host.request_id
+    if workflow := facts.workflow:
+        found["maf_audit.workflow.name"] = workflow.name
+        found["maf_audit.workflow.executor"] = workflow.executor
+    if parent := facts.parent:
+        found["maf_audit.parent.run.id"] = parent.run_id
+        found["maf_audit.parent.occurrence.id"] = parent.occurrence_id
+    for position, record in enumerate(records):
+        found[f"maf_audit.record.{position}.id"] = record.id  # Jaeger cannot search inside an array
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def is_error(last: Record) -> bool:
+    """A denial or a pause is the product working, and no error."""
+    return last.data.error_type is not None

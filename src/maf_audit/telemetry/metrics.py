@@ -1,0 +1,57 @@
+"""Our metrics. Labels are built here, apart from span attributes, and from closed sets only."""
+
+from collections.abc import Collection
+
+from opentelemetry import metrics
+
+from maf_audit.evidence.record import TERMINALS, Record, nanoseconds
+from maf_audit.telemetry import SCOPE
+from maf_audit.telemetry.attributes import ENFORCED, EVENT, OUTCOME, RULE, TOOL_NAME, Attributes
+
+_FAST = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_HUMAN = (1, 5, 15, 30, 60, 300, 900, 1800, 3600, 14_400, 43_200, 86_400)
+
+
+class Metrics:
+    def __init__(self, provider: metrics.MeterProvider | None, rules: Collection[str]) -> None:
+        """`rules` are the rule IDs known in advance. A function policy can make up any other."""
+        meter = metrics.get_meter(SCOPE, meter_provider=provider)
+        self._rules = frozenset(rules)
+        self._decisions = meter.create_counter("maf_audit.decisions", "{decision}", "Decisions made")
+        self._gaps = meter.create_counter("maf_audit.gaps", "{gap}", "Values missing from the evidence")
+        self.policy_time = meter.create_histogram(
+            "maf_audit.policy.duration", "s", "Time in the policy", explicit_bucket_boundaries_advisory=_FAST
+        )
+        self.write_time = meter.create_histogram(
+            "maf_audit.audit.write.duration",
+            "s",
+            "Time that a run waited for the audit log",
+            explicit_bucket_boundaries_advisory=_FAST,
+        )
+        self._approval_wait = meter.create_histogram(
+            "maf_audit.approval.wait",
+            "s",
+            "Time from a request to its answer",
+            explicit_bucket_boundaries_advisory=_HUMAN,
+        )
+
+    def count(self, first: Record, last: Record) -> None:
+        """Count one span, given its first and last record."""
+        for field in last.data.gaps:
+            self._gaps.add(1, {"maf_audit.gap": field})
+        decision = first.data.decision
+        if decision and first.event not in TERMINALS:
+            labels = _labels(first) | {OUTCOME: decision.outcome, ENFORCED: decision.enforced}
+            if decision.rule in self._rules:
+                labels[RULE] = decision.rule
+            self._decisions.add(1, labels)
+
+    def answered(self, request: Record, answer: Record) -> None:
+        waited = (nanoseconds(answer.time) - nanoseconds(request.time)) / 1e9
+        self._approval_wait.record(max(0, waited), _labels(answer))  # two machines' clocks may differ
+
+
+def _labels(record: Record) -> Attributes:
+    if record.data.tool and record.data.registered:
+        return {EVENT: record.event, TOOL_NAME: record.data.tool}
+    return {EVENT: record.event}

@@ -1,0 +1,26 @@
+"""Runs the command in this process, through its real entry point."""
+
+import io
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from typing import NamedTuple
+from unittest import mock
+
+from maf_audit.cli import main
+
+
+class Output(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def maf_audit(*arguments):
+    out, err = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True), io.StringIO()
+    argv = ["maf-audit", *map(str, arguments)]
+    with mock.patch.object(sys, "argv", argv), redirect_stdout(out), redirect_stderr(err):
+        try:
+            main()
+        except SystemExit as stop:
+            return Output(stop.code or 0, out.buffer.getvalue().decode(), err.getvalue())
+    raise AssertionError("the command returned without an exit code")

@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support import jaeger_assets
+
 CONFIGS = Path(__file__).resolve().parents[2] / "collector-config"
 JAEGER = "github.com/jaegertracing/jaeger/cmd/jaeger"
 JAEGER_VERSION = "v1.75.0"  # the module version of Jaeger 2.12
@@ -151,6 +153,17 @@ def jaeger():
     return _on_path("jaeger") or cached(f"jaeger-{JAEGER_VERSION}", fill) / "jaeger"
 
 
+def jaeger_ui():
+    """The folder of UI files for a Jaeger built here, or None for a release, which has its own."""
+    if _on_path("jaeger"):
+        return None
+    return cached("jaeger-ui", lambda folder: jaeger_assets.copy(find("jaeger-all-in-one"), folder))
+
+
+def prometheus():
+    return find("prometheus")
+
+
 def seaweedfs():
     return find("weed", "seaweedfs")
 
@@ -167,8 +180,8 @@ def docker_compose():
 
 
 def main(names):
-    programs = [postgres_bindir, seaweedfs, docker_compose, traceql_grammar, go, node, collector, jaeger]
-    by_name = {program.__name__: program for program in programs}
+    quick = [postgres_bindir, seaweedfs, prometheus, docker_compose, go, node, traceql_grammar, jaeger_ui]
+    by_name = {program.__name__: program for program in [*quick, collector, jaeger]}
     if unknown := set(names) - set(by_name):
         sys.exit(f"Unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(by_name)}.")
     missing = False

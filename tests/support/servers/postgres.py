@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 
 from tests.support import programs
-from tests.support.servers.process import HOST, Server, free_port, wait_for
+from tests.support.process import HOST, Server, free_port, wait_for
 
 USER = "audit"
 

@@ -71,7 +71,7 @@ class Server:
     def _spawn(self, command, env=None, **options):
         # A bare environment: no proxy, cloud profile or OTEL_* setting of the caller redirects a test server.
         bare = {"PATH": os.environ["PATH"], "HOME": str(self.folder)}
-        with (self.folder / "output.log").open("ab") as output:
+        with (self.folder / "output.log").open("wb") as output:
             self.process = subprocess.Popen(
                 [str(part) for part in command],
                 env=bare | {name: str(value) for name, value in (env or {}).items()},
@@ -88,6 +88,7 @@ class Server:
 
     @property
     def output(self):
+        """What the server has printed since it last started."""
         return (self.folder / "output.log").read_text(errors="replace")
 
     def start(self):

@@ -1,0 +1,96 @@
+"""The metrics route, and the dashboard's queries on a real Prometheus behind it."""
+
+import re
+
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.resources import Resource
+
+from tests.collector import contract, manual
+from tests.collector.otlp import post
+from tests.support.servers import Prometheus, wait_for
+
+
+class Meters:
+    def __init__(self, collector):
+        self._url = f"http://{collector.http}/v1/metrics"
+        self._reader = InMemoryMetricReader()
+        resource = Resource({"service.name": "billing", "process.command_line": "secret"})
+        self.get = MeterProvider([self._reader], resource, shutdown_on_exit=False).get_meter
+
+    def send(self):
+        assert post(self._url, encode_metrics(self._reader.get_metrics_data())) == 200
+
+    def record_the_contract(self):
+        for name, (kind, unit, labels) in contract.METRICS.items():
+            instrument = getattr(self.get("maf_audit"), f"create_{kind}")(name, unit)
+            record = getattr(instrument, {"counter": "add", "histogram": "record", "gauge": "set"}[kind])
+            record(1, dict.fromkeys(labels, "deny"))
+        self.send()
+
+
+def samples(collector, name):
+    """The labels and value of each series that has this name."""
+    lines = re.findall(rf"^{name}\{{(.*)\}} (\S+)$", collector.scrape(), re.MULTILINE)
+    return [(dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value)) for labels, value in lines]
+
+
+def test_ids_are_dropped_from_labels_and_their_series_added_up(collector):
+    meters = Meters(collector)
+    theirs = meters.get("agent_framework").create_histogram(
+        "agent_framework.function.invocation.duration", "s"
+    )
+    ours = meters.get("maf_audit").create_counter("maf_audit.decisions")
+    for round_ in range(2):
+        for number in range(50):
+            secret = f"secret_{round_}_{number}"
+            ids = [
+                "gen_ai.tool.call.id",
+                "gen_ai.tool.call.arguments",
+                "session_id",
+                "maf_audit.input_identity",
+            ]
+            labels = dict.fromkeys(ids, secret) | {"gen_ai.tool.name": "refund"}
+            theirs.record(0.5, labels)
+            ours.add(1, labels | {"maf_audit.approval.approver": secret})
+        meters.send()
+
+    assert "secret" not in collector.scrape()
+    for name in ("agent_framework_function_invocation_duration_seconds_count", "maf_audit_decisions_total"):
+        ((labels, value),) = samples(collector, name)
+        assert (labels["gen_ai_tool_name"], value) == ("refund", 100)
+
+
+def test_our_labels_are_kept(collector):
+    Meters(collector).record_the_contract()
+
+    exposed = set(re.findall(r'(\w+)="deny"', collector.scrape()))
+    assert exposed == {
+        label.replace(".", "_") for *_, labels in contract.METRICS.values() for label in labels
+    }
+
+
+def test_every_dashboard_query_finds_data_with_the_labels_of_its_legend(collector):
+    meters = Meters(collector)
+    variables = {"$service": "billing", "$__rate_interval": "1m", "$__range": "1m"}
+    targets = manual.dashboard_targets("prometheus")
+    with Prometheus(collector.metrics) as prometheus:
+        for count in (1, 2):  # a rate needs two samples
+            meters.record_the_contract()
+            wait_for(lambda count=count: prometheus.query(f"maf_audit_decisions_total == {count}"))
+
+        for target in targets:
+            query = re.sub(r"\$\w+", lambda match: variables[match[0]], target["expr"])
+            series = prometheus.query(query)
+            assert len(series) == 1, query
+            labels, value = series[0]
+            assert value > 0, query
+            assert set(labels) == set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"])), query
+
+        (service,) = manual.dashboard()["templating"]["list"]
+        metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", service["query"]).groups()
+        assert [labels[label] for labels, _ in prometheus.query(metric)] == ["billing"]
+
+    queries = " ".join(target["expr"] for target in targets)
+    assert [name for name in contract.METRICS if name.replace(".", "_") not in queries] == []

@@ -1,0 +1,47 @@
+"""TraceQL queries are checked with Grafana's grammar; no Tempo runs them."""
+
+import json
+import re
+import subprocess
+
+from tests.collector import contract, manual
+from tests.support import programs
+
+PRINT_THE_INVALID = """
+import { parser } from "@grafana/lezer-traceql";
+const strict = parser.configure({ strict: true });
+const fails = (query) => { try { strict.parse(query); return false; } catch { return true; } };
+console.log(JSON.stringify(JSON.parse(process.argv[1]).filter(fails)));
+"""
+
+
+def invalid(queries):
+    command = [programs.node(), "--input-type=module", "-e", PRINT_THE_INVALID, json.dumps(queries)]
+    folder = programs.traceql_grammar().parent
+    return json.loads(
+        subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, timeout=60).stdout
+    )
+
+
+def test_every_query_parses():
+    queries = manual.traceql_queries()
+
+    assert len(queries) >= 6
+    assert invalid(queries) == []
+
+
+def test_the_grammar_refuses_broken_queries():
+    broken = ['{ span.a = "b"', '{ span.a == "b" }', '{ link:nothing = "b" }', "{ } | select(", '{ a = "b" }']
+
+    assert invalid(['{ span.a = "b" }', *broken]) == broken
+
+
+def test_queries_name_only_attributes_that_are_emitted():
+    text = "\n".join(manual.traceql_queries())
+    names = set(re.findall(r"\bspan\.([\w.]+)", text)) | {
+        name for tags in manual.jaeger_searches() for name in tags
+    }
+
+    assert "gen_ai.tool.call.id" in names
+    assert names <= contract.SPAN_ATTRIBUTES
+    assert set(re.findall(r"\bresource\.([\w.]+)", text)) <= contract.RESOURCE_ATTRIBUTES

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from maf_audit.evidence.record import Lookup
 from maf_audit.log.note import Checkpoint, Verifier
+from maf_audit.log.schema import ID_COLUMNS
 
 
 class Entry(NamedTuple):
@@ -31,6 +32,14 @@ class Query:
     until: str | None = None
     """Exclusive."""
 
+    def matches(self, columns: Lookup) -> bool:
+        return (
+            (not self.any_id or any(getattr(columns, name) in self.any_id for name in ID_COLUMNS))
+            and all(getattr(columns, name) == value for name, value in self.equal.items())
+            and (self.since is None or columns.time >= self.since)
+            and (self.until is None or columns.time < self.until)
+        )
+
 
 class Source(Protocol):
     name: str
@@ -41,10 +50,16 @@ class Source(Protocol):
         """Everything, in index order, in constant memory. Missing indexes are simply absent."""
 
     def find(self, query: Query) -> Iterator[Entry]:
-        """The records that match, in index order."""
+        """The records that match, in index order. Pruned ones match nothing."""
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         """The checkpoints kept beside the records, by size. Their signatures are not checked."""
 
     def key(self) -> Verifier | None:
         """The verifier key kept beside the records, if there is one."""
+
+
+def note_problem(problems: list[str], problem: str) -> None:
+    """Keep `problem` once, however many passes meet it, and keep only the first hundred."""
+    if len(problems) < 100 and problem not in problems:
+        problems.append(problem)

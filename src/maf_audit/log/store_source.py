@@ -1,0 +1,98 @@
+"""A database as a `Source`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from maf_audit.evidence.record import Lookup
+from maf_audit.log.database import StoreError
+from maf_audit.log.note import Checkpoint, Verifier
+from maf_audit.log.schema import ID_COLUMNS, LOOKUP_COLUMNS
+from maf_audit.log.source import Entry, Query, note_problem
+from maf_audit.log.store import Store
+
+_COLUMNS = f"body, hash, {LOOKUP_COLUMNS}"
+_PAGE = 500
+_LOWEST = -(2**63)  # a row slipped in below index 0 must be seen too
+
+
+class StoreSource:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.name = store.database.name
+        self.problems: list[str] = []
+
+    def entries(self) -> Iterator[Entry]:
+        return _entries(self.store.rows(_COLUMNS, start=_LOWEST))
+
+    def find(self, query: Query) -> Iterator[Entry]:
+        if unknown := query.equal.keys() - set(Lookup._fields):
+            raise ValueError(f"no such lookup column: {', '.join(sorted(unknown))}")
+        if not all(map(_storable, query.equal.values())):
+            return iter(())
+        if indexed := [name for name in ID_COLUMNS if name in query.equal]:
+            rows = self._by_id(indexed[:1], [query.equal[indexed[0]]])
+        elif query.any_id:
+            rows = self._by_id(ID_COLUMNS, list(filter(_storable, query.any_id)))
+        else:
+            terms = {f"{name} = ?": value for name, value in query.equal.items()}
+            terms |= {"time >= ?": query.since or ""} | ({"time < ?": query.until} if query.until else {})
+            rows = self.store.rows(_COLUMNS, " AND ".join(terms), list(terms.values()))
+        found = (entry for entry in _entries(rows) if entry.body is not None)
+        return (
+            entry for entry in found if entry.columns and entry.columns.time and query.matches(entry.columns)
+        )
+
+    def checkpoints(self) -> Iterator[Checkpoint]:
+        sql = f"SELECT size, note FROM maf_audit_checkpoints WHERE size > ? ORDER BY size LIMIT {_PAGE}"
+        after = _LOWEST
+        while page := self.store.database.execute(sql, (after,)):
+            for size, note in page:
+                try:
+                    checkpoint = Checkpoint.parse(str(note))
+                except ValueError:
+                    checkpoint = None
+                if checkpoint and checkpoint.size == size:
+                    yield checkpoint
+                else:
+                    note_problem(self.problems, f"{self.name}: the checkpoint at size {size} is damaged")
+            after = page[-1][0]
+
+    def key(self) -> Verifier:
+        try:
+            return Verifier.parse(str(self.store.head().verifier))
+        except ValueError:
+            raise StoreError(f"The head of {self.name} is damaged") from None
+
+    def _by_id(self, columns: Sequence[str], ids: Sequence[str]) -> Iterator[Any]:
+        # One plain query for each index: given OR or ORDER BY, both planners may walk the whole log.
+        execute = self.store.database.execute
+        positions: set[int] = set()
+        for marks, some in _pages(ids):
+            for column in columns:
+                hits = execute(f"SELECT idx FROM maf_audit_records WHERE {column} IN ({marks})", some)
+                positions.update(position for (position,) in hits)
+        for marks, some in _pages(sorted(positions)):
+            sql = f"SELECT idx, {_COLUMNS} FROM maf_audit_records WHERE idx IN ({marks}) ORDER BY idx"
+            yield from execute(sql, some)
+
+
+def _entries(rows: Iterable[Any]) -> Iterator[Entry]:
+    new = tuple.__new__  # twice as fast as a named tuple's own constructor, and `verify` reads every row
+    for row in rows:
+        position, body, leaf = row[:3]
+        if type(body) is not bytes and body is not None:  # SQLite lets an editor store text in any column
+            body = str(body).encode()
+        if type(leaf) is not bytes:
+            leaf = str(leaf).encode()
+        yield new(Entry, (position, body, leaf, new(Lookup, row[3:])))
+
+
+def _pages(values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
+    for offset in range(0, len(values), _PAGE):
+        some = values[offset : offset + _PAGE]
+        yield ", ".join("?" * len(some)), some
+
+
+def _storable(value: str) -> bool:
+    """No column holds a NUL or a lone surrogate, and the drivers refuse them."""
+    return value.isprintable()

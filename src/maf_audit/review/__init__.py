@@ -1,0 +1,1 @@
+"""What a reviewer does with a log: open it, verify it, prove a call, tell its story."""

@@ -1,0 +1,36 @@
+"""Opening whatever `--log` names: a database, an export file or a sink."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from maf_audit.evidence.errors import AuditError
+from maf_audit.log.database import Location, resolve
+from maf_audit.log.export_file import ExportFile
+from maf_audit.log.source import Source
+from maf_audit.log.store import read_store
+from maf_audit.log.store_source import StoreSource
+
+_SQLITE = b"SQLite format 3\0"
+
+
+@contextmanager
+def open_source(location: Location) -> Iterator[Source]:
+    """Open a log for reading, by what it holds and not by its name. A database is read as one snapshot."""
+    location = resolve(location)
+    path = Path(location).expanduser()
+    if "://" not in location and path.exists() and not (path.is_file() or path.is_dir()):
+        raise AuditError(f"{path} is a pipe or a device. A log is read more than once: save it to a file.")
+    if "://" not in location and path.is_file() and not _is_sqlite(path):
+        yield ExportFile(path)
+    else:
+        with read_store(location) as store:
+            yield StoreSource(store)
+
+
+def _is_sqlite(path: Path) -> bool:
+    # Closing a file drops every POSIX lock that this process holds on it, so a database in use stays shut.
+    if Path(f"{path.resolve()}-wal").exists():
+        return True
+    with path.open("rb") as file:
+        return file.read(len(_SQLITE)) == _SQLITE

@@ -1,0 +1,133 @@
+"""What a sink's files hold, sorted and without duplicates, in a temporary database."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+import apsw
+
+from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.record import Lookup, decode, lookup
+from maf_audit.export.attributes import CHECKPOINT, KEY, ORIGIN, RECORD, SHIPPED
+from maf_audit.export.objects import Objects
+from maf_audit.export.otlp_json import SinkSpan, Value, read_spans
+from maf_audit.log.merkle import leaf_hash
+from maf_audit.log.note import Checkpoint, Verifier
+from maf_audit.log.schema import LOOKUP_COLUMNS
+
+MAX_PROBLEMS = 100
+_MAX_INT = 2**63 - 1
+_NO_COLUMNS = (None,) * len(Lookup._fields)
+
+_SCHEMA = f"""
+    PRAGMA journal_mode = OFF;
+    CREATE TABLE records (origin, idx, hash, place, {LOOKUP_COLUMNS}, body, UNIQUE (origin, idx, hash));
+    CREATE TABLE checkpoints (origin, size, note, key, place, UNIQUE (origin, size, note));
+    CREATE TABLE live (id PRIMARY KEY, ended, place);
+    BEGIN
+"""
+# The same record may come with its body and, after pruning, without.
+_ADD_RECORD = f"""
+    INSERT INTO records VALUES ({", ".join("?" * (len(Lookup._fields) + 5))}) ON CONFLICT DO UPDATE
+    SET {", ".join(f"{name} = excluded.{name}" for name in ("place", *Lookup._fields, "body"))}
+    WHERE body IS NULL AND excluded.body IS NOT NULL
+"""
+_ADD_CHECKPOINT = """
+    INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET key = coalesce(key, excluded.key)
+"""
+
+
+class Spool:
+    """Two different records with one index are two rows. `live` has the record IDs on unshipped spans."""
+
+    def __init__(self, connection: apsw.Connection, name: str) -> None:
+        self.name = name
+        self.files = 0
+        self.problems: list[str] = []
+        self._connection = connection
+        self._unlisted = 0
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[Any]:
+        return self._connection.execute(sql, parameters)
+
+    def origins(self) -> list[str]:
+        sql = "SELECT DISTINCT origin FROM records UNION SELECT origin FROM checkpoints ORDER BY 1"
+        return [origin for (origin,) in self.rows(sql)]
+
+    def load(self, objects: Objects) -> None:
+        self._connection.execute(_SCHEMA).fetchall()
+        for name in objects.names():
+            self.files += 1
+            with objects.open(name) as stream:
+                for span in read_spans(stream, partial(self._report, name)):
+                    try:
+                        self._add(span, f"{name} line {span.line}")
+                    except ValueError as error:
+                        self._report(name, f"line {span.line} has a damaged span: {error}")
+        if self._unlisted:
+            self.problems.append(f"{self._unlisted:,} more parts of {self.name} could not be read")
+
+    def _report(self, name: str, problem: str) -> None:
+        if len(self.problems) < MAX_PROBLEMS:
+            self.problems.append(f"{name} {problem}")
+        else:
+            self._unlisted += 1
+
+    def _add(self, span: SinkSpan, place: str) -> None:
+        records: dict[str, dict[str, Value]] = {}
+        for key, value in span.attributes.items():
+            if match := RECORD.fullmatch(key):
+                records.setdefault(match[1], {})[match[2]] = value
+        if span.attributes.get(SHIPPED) is not True:
+            for parts in records.values():
+                if isinstance(parts.get("id"), str):
+                    row = (parts["id"], max(0, min(span.end, _MAX_INT)), place)
+                    self.rows("INSERT OR IGNORE INTO live VALUES (?, ?, ?)", row)
+            return
+        origin = span.attributes.get(ORIGIN)
+        if not isinstance(origin, str):
+            raise ValueError(f"it lacks {ORIGIN}; check the Collector's allow-list")
+        for parts in records.values():
+            self._add_record(origin, parts, place)
+        if (note := span.attributes.get(CHECKPOINT)) is not None:
+            checkpoint, verifier = Checkpoint.parse(str(note)), span.attributes.get(KEY)
+            verifier = None if verifier is None else str(Verifier.parse(str(verifier)))
+            self.rows(_ADD_CHECKPOINT, (origin, checkpoint.size, str(checkpoint), verifier, place))
+
+    def _add_record(self, origin: str, parts: dict[str, Value], place: str) -> None:
+        index, body, stated = parts.get("index"), parts.get("body"), parts.get("hash")
+        if type(index) is not int or not 0 <= index < _MAX_INT:
+            raise ValueError("a record has no index; check the Collector's allow-list")
+        columns: Sequence[str | None] = _NO_COLUMNS
+        if isinstance(body, str | bytes):
+            body = body.encode() if isinstance(body, str) else body
+            leaf, columns = leaf_hash(body), _columns(body)
+        elif isinstance(stated, str) and len(leaf := base64.b64decode(stated, validate=True)) == 32:
+            body = None
+        else:
+            raise ValueError(f"record {index} has no body and no hash; check the Collector's allow-list")
+        self.rows(_ADD_RECORD, (origin, index, leaf, place, *columns, body))
+
+
+def _columns(body: bytes) -> Sequence[str | None]:
+    try:
+        return lookup(decode(body))
+    except (ValueError, RecursionError):
+        return _NO_COLUMNS  # it is kept all the same, for `verify` to name
+
+
+@contextmanager
+def spool_sink(objects: Objects) -> Iterator[Spool]:
+    # With no name, SQLite makes a private file that goes away even if this process is killed.
+    with closing(apsw.Connection("")) as connection:
+        spool = Spool(connection, objects.name)
+        try:
+            spool.load(objects)
+            yield spool
+        except (apsw.FullError, apsw.IOError, apsw.CantOpenError) as error:
+            raise MafAuditError(
+                f"Reading a sink needs temporary space of about its size ({error}). "
+                "Set TMPDIR to a folder with room."
+            ) from None

@@ -1,0 +1,101 @@
+"""`maf-audit policy check`: validate a rules file, and try a call or an input against it."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from maf_audit.cli.app import CHECK_FAILED, app, fail, plain
+from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
+
+policy = typer.Typer(help="Work with a rules file.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(policy, name="policy")
+
+_IDENTITY = ("call_id", "occurrence_id", "session_id", "run_id", "agent", "agent_id", "tenant", "user")
+_EXPECTED = ("allow", "deny", "require_approval", "transform")
+
+
+@policy.command()
+def check(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The rules, in YAML.")],
+    tool: Annotated[str | None, typer.Option(metavar="NAME", help="Try a call of this tool.")] = None,
+    arguments: Annotated[str | None, typer.Option(metavar="JSON", help="The call's arguments.")] = None,
+    text: Annotated[str | None, typer.Option("--input", metavar="TEXT", help="Try a run's input.")] = None,
+    identity: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=VALUE", help="Such as user=alice. Repeatable.")
+    ] = None,
+    called: Annotated[
+        list[str] | None, typer.Option(metavar="TOOL=COUNT", help="Calls that the run has made. Repeatable.")
+    ] = None,
+    denials: Annotated[int, typer.Option(min=0, metavar="COUNT", help="Denials that the run has had.")] = 0,
+    expect: Annotated[
+        str | None, typer.Option(metavar="DECISION", help="Exit with 1 if the decision is another.")
+    ] = None,
+) -> None:
+    """Validate a rules file, and try a call or an input against it."""
+    from maf_audit.policy.rules import RuleError, Rules
+
+    if tool is not None and text is not None:
+        fail("Give --tool or --input, not both.")
+    if tool is None and arguments is not None:
+        fail("--arguments needs --tool.")
+    if tool is None and text is None and (identity or called or denials or expect):
+        fail("Give --tool or --input, to say what to try.")
+    if expect not in (None, *_EXPECTED):
+        fail(f"--expect takes one of: {', '.join(_EXPECTED)}.")
+    context: dict[str, Any] = {**_identity(identity or []), "counters": _counters(called or [], denials)}
+
+    rules = Rules.load(file)
+    count = len(rules.rule_ids) - 1
+    print(f"{plain(file)} is valid: {count} {'rule' if count == 1 else 'rules'}, version {rules.version}")
+    try:
+        if tool is not None:
+            decision = rules(ToolCall(tool=tool, arguments=_arguments(arguments or "{}"), **context))
+        elif text is not None:
+            context = {key: value for key, value in context.items() if key not in _IDENTITY[:2]}
+            decision = rules.judge_input(RunInput(text=text, **context))
+        else:
+            return
+    except RuleError as error:
+        _show("deny (policy error)", Decision.deny(str(error), rule=error.rule))
+        raise typer.Exit(CHECK_FAILED) from None
+    outcome = decision.outcome if decision.arguments is None else "transform"
+    _show(outcome, decision)
+    if expect not in (None, outcome):
+        fail(f"Expected {expect}, not {outcome}.", CHECK_FAILED)
+
+
+def _show(outcome: str, decision: Decision) -> None:
+    print(f"decision   {outcome}")
+    print(f"rule       {plain(decision.rule or 'none matched')}")
+    if decision.reason:
+        print(f"reason     {plain(decision.reason)}")
+    if decision.arguments is not None:
+        print(f"arguments  {plain(json.dumps(decision.arguments, ensure_ascii=False, default=str))}")
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        fail(f"--arguments is not JSON: {error}")
+    if not isinstance(value, dict):
+        fail('--arguments must be a JSON object, such as {"amount": 5}.')
+    return value
+
+
+def _identity(pairs: list[str]) -> dict[str, str]:
+    split = [pair.partition("=") for pair in pairs]
+    if not all(field in _IDENTITY and value for field, _, value in split):
+        fail(f"--identity takes FIELD=VALUE, where FIELD is one of: {', '.join(_IDENTITY)}.")
+    return {field: value for field, _, value in split}
+
+
+def _counters(pairs: list[str], denials: int) -> Counters:
+    counters = Counters(denials=denials)
+    for tool, _, count in (pair.rpartition("=") for pair in pairs):
+        if not (tool and count.isdecimal() and len(count) < 16):
+            fail("--called takes TOOL=COUNT, such as refund=2.")
+        counters = counters.with_call(tool, int(count))
+    return counters

@@ -1,0 +1,170 @@
+"""A policy written as ordered rules in YAML. The first rule that matches decides."""
+
+import fnmatch
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self, cast
+
+import yaml
+
+from maf_audit.evidence.decision import Decision, Outcome, RunInput, ToolCall
+from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.identity import MAX_ID, is_name
+from maf_audit.policy.expression import VARIABLES, Expression
+from maf_audit.policy.values import Unjudgeable, to_cel
+from maf_audit.policy.yaml_reader import Document, read_text
+
+DEFAULT = "default"
+"""The rule that is named when no other matches a call."""
+
+_KEYS = ("id", "stage", "tools", "when", "decision", "set", "reason")
+_DEFAULTS = {
+    "allow": None,
+    "deny": "No rule allows this call",
+    "require_approval": "No rule allows this call without approval",
+}
+_DECISIONS = {"tool": (*_DEFAULTS, "transform"), "input": ("allow", "deny")}
+_TOOL_PATTERN = re.compile(r"[\w.:/@*?\[\]!-]+")
+
+
+class RuleError(MafAuditError):
+    """A rule could not be evaluated, so the call must be denied. Holds none of the arguments."""
+
+    def __init__(self, rule: str, problem: str = "") -> None:
+        super().__init__(f"rule {rule} could not be evaluated" + (f": {problem}" if problem else ""))
+        self.rule = rule
+
+
+@dataclass(frozen=True, slots=True)
+class _Rule:
+    id: str
+    tools: re.Pattern[str] | None
+    """None for a rule on the run's input."""
+    when: Expression | None
+    changes: Mapping[str, Expression]
+    decision: Decision
+
+    def decide(self, question: ToolCall | RunInput) -> Decision | None:
+        try:
+            if self.when and not self.when.holds(question):
+                return None
+            if not self.changes or isinstance(question, RunInput):
+                return self.decision
+            changed = {name: to_cel(value.evaluate(question)) for name, value in self.changes.items()}
+            return replace(self.decision, arguments={**question.arguments, **changed})
+        except Unjudgeable as error:
+            problem = str(error)
+        raise RuleError(self.id, problem)  # out here, so that no chained exception carries an argument
+
+
+class Rules:
+    """A policy from a YAML file. It never changes once loaded, so threads may share it."""
+
+    def __init__(self, text: str, name: str = "<policy>") -> None:
+        document = Document(text, name)
+        top = document.mapping(document.root, "a policy", ("default", "rules"))
+        if "default" not in top:
+            document.refuse(document.root, "default is missing. Add default: deny, or default: allow")
+        default = document.choice(top["default"], "default", _DEFAULTS)
+        rules: dict[str, _Rule] = {}
+        for node in document.items(top["rules"], "rules") if "rules" in top else ():
+            rule = _read_rule(document, node)
+            if rules.setdefault(rule.id, rule) is not rule:
+                document.refuse(node, f"an earlier rule has the id {rule.id}")
+
+        self.text = text
+        self.version = "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+        self.rule_ids = (*rules, DEFAULT)
+        """Every rule that a decision can name."""
+        self._default = Decision(cast(Outcome, default), _DEFAULTS[default], DEFAULT)
+        self._tool_rules = [(rule.tools.match, rule) for rule in rules.values() if rule.tools]
+        self._input_rules = [rule for rule in rules.values() if not rule.tools]
+        self.judges_input = bool(self._input_rules)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read and check a file. Any fault raises `PolicyError`, with the file and line."""
+        return cls(read_text(Path(path)), os.fspath(path))
+
+    def __call__(self, call: ToolCall) -> Decision:
+        for covers, rule in self._tool_rules:
+            if covers(call.tool) and (decision := rule.decide(call)):
+                return decision
+        return self._default
+
+    def judge_input(self, run: RunInput) -> Decision:
+        for rule in self._input_rules:
+            if decision := rule.decide(run):
+                return decision
+        return Decision.allow()
+
+    def __repr__(self) -> str:
+        return f"<Rules {self.version}>"
+
+
+def _read_rule(document: Document, node: yaml.Node) -> _Rule:
+    keys = document.mapping(node, "a rule", _KEYS)
+    stage = document.choice(keys["stage"], "stage", VARIABLES) if "stage" in keys else "tool"
+    for key in ("id", "decision"):
+        if key not in keys:
+            document.refuse(node, f"this rule has no {key}")
+    rule_id = document.text(keys["id"], "id")
+    if not is_name(rule_id) or rule_id == DEFAULT:
+        document.refuse(keys["id"], f"an id is up to {MAX_ID} printable characters, and not {DEFAULT}")
+    decision = document.choice(keys["decision"], "decision", _DECISIONS[stage])
+    if stage == "tool" and "tools" not in keys:
+        document.refuse(node, 'this rule has no tools. Name them, or write tools: "*", or stage: input')
+    if stage == "input" and "tools" in keys:
+        document.refuse(keys["tools"], "a rule with stage: input has no tools")
+    if "set" in keys and decision != "transform":
+        document.refuse(keys["set"], "set goes only with decision: transform")
+    changes = document.mapping(keys["set"], "set") if "set" in keys else {}
+    if decision == "transform" and not changes:
+        document.refuse(keys["decision"], "a transform needs set, with the arguments to change")
+
+    reason = {"deny": f"Denied by rule {rule_id}", "require_approval": f"Rule {rule_id} needs approval"}.get(
+        decision
+    )
+    if "reason" in keys:
+        document.refuse_if_cut(keys["reason"], "reason")
+        reason = " ".join(document.text(keys["reason"], "reason").split())
+    return _Rule(
+        rule_id,
+        _read_tools(document, keys["tools"]) if stage == "tool" else None,
+        _read_expression(document, keys["when"], "when", stage) if "when" in keys else None,
+        {name: _read_expression(document, value, f"set.{name}", stage) for name, value in changes.items()},
+        Decision("allow" if changes else cast(Outcome, decision), reason, rule_id),
+    )
+
+
+def _read_tools(document: Document, node: yaml.Node) -> re.Pattern[str]:
+    patterns = []
+    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+        name = document.text(item, "a tool's name")
+        if not _TOOL_PATTERN.fullmatch(name) or name[0] == "!":  # it would never match, unnoticed
+            document.refuse(item, f"{name[:60]!r} is no tool name or glob. Write several as [one, two]")
+        patterns.append(fnmatch.translate(name))
+    if not patterns:
+        document.refuse(node, "tools is empty")
+    return re.compile("|".join(patterns))
+
+
+def _read_expression(document: Document, node: yaml.Node, what: str, stage: str) -> Expression:
+    source = document.text(node, what)
+    document.refuse_if_cut(node, what)
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", source):
+        document.refuse(node, f"{what}: CEL reads {source} as a subtraction. Write \"'{source}'\"")
+    try:
+        expression = Expression(source, stage)
+        if expression.is_constant:
+            (expression.holds if what == "when" else expression.evaluate)(RunInput(text=""))
+    except (ValueError, Unjudgeable) as error:
+        document.refuse(node, f"{what}: {error}")
+    assert isinstance(node, yaml.ScalarNode)
+    if expression.has_comment and node.style != "|" and node.end_mark.line > node.start_mark.line:
+        document.refuse(node, f"{what}: YAML joins these lines, so // would hide the rest. Put them under |")
+    return expression

@@ -1,0 +1,143 @@
+"""Reads a policy's YAML as maps, lists and text, each with its line.
+
+Nothing is resolved to another type, so `no`, `on` and `007` stay as they were typed. What would
+change a rule unseen is refused: tags, aliases, repeated keys and text cut short by ` #`.
+"""
+
+import codecs
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NoReturn
+
+import yaml
+
+from maf_audit.evidence.errors import PolicyError
+from maf_audit.policy.expression import unknown
+
+MAX_BYTES = 256 * 1024
+_MAX_NESTING = 10
+_QUOTE_IT = "Put the whole value in quotes, or on its own line under |"
+_OPENS = (
+    yaml.BlockMappingStartToken,
+    yaml.BlockSequenceStartToken,
+    yaml.FlowMappingStartToken,
+    yaml.FlowSequenceStartToken,
+)
+_CLOSES = (yaml.BlockEndToken, yaml.FlowMappingEndToken, yaml.FlowSequenceEndToken)
+
+
+def read_text(path: Path) -> str:
+    """The file's text with no byte-order mark and with LF line ends, whichever editor saved it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(f"{path}: cannot read the policy: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise PolicyError(f"{path}: a policy may be {MAX_BYTES // 1024} KiB at most")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
+        raise PolicyError(f"{path}:1: the file looks like UTF-16. Save it as UTF-8.")
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise PolicyError(f"{path}:{line}: the file is not UTF-8. Save it as UTF-8.") from None
+
+
+class Document:
+    def __init__(self, text: str, name: str) -> None:
+        self._text = text
+        self._name = name
+        try:
+            self._check_tokens()
+            root = yaml.compose(text, yaml.BaseLoader)
+        except yaml.MarkedYAMLError as error:
+            self._refuse_syntax(error)
+        except yaml.reader.ReaderError as error:
+            self._refuse(
+                text.count("\n", 0, error.position), f"the character U+{error.character:04X} is not allowed"
+            )
+        if root is None:
+            self._refuse(0, "the policy is empty. It needs at least a line such as default: deny")
+        self.root: yaml.Node = root
+
+    def refuse(self, node: yaml.Node, message: str) -> NoReturn:
+        self._refuse(node.start_mark.line, message)
+
+    def mapping(
+        self, node: yaml.Node, what: str, keys: Collection[str] | None = None
+    ) -> dict[str, yaml.Node]:
+        if not isinstance(node, yaml.MappingNode):
+            self.refuse(node, f"{what} must be a map, with a space after each key's colon")
+        found: dict[str, yaml.Node] = {}
+        for key, value in node.value:
+            name = self.text(key, "a key")
+            if keys is not None and name not in keys:
+                self.refuse(key, unknown("key", name, keys))
+            if name in found:
+                self.refuse(key, f"the key {name} is given twice")
+            found[name] = value
+        return found
+
+    def items(self, node: yaml.Node, what: str) -> list[yaml.Node]:
+        if not isinstance(node, yaml.SequenceNode):
+            self.refuse(node, f"{what} must be a list: start each item with '- ', or write [] for none")
+        return list(node.value)
+
+    def text(self, node: yaml.Node, what: str) -> str:
+        if not isinstance(node, yaml.ScalarNode):
+            self.refuse(node, f"{what} must be text, and YAML reads a list or a map here. {_QUOTE_IT}")
+        value: str = node.value.strip()
+        if not value:
+            self.refuse(node, f"{what} is empty")
+        return value
+
+    def choice(self, node: yaml.Node, what: str, choices: Collection[str]) -> str:
+        value = self.text(node, what)
+        if value not in choices:
+            self.refuse(node, unknown(what, value, choices))
+        return value
+
+    def refuse_if_cut(self, node: yaml.Node, what: str) -> None:
+        """In `reason: See ticket #12`, YAML takes the number for a comment."""
+        if isinstance(node, yaml.ScalarNode) and not node.style:
+            rest = self._text[node.end_mark.index :].partition("\n")[0]
+            unclosed = what != "reason" and (node.value.count('"') % 2 or node.value.count("'") % 2)
+            if re.match(r"\s+#" if unclosed else r" #\S", rest):
+                self.refuse(node, f"YAML reads ' #' as a comment, which cuts {what} short. {_QUOTE_IT}")
+
+    def _check_tokens(self) -> None:
+        depth = 0
+        for token in yaml.scan(self._text, yaml.BaseLoader):
+            line = token.start_mark.line
+            if isinstance(token, yaml.TagToken):
+                self._refuse(line, f"YAML reads a leading ! as a tag. {_QUOTE_IT}")
+            if isinstance(token, yaml.AliasToken | yaml.AnchorToken):
+                self._refuse(
+                    line, f"YAML reads a leading * or & as an alias, and a policy has none. {_QUOTE_IT}"
+                )
+            depth += isinstance(token, _OPENS) - isinstance(token, _CLOSES)
+            if depth > _MAX_NESTING:
+                self._refuse(line, "this is nested too deeply")
+
+    def _refuse_syntax(self, error: yaml.MarkedYAMLError) -> NoReturn:
+        context, problem = error.context or "", error.problem or ""
+        mark = error.context_mark if "scanning" in context and error.context_mark else error.problem_mark
+        line = mark.line if mark else 0
+        if "'\\t'" in problem:
+            self._refuse(line, "YAML does not allow a tab here. Use spaces.")
+        if "single document" in context:
+            self._refuse(line, "a policy is one YAML document. Remove this ---")
+        if "tag" in context:
+            self._refuse(line, f"YAML reads a leading ! as a tag. {_QUOTE_IT}")
+        if "alias" in context:
+            self._refuse(line, f"YAML reads a leading * as an alias. {_QUOTE_IT}")
+        self._refuse(
+            line,
+            f"not valid YAML: {problem}. Check the indentation. "
+            "A value that holds ': ' or starts with a quote or a bracket goes on its own line under |",
+        )
+
+    def _refuse(self, line: int, message: str) -> NoReturn:
+        raise PolicyError(f"{self._name}:{line + 1}: {message}") from None

@@ -15,6 +15,8 @@ PARTS = ("master", "volume", "filer", "s3")
 
 
 class S3(Server):
+    """After a restart it serves reads at once, but holds writes for about 20 seconds."""
+
     bucket = "audit"
 
     def __init__(self):
@@ -52,7 +54,7 @@ class S3(Server):
             region=self.env["AWS_REGION"],
             access_key_id=self.env["AWS_ACCESS_KEY_ID"],
             secret_access_key=self.env["AWS_SECRET_ACCESS_KEY"],
-            client_options={"allow_http": True, "timeout": timedelta(seconds=20)},
+            client_options={"allow_http": True, "timeout": timedelta(seconds=60)},
             retry_config={"max_retries": 0},
         )
 
@@ -77,8 +79,6 @@ class S3(Server):
             "s3.localSocket": self.folder / "s3.sock",
             "filer.localSocket": self.folder / "filer.sock",
             "master.telemetry": "false",
-            "master.electionTimeout": "500ms",  # by default, writes stall for 20 s after a restart
-            "master.heartbeatInterval": "50ms",
             "master.volumeSizeLimitMB": 64,
             "volume.max": 50,
             "volume.preStopSeconds": 0,

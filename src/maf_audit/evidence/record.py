@@ -113,8 +113,8 @@ class Rotation(_Value, frozen=True):
 
 class Pruning(_Value, frozen=True):
     before: str
-    size: int
-    """Only records below this index lost their bodies."""
+    ranges: tuple[tuple[int, int], ...]
+    """The indexes that lose their bodies, each range from its first to one past its last."""
     forced: bool
 
 
@@ -149,6 +149,8 @@ class Facts(_Value, frozen=True, kw_only=True):
     policy: PolicyText | None = None
     rotation: Rotation | None = None
     pruning: Pruning | None = None
+    endorsement: str | None = None
+    """A signed note by which the log's key authorises a rotation or a pruning."""
     gaps: Gaps
 
 

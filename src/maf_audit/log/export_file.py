@@ -73,7 +73,7 @@ class ExportFile:
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         number = 0
-        with self._path.open("rb", buffering=2**16) as raw:
+        with self._path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP) else raw
             try:
                 for number, line in enumerate(iter(partial(file.readline, _MAX_LINE), b""), 1):

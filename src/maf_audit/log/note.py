@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 _ED25519 = b"\x01"
 _VERIFIER = re.compile(r"([^\s+]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})")
 _TEXT = re.compile(r"([^\n]+)\n(0|[1-9][0-9]{0,17})\n([A-Za-z0-9+/]{43}=)\n(?:[^\n]+\n)*")
-_SIGNATURE = re.compile(r"— ([^\s+]+) ([A-Za-z0-9+/]+=*)")
+_SIGNATURE = re.compile(r"— ([^\s+]+) ((?:[A-Za-z0-9+/]{4})+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)")
 
 
 def b64(data: bytes) -> str:
@@ -63,8 +63,8 @@ class Checkpoint:
     signatures: tuple[tuple[str, bytes], ...]
 
     @classmethod
-    def sign(cls, origin: str, size: int, root: bytes, signers: Iterable[Signer]) -> Self:
-        text = f"{origin}\n{size}\n{b64(root)}\n"
+    def sign(cls, origin: str, size: int, root: bytes, signers: Iterable[Signer], *extensions: str) -> Self:
+        text = "".join(f"{line}\n" for line in (origin, size, b64(root), *extensions))
         return cls(origin, size, root, text, tuple(signer.sign(text) for signer in signers))
 
     @classmethod
@@ -79,6 +79,10 @@ class Checkpoint:
             )
         signatures = tuple((line[1], base64.b64decode(line[2])) for line in lines if line)
         return cls(head[1], int(head[2]), base64.b64decode(head[3]), head[0], signatures)
+
+    @property
+    def extensions(self) -> list[str]:
+        return self.text.split("\n")[3:-1]
 
     def signed_by(self, verifier: Verifier) -> bool:
         if verifier.name != self.origin:

@@ -25,7 +25,10 @@ class Head(NamedTuple):
 
     @property
     def key(self) -> Verifier:
-        return Verifier.parse(self.verifier)
+        try:
+            return Verifier.parse(str(self.verifier))
+        except ValueError:
+            raise StoreError("The key in the log's head is damaged") from None
 
 
 class Store:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from maf_audit.evidence.record import Lookup
-from maf_audit.log.database import StoreError
 from maf_audit.log.note import Checkpoint, Verifier
 from maf_audit.log.schema import ID_COLUMNS, LOOKUP_COLUMNS
 from maf_audit.log.source import Entry, Query, note_problem
@@ -37,10 +36,7 @@ class StoreSource:
             terms = {f"{name} = ?": value for name, value in query.equal.items()}
             terms |= {"time >= ?": query.since or ""} | ({"time < ?": query.until} if query.until else {})
             rows = self.store.rows(_COLUMNS, " AND ".join(terms), list(terms.values()))
-        found = (entry for entry in _entries(rows) if entry.body is not None)
-        return (
-            entry for entry in found if entry.columns and entry.columns.time and query.matches(entry.columns)
-        )
+        return (entry for entry in _entries(rows) if _matches(query, entry))
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         sql = f"SELECT size, note FROM maf_audit_checkpoints WHERE size > ? ORDER BY size LIMIT {_PAGE}"
@@ -58,10 +54,17 @@ class StoreSource:
             after = page[-1][0]
 
     def key(self) -> Verifier:
-        try:
-            return Verifier.parse(str(self.store.head().verifier))
-        except ValueError:
-            raise StoreError(f"The head of {self.name} is damaged") from None
+        return self.store.head().key
+
+    def subtrees(self, level: int) -> Iterator[tuple[int, bytes]]:
+        """The stored hashes of one level of the tree, each with its index."""
+        sql = (
+            f"SELECT idx, hash FROM maf_audit_subtrees WHERE level = ? AND idx > ? ORDER BY idx LIMIT {_PAGE}"
+        )
+        after = -1
+        while page := self.store.database.execute(sql, (level, after)):
+            yield from page
+            after = page[-1][0]
 
     def _by_id(self, columns: Sequence[str], ids: Sequence[str]) -> Iterator[Any]:
         # One plain query for each index: given OR or ORDER BY, both planners may walk the whole log.
@@ -85,6 +88,13 @@ def _entries(rows: Iterable[Any]) -> Iterator[Entry]:
         if type(leaf) is not bytes:
             leaf = str(leaf).encode()
         yield new(Entry, (position, body, leaf, new(Lookup, row[3:])))
+
+
+def _matches(query: Query, entry: Entry) -> bool:
+    columns = entry.columns
+    return bool(
+        entry.body is not None and columns and isinstance(columns.time, str) and query.matches(columns)
+    )
 
 
 def _pages(values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from maf_audit.evidence.errors import AuditError
+from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
 from maf_audit.log.export_file import ExportFile
 from maf_audit.log.source import Source
@@ -21,7 +22,12 @@ def open_source(location: Location) -> Iterator[Source]:
     path = Path(location).expanduser()
     if "://" not in location and path.exists() and not (path.is_file() or path.is_dir()):
         raise AuditError(f"{path} is a pipe or a device. A log is read more than once: save it to a file.")
-    if "://" not in location and path.is_file() and not _is_sqlite(path):
+    is_file = "://" not in location and path.is_file()
+    is_database = is_file and _is_sqlite(path)
+    if not is_database and is_sink(location):
+        with open_sink(location) as sink:
+            yield sink
+    elif is_file and not is_database:
         yield ExportFile(path)
     else:
         with read_store(location) as store:

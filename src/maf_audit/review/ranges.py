@@ -1,0 +1,42 @@
+"""A set of indexes, held as its runs."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+
+class Ranges:
+    """Each range runs from its first index to one past its last."""
+
+    def __init__(self, ranges: Iterable[tuple[int, int]] = ()) -> None:
+        self._edges: list[int] = []
+        for first, end in sorted(ranges):
+            self._extend(first, end)
+
+    def add(self, index: int) -> None:
+        """Add an index that is above all the others."""
+        self._extend(index, index + 1)
+
+    def without(self, other: "Ranges") -> Iterator[tuple[int, int]]:
+        edges = other._edges
+        for first, end in self:
+            while first < end:
+                place = bisect_right(edges, first)
+                stop = min(end, edges[place]) if place < len(edges) else end
+                if place % 2 == 0:
+                    yield first, stop
+                first = stop
+
+    def __contains__(self, index: int) -> bool:
+        return bisect_right(self._edges, index) % 2 == 1
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return zip(self._edges[::2], self._edges[1::2], strict=True)
+
+    def __len__(self) -> int:
+        return sum(end - first for first, end in self)
+
+    def _extend(self, first: int, end: int) -> None:
+        if self._edges and first <= self._edges[-1]:
+            self._edges[-1] = max(self._edges[-1], end)
+        else:
+            self._edges += first, end

@@ -1,0 +1,88 @@
+"""What a verification found."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+MAX_LISTED = 100
+
+Check = Literal["readable", "sequence", "record", "checkpoint", "key", "pruning", "meaning", "store"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: Check
+    message: str
+    """A whole sentence but for its capital and full stop. It may quote the log: print it as text."""
+    index: int | None = None
+    """The first record that it concerns."""
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """A start with no end: still running, or its process died. It is no failure."""
+
+    index: int
+    id: str
+    event: str
+
+
+@dataclass(frozen=True)
+class Pruned:
+    index: int
+    time: str
+    actor: str | None
+    before: str
+    forced: bool
+    records: int
+
+
+@dataclass
+class Verification:
+    log: str
+    records: int = 0
+    pruned: int = 0
+    signed: int = 0
+    """How many records, from the first, a valid checkpoint covers."""
+    witnessed: int = 0
+    """The same, counting only checkpoints that the caller brought."""
+    key: str | None = None
+    """The verifier key that was trusted."""
+    key_from: Literal["given", "log"] | None = None
+    findings: list[Finding] = field(default_factory=list)
+    """The first `MAX_LISTED` of `finding_count`."""
+    finding_count: int = 0
+    unfinished: list[Unfinished] = field(default_factory=list)
+    """The first `MAX_LISTED` of `unfinished_count`."""
+    unfinished_count: int = 0
+    prunings: list[Pruned] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    """Why a pass proves less than it could. Show them wherever the verdict is shown."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.finding_count
+
+    @property
+    def unsigned(self) -> int:
+        """The records at the end that no checkpoint covers."""
+        return max(0, self.records - self.signed)
+
+    @property
+    def verdict(self) -> Literal["verified", "unsigned", "failed"]:
+        """`unsigned` if every check passed, but no signature covers any record."""
+        return "failed" if not self.ok else "verified" if self.signed else "unsigned"
+
+    def fail(self, check: Check, message: str, index: int | None = None) -> None:
+        self.finding_count += 1
+        if len(self.findings) < MAX_LISTED:
+            self.findings.append(Finding(check, message, index))
+
+    def as_json(self) -> dict[str, object]:
+        return {"verdict": self.verdict, **msgspec.to_builtins(self), "unsigned": self.unsigned}
+
+
+def records_text(first: int, end: int) -> str:
+    """The indexes from `first` up to `end`, which is not among them."""
+    return f"record {first}" if end - first == 1 else f"records {first} to {end - 1}"

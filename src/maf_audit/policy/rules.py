@@ -156,6 +156,10 @@ def _read_tools(document: Document, node: yaml.Node) -> re.Pattern[str]:
 def _read_expression(document: Document, node: yaml.Node, what: str, stage: str) -> Expression:
     source = document.text(node, what)
     document.refuse_if_cut(node, what)
+    for char in source:  # pasted into a quoted text, it would keep a deny from ever matching
+        if not char.isprintable() and char not in "\n\t":
+            escape = f"\\u{ord(char):04x}" if char <= "\uffff" else f"\\U{ord(char):08x}"
+            document.refuse(node, f"{what} holds an invisible character. Retype it, or write {escape}")
     if re.fullmatch(r"\d{4}-\d\d-\d\d", source):
         document.refuse(node, f"{what}: CEL reads {source} as a subtraction. Write \"'{source}'\"")
     try:

@@ -127,6 +127,10 @@ class Document:
         line = mark.line if mark else 0
         if "'\\t'" in problem:
             self._refuse(line, "YAML does not allow a tab here. Use spaces.")
+        if pasted := re.search(r"(?:^ *-?|:)\xa0", self._text, re.MULTILINE):
+            self._refuse(
+                self._text.count("\n", 0, pasted.start()), "YAML needs a plain space here, not a no-break one"
+            )
         if "single document" in context:
             self._refuse(line, "a policy is one YAML document. Remove this ---")
         if "tag" in context:

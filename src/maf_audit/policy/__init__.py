@@ -1,0 +1,1 @@
+"""Deciding: rules in YAML, and the judge that puts a question to any policy."""

@@ -30,7 +30,8 @@ def test_the_version_is_the_same_whichever_editor_saved_the_file(tmp_path, saved
 def test_words_that_yaml_would_turn_into_booleans_or_numbers_stay_text(tmp_path):
     rules = load(
         tmp_path,
-        "default: deny\nrules:\n- {id: 007, tools: [on, no], decision: transform, set: {off: true}, reason: no}",
+        "default: deny\nrules:\n- {id: 007, tools: [on, no], decision: transform,"
+        " set: {off: true}, reason: no}",
     )
     decision = rules(ToolCall(tool="on", arguments={}))
     assert (decision.rule, decision.reason, decision.arguments) == ("007", "no", {"off": True})

@@ -1,0 +1,158 @@
+"""`maf-audit explain`: the story of one ID."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain
+from maf_audit.cli.reading import SessionOption, end_on_problems, painter
+from maf_audit.log.schema import ID_COLUMNS
+from maf_audit.log.source import Query
+from maf_audit.review.calls import Call
+from maf_audit.review.labels import labels
+from maf_audit.review.phrases import clock, record_text, record_tone
+from maf_audit.review.steps import Step, find_steps, lookup_value
+from maf_audit.review.story import Run, Story, TooLong, tell
+
+_KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": "record"}
+
+
+@app.command()
+def explain(
+    wanted: Annotated[
+        str,
+        typer.Argument(metavar="ID", help="A call, occurrence, request, session, run, trace or record ID."),
+    ],
+    log: LogOption = None,
+    session: SessionOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with the records.")] = False,
+) -> None:
+    """Tell which decision and whose approval allowed an action."""
+    from maf_audit.review.sources import open_source
+
+    key = lookup_value(wanted)
+    within = {} if session is None else {"session_id": lookup_value(session)}
+    with open_source(log) as source:
+        try:
+            # A run's own record stands for the run, as a call's does for the call.
+            first = next(find_steps(source, Query(equal={"id": key})), None)
+            run_id = first.record.run_id if first and first.record.event.startswith("run.") else None
+            story = tell(source, Query(any_id=(key, run_id) if run_id else (key,), equal=within))
+        except TooLong as error:
+            fail(f"{error} Narrow them with --session, or take a run's or record's ID from `maf-audit list`.")
+    if not story.matches:
+        absent = f"No record in {source.name} has the ID {plain(wanted[:300])}. See `maf-audit list`."
+        fail("\n".join([*source.problems, absent]), CHECK_FAILED)
+    kinds = [
+        kind
+        for column, kind in _KINDS.items()
+        if any(getattr(s.columns, column) == key for s in story.matches)
+    ]
+    if as_json:
+        print(json.dumps({"id": key, "kinds": kinds, **_json(story), "problems": source.problems}, indent=2))
+    else:
+        for line in _Printer(story).lines(f"{' and '.join(kinds).capitalize()} {key}"):
+            print(line)
+    end_on_problems(source)
+
+
+class _Printer:
+    def __init__(self, story: Story) -> None:
+        self.story = story
+        self.paint = painter()
+        self.runs = {run.id: run for run in story.runs}
+
+    def lines(self, title: str) -> Iterator[str]:
+        story = self.story
+        counts = {"run": len(story.runs), "call": len(story.calls), "other record": len(story.others)}
+        summary = ", ".join(_count(count, noun) for noun, count in counts.items() if count)
+        yield self.paint(title, "bold") + f": {summary}. Times are UTC."
+
+        inside: dict[str | None, list[Call]] = {}
+        for call in story.calls:
+            home = next((step.record.run_id for step in call.steps if step.record.run_id in self.runs), None)
+            inside.setdefault(home, []).append(call)
+        blocks = [
+            *((run.steps[0].position, self.run(run, inside.get(run.id, []))) for run in story.runs),
+            *((call.steps[0].position, self.call(call)) for call in inside.get(None, [])),
+            *((step.position, self.other(step)) for step in story.others),
+        ]
+        for _, block in sorted(blocks, key=lambda block: block[0]):
+            yield ""
+            yield from block
+
+    def run(self, run: Run, calls: list[Call]) -> Iterator[str]:
+        yield f"{self.paint('Run ' + run.id, 'bold')}: {self.paint(run.status_text, run.tone)}"
+        shown = labels(run.steps, self.story.agents) | {"run": [run.id]}
+        yield from self.steps(run.steps)
+        yield from self.labels({label: values for label, values in shown.items() if label != "run"})
+        for call in calls:
+            yield ""
+            yield from ("  " + line for line in self.call(call, shown))
+
+    def call(self, call: Call, shown: dict[str, list[str]] | None = None) -> Iterator[str]:
+        tool = self.paint(call.tool or "(no tool on record)", "bold")
+        yield f"{tool}: {self.paint(call.outcome_text, call.tone)}"
+        refusals = f"{_count(call.refusals, 'answer')} refused" if call.refusals else None
+        if chain := [link for link in (call.decision_text, call.approval_text, refusals) if link]:
+            yield "  " + plain("; ".join(chain))
+        yield from self.steps(call.steps)
+        for note in call.notes:
+            yield "  " + self.paint(note, "warning")
+        own = labels(call.steps, self.story.agents)
+        yield from self.labels({k: values for k, values in own.items() if values != (shown or {}).get(k)})
+
+    def other(self, step: Step) -> Iterator[str]:
+        yield self.paint(step.record.event, "bold")
+        yield from self.steps([step])
+        shown = {"record": [step.record.id], **labels([step], {})}
+        if not step.record.is_ours:
+            data = msgspec.json.decode(step.body, type=dict[str, msgspec.Raw]).get("data", b"")
+            shown["data"] = [bytes(data).decode(errors="replace")]
+        yield from self.labels(shown)
+
+    def steps(self, steps: Sequence[Step]) -> Iterator[str]:
+        width = max(len(step.record.event) for step in steps)
+        digits = len(str(steps[-1].position)) + 1
+        for step in steps:
+            record = step.record
+            place = self.paint(f"{clock(record.time)}  {f'#{step.position}':>{digits}}", "dim")
+            event = self.paint(record.event.ljust(width), record_tone(record))
+            yield f"  {place}  {event}  {plain(record_text(record))}".rstrip()
+
+    def labels(self, found: dict[str, list[str]]) -> Iterator[str]:
+        for label, values in found.items():
+            yield "  " + self.paint(f"{label:<11}{', '.join(values)}", "dim")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _json(story: Story) -> dict[str, Any]:
+    return {
+        "calls": [
+            {
+                "tool": call.tool,
+                "outcome": call.outcome,
+                "decision": msgspec.to_builtins(call.decision),
+                "approver": call.approver,
+                "approval": call.approval_text,
+                "notes": call.notes,
+                "records": list(map(_step_json, call.steps)),
+            }
+            for call in story.calls
+        ],
+        "runs": [
+            {"run_id": run.id, "status": run.status, "records": list(map(_step_json, run.steps))}
+            for run in story.runs
+        ],
+        "others": list(map(_step_json, story.others)),
+    }
+
+
+def _step_json(step: Step) -> dict[str, Any]:
+    return {"index": step.position, **json.loads(step.body)}

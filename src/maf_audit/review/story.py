@@ -1,0 +1,112 @@
+"""Gathering the records that belong with those that were asked for. Every lookup is by an indexed ID."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from maf_audit.evidence.errors import MafAuditError
+from maf_audit.log.source import Query, Source
+from maf_audit.review.calls import Call, group_calls, is_of_a_call, references
+from maf_audit.review.phrases import Tone, decision_text
+from maf_audit.review.steps import Step, find_steps
+
+MAX_RECORDS = 50_000
+"""A story is held in memory, and nobody reads a longer one."""
+_IDS_PER_QUERY = 4000
+
+
+class TooLong(MafAuditError):
+    def __init__(self) -> None:
+        super().__init__(f"Over {MAX_RECORDS:,} records match.")
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    steps: list[Step] = field(default_factory=list)
+    """Its own records, without those of its calls."""
+
+    @property
+    def status(self) -> str:
+        last = self.steps[-1].record
+        return "denied" if last.event == "run.denied" else last.data.status or "unknown"
+
+    @property
+    def status_text(self) -> str:
+        decision = self.steps[-1].record.data.decision
+        if self.status == "denied" and decision:
+            return f"input {decision_text(decision)}"
+        return "no end on record" if self.status == "unknown" else self.status
+
+    @property
+    def tone(self) -> Tone:
+        if self.status in ("denied", "failed"):
+            return "bad"
+        return "neutral" if self.status in ("completed", "paused") else "warning"
+
+
+@dataclass(frozen=True)
+class Story:
+    matches: list[Step]
+    """The records that were asked for."""
+    calls: list[Call]
+    """Each call that has a record among them, whole."""
+    runs: list[Run]
+    """Each run that has one of its own records among them."""
+    others: list[Step]
+    """The application's records, and the log's own."""
+    agents: dict[str, str]
+    """The agent's name or ID, for each run that these calls were part of."""
+
+
+def tell(source: Source, query: Query) -> Story:
+    matches = list(islice(find_steps(source, query), MAX_RECORDS + 1))
+    if len(matches) > MAX_RECORDS:
+        raise TooLong
+    # Keyed by content too, since a forked sink has two records at one index.
+    wanted = {(step.position, step.body) for step in matches}
+    known = {(step.position, step.body): step for step in matches}
+    run_ids = {step.record.run_id for step in matches if step.record.event.startswith("run.")}
+    asked: set[str] = set()
+    while True:
+        calls = [
+            call
+            for call in group_calls(known.values())
+            if any((step.position, step.body) in wanted for step in call.steps)
+        ]
+        leads = {*filter(None, run_ids), *(lead for call in calls for lead in _leads(call))} - asked
+        if not leads:
+            break
+        asked |= leads
+        for step in _find_ids(source, sorted(leads)):
+            known[step.position, step.body] = step
+            if len(known) > 4 * MAX_RECORDS:
+                raise TooLong
+
+    runs: dict[str, Run] = {}
+    agents: dict[str, str] = {}
+    for key in sorted(known):
+        record = known[key].record
+        if record.run_id and (agent := record.data.agent) and (name := agent.name or agent.id):
+            agents[record.run_id] = name
+        if record.run_id and record.run_id in run_ids and record.event.startswith("run."):
+            runs.setdefault(record.run_id, Run(record.run_id)).steps.append(known[key])
+    others = [step for step in matches if not is_of_a_call(step.record) and step.record.run_id not in runs]
+    return Story(matches, calls, list(runs.values()), others, agents)
+
+
+def _leads(call: Call) -> Iterator[str]:
+    """The IDs under which more of this call may be found. Its call ID is not one: it may be everywhere."""
+    held = {step.record.id for step in call.steps}
+    for step in call.steps:
+        if step.record.run_id:
+            yield step.record.run_id
+        # Not from a refusal, whose IDs are whatever the caller sent.
+        if step.record.data.approval and step.record.event != "approval.refused":
+            yield from filter(None, (step.columns.request_id, step.columns.occurrence_id))
+        yield from (name for name in references(step.record) if name not in held)
+
+
+def _find_ids(source: Source, ids: list[str]) -> Iterator[Step]:
+    for offset in range(0, len(ids), _IDS_PER_QUERY):
+        yield from find_steps(source, Query(any_id=tuple(ids[offset : offset + _IDS_PER_QUERY])))

@@ -76,7 +76,8 @@ def approval_text(approval: Approval) -> str:
 def record_text(record: Record) -> str:
     facts = record.data
     parts = [_happening(record)]
-    if decision := facts.decision if record.event not in ("tool.completed", "tool.failed") else None:
+    # An end repeats its start's decision. That is worth saying again only if it was not enforced.
+    if (decision := facts.decision) and not (facts.start_id and decision.enforced):
         parts.append(decision_text(decision) + (f' ("{decision.reason}")' if decision.reason else ""))
     if record.event in ("tool.started", "approval.forwarded") and facts.approval:
         parts.append(approval_text(facts.approval))

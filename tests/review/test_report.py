@@ -1,0 +1,158 @@
+"""`maf-audit report`, in Chromium."""
+
+import shutil
+import sys
+from datetime import timedelta
+
+import apsw
+import pytest
+import pytest_asyncio
+from msgspec.structs import replace
+from playwright.async_api import async_playwright
+
+from maf_audit.evidence.record import PolicyText, encode
+from tests.review.stories import ALLOW, ASK, DENY, History
+from tests.support.cli import maf_audit
+from tests.support.programs import unavailable
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not chromium:
+        unavailable("chromium is not on PATH")
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Writes the report and opens it. The page must load nothing but itself, and log no error."""
+    seen = []
+
+    async def show(log, *options, code=0):
+        path = tmp_path / "report.html"
+        assert maf_audit("report", "--log", log, "-o", path, *options)[::2] == (code, "")
+        page = await browser.new_page()
+        page.on("request", lambda request: request.url == path.as_uri() or seen.append(request.url))
+        page.on("console", lambda message: seen.append(message.text))
+        await page.goto(path.as_uri())
+        return page
+
+    yield show
+    assert seen == []
+
+
+@pytest.fixture
+def history():
+    history = History()  # the record with index n is at n minutes past 9
+    history.run()
+    request = history.ask(history.call(decision=ASK))
+    history.add("tool.denied", history.call("wipe", decision=DENY))
+    history.run()
+    history.spend(request, history.answer(request, approver="alice@example.com"))
+    history.answer(request, "approval.refused", reason="replayed")
+    history.run("s2")
+    history.execute(history.call("wipe", decision=replace(DENY, enforced=False)))
+    history.execute(history.call("search"), end=None)
+    return history
+
+
+@pytest.fixture
+def log(history, tmp_path):
+    return history.write(tmp_path / "audit.db")
+
+
+async def texts(page, selector):
+    return [" ".join(text.split()) for text in await page.locator(selector).all_text_contents()]
+
+
+async def test_each_call_shows_its_chain_from_rule_to_approver_to_outcome(show, log):
+    page = await show(log, "--session", "s1")
+    assert await page.title() == "Audit report: Session s1"
+    assert await texts(page, "#calls summary > span:nth-child(n+2)") == [
+        "approval required by rule largeA person reviews it",
+        "approved by alice@example.com1 answer refused",
+        "ran",
+        *("denied by rule neverNot here", "none asked", "denied"),
+    ]
+    grant = page.get_by_text("approval.granted")
+    assert not await grant.is_visible()
+    await page.click("#calls summary")
+    assert await grant.is_visible()
+
+
+async def test_the_chart_counts_each_call_once_and_the_filter_hides_the_others(show, log):
+    page = await show(log)
+    legend = ["Allowed 1", "Approval required 1", "Denied 1", "Not enforced 1"]
+    assert await texts(page, ".legend li") == legend
+    assert (await page.locator(".bars .deny").bounding_box())["height"] > 100
+    await page.get_by_role("radiogroup").get_by_text("outcome unknown").click()
+    assert await texts(page, "#calls summary b:visible") == ["search"]
+
+
+async def test_a_time_range_shows_the_whole_of_a_call_that_reaches_into_it(show, log):
+    page = await show(log, "--since", "2026-03-01T09:06", "--until", "2026-03-01T09:07")
+    assert await texts(page, "#calls summary b") == ["refund"]
+    assert await page.locator("#calls tbody tr").count() == 5
+
+
+async def test_the_verdict_says_how_much_was_shown(show, log, tmp_path):
+    beside = await (await show(log)).inner_text("#verdict")
+    assert "Verified, with limits" in beside and "came from beside the log" in beside
+    for name in ("key", "checkpoint"):
+        (tmp_path / name).write_text(maf_audit(name, "--log", log).out, encoding="utf-8")
+    page = await show(log, "--key", tmp_path / "key", "--checkpoint", tmp_path / "checkpoint")
+    assert await page.inner_text("#verdict h2") == "✓ Verified"
+
+
+async def test_an_export_alone_is_not_called_verified(show, history, tmp_path):
+    (tmp_path / "log.jsonl").write_bytes(b"\n".join(map(encode, history.records)))
+    assert await (await show(tmp_path / "log.jsonl")).inner_text("#verdict h2") == "! Not signed"
+
+
+@pytest.mark.parametrize("session", ["s1", "s2", "removed"])
+async def test_a_log_that_fails_anywhere_gives_a_page_that_says_so(show, log, session):
+    database = apsw.Connection(str(log))
+    database.execute("DELETE FROM maf_audit_records WHERE idx = 2")
+    database.close()
+    verdict = await (await show(log, "--session", session, code=1)).inner_text("#verdict")
+    assert "Verification failed" in verdict and "lacks record 2" in verdict
+
+
+async def test_text_from_records_stays_text_and_fits_a_phone(show, history, tmp_path):
+    text = "</title></style></pre>\"'><img src=x><script>1</script>{{7*7}}" + "w" * 150
+    history.run(text)
+    history.add("policy.loaded", policy=PolicyText(text, text + "\nline 2"))
+    decision = replace(ASK, rule=text, reason=text + "\u202e", policy_version=text)
+    history.answer(history.ask(history.call(text, text, decision=decision)), approver=text)
+    page = await show(history.write(tmp_path / "audit.db"), "--session", text)
+    assert await page.locator("img, script").count() == 0
+    assert await page.title() == f"Audit report: Session {text}"
+    assert await page.text_content("pre") == f"{text}\nline 2\n"
+    assert f"{text}\\u202e" in await page.text_content("#calls summary")
+    await page.set_viewport_size({"width": 375, "height": 4000})
+    await page.click("#calls summary")
+    assert await page.evaluate(
+        "[...document.querySelectorAll('*')].every(e => e.getBoundingClientRect().right <= 375)"
+    )
+
+
+@pytest.mark.parametrize("days", [0, 3, 4000])
+async def test_any_span_of_time_fits_the_chart(show, history, tmp_path, days):
+    history.time += timedelta(days=days)
+    history.execute(history.call(decision=ALLOW))
+    page = await show(history.write(tmp_path / "audit.db"))
+    assert 12 <= await page.locator(".bars div").count() <= 60
+    assert "Allowed 2" in await texts(page, ".legend li")
+
+
+async def test_no_page_is_written_over_a_log_or_for_no_records_or_without_the_extra(log, monkeypatch):
+    monkeypatch.chdir(log.parent)
+    assert maf_audit("report", "--log", log, "-o", log)[::2] == (2, "--output must end in .html.\n")
+    assert maf_audit("report", "--log", log, "--session", "nope").code == 1
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    assert '".[report]"' in maf_audit("report", "--log", log).err
+    assert not (log.parent / "report.html").exists()

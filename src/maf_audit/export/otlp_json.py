@@ -24,6 +24,9 @@ Value = str | bytes | int | bool | None
 
 class SinkSpan(NamedTuple):
     line: int
+    name: str
+    trace_id: str
+    span_id: str
     end: int
     """Nanoseconds since 1970."""
     attributes: dict[str, Value]
@@ -50,6 +53,9 @@ class _Attribute(_Json):
 
 
 class _Span(_Json):
+    name: str = ""
+    trace_id: str = ""
+    span_id: str = ""
     end_time_unix_nano: int = 0
     attributes: tuple[_Attribute, ...] = ()
 
@@ -100,7 +106,8 @@ def read_spans(stream: io.BufferedReader, report: Callable[[str], None]) -> Iter
                     if scoped.scope.name == SCOPE:
                         for span in scoped.spans:
                             attributes = {item.key: item.value.get() for item in span.attributes}
-                            yield SinkSpan(number, span.end_time_unix_nano, attributes)
+                            end = min(max(span.end_time_unix_nano, 0), 2**63 - 1)
+                            yield SinkSpan(number, span.name, span.trace_id, span.span_id, end, attributes)
     if unread and not any_batch:
         report("is torn, or is not OTLP JSON in UTF-8 with one batch on each line")
 

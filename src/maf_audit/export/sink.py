@@ -55,7 +55,7 @@ def open_sink(location: str | os.PathLike[str]) -> Iterator[Source]:
 def _choose(spool: Spool, wanted: str | None) -> str:
     origins = spool.origins()
     if not origins:
-        if any(spool.rows("SELECT 1 FROM live LIMIT 1")):
+        if spool.live_spans:
             cause = "holds only live spans, which carry no records. Send the log with `maf-audit ship`."
         elif spool.files:
             cause = "holds no spans from `maf-audit ship`. To read a log's database, name its file."

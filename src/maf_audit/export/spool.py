@@ -1,12 +1,13 @@
 """What a sink's files hold, sorted and without duplicates, in a temporary database."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
 import apsw
+import msgspec
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import Lookup, decode, lookup
@@ -17,6 +18,9 @@ from maf_audit.log.merkle import leaf_hash
 from maf_audit.log.note import Checkpoint, Verifier
 from maf_audit.log.schema import LOOKUP_COLUMNS
 
+Watch = Callable[[Iterator[Any]], Iterable[Any]]
+"""Wraps a long iteration, to show progress."""
+
 MAX_PROBLEMS = 100
 _MAX_INT = 2**63 - 1
 _NO_COLUMNS = (None,) * len(Lookup._fields)
@@ -25,7 +29,7 @@ _SCHEMA = f"""
     PRAGMA journal_mode = OFF;
     CREATE TABLE records (origin, idx, hash, place, {LOOKUP_COLUMNS}, body, UNIQUE (origin, idx, hash));
     CREATE TABLE checkpoints (origin, size, note, key, place, UNIQUE (origin, size, note));
-    CREATE TABLE live (id PRIMARY KEY, ended, place);
+    CREATE TABLE spans (span, place);
     BEGIN
 """
 # The same record may come with its body and, after pruning, without.
@@ -40,13 +44,15 @@ _ADD_CHECKPOINT = """
 
 
 class Spool:
-    """Two different records with one index are two rows. `live` has the record IDs on unshipped spans."""
+    """Two different records with one index are two rows."""
 
-    def __init__(self, connection: apsw.Connection, name: str) -> None:
+    def __init__(self, connection: apsw.Connection, name: str, keep_spans: bool) -> None:
         self.name = name
         self.files = 0
+        self.live_spans = 0
         self.problems: list[str] = []
         self._connection = connection
+        self._keep_spans = keep_spans
         self._unlisted = 0
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[Any]:
@@ -56,18 +62,28 @@ class Spool:
         sql = "SELECT DISTINCT origin FROM records UNION SELECT origin FROM checkpoints ORDER BY 1"
         return [origin for (origin,) in self.rows(sql)]
 
-    def load(self, objects: Objects) -> None:
+    def spans(self) -> Iterator[tuple[SinkSpan, str]]:
+        """Each span, without the bodies of its records, and its place. None unless `keep_spans`."""
+        for packed, place in self.rows("SELECT span, place FROM spans"):
+            yield SinkSpan(*msgspec.msgpack.decode(packed)), place
+
+    def load(self, objects: Objects, watch: Watch) -> None:
         self._connection.execute(_SCHEMA).fetchall()
-        for name in objects.names():
-            self.files += 1
-            with objects.open(name) as stream:
-                for span in read_spans(stream, partial(self._report, name)):
-                    try:
-                        self._add(span, f"{name} line {span.line}")
-                    except ValueError as error:
-                        self._report(name, f"line {span.line} has a damaged span: {error}")
+        for name, span in watch(self._read(objects)):
+            try:
+                self._add(span, f"{name} line {span.line}")
+            except (ValueError, OverflowError) as error:
+                self._report(name, f"line {span.line} has a damaged span: {error}")
         if self._unlisted:
             self.problems.append(f"{self._unlisted:,} more parts of {self.name} could not be read")
+
+    def _read(self, objects: Objects) -> Iterator[tuple[str, SinkSpan]]:
+        for name in objects.names():
+            self.files += 1
+            shown = name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+            with objects.open(name) as stream:
+                for span in read_spans(stream, partial(self._report, shown)):
+                    yield shown, span
 
     def _report(self, name: str, problem: str) -> None:
         if len(self.problems) < MAX_PROBLEMS:
@@ -76,16 +92,17 @@ class Spool:
             self._unlisted += 1
 
     def _add(self, span: SinkSpan, place: str) -> None:
+        if self._keep_spans:
+            kept = {key: value for key, value in span.attributes.items() if not key.endswith(".body")}
+            packed = msgspec.msgpack.encode(span._replace(attributes=kept))
+            self.rows("INSERT INTO spans VALUES (?, ?)", (packed, place))
+        if span.attributes.get(SHIPPED) is not True:
+            self.live_spans += 1
+            return
         records: dict[str, dict[str, Value]] = {}
         for key, value in span.attributes.items():
             if match := RECORD.fullmatch(key):
                 records.setdefault(match[1], {})[match[2]] = value
-        if span.attributes.get(SHIPPED) is not True:
-            for parts in records.values():
-                if isinstance(parts.get("id"), str):
-                    row = (parts["id"], max(0, min(span.end, _MAX_INT)), place)
-                    self.rows("INSERT OR IGNORE INTO live VALUES (?, ?, ?)", row)
-            return
         origin = span.attributes.get(ORIGIN)
         if not isinstance(origin, str):
             raise ValueError(f"it lacks {ORIGIN}; check the Collector's allow-list")
@@ -119,12 +136,12 @@ def _columns(body: bytes) -> Sequence[str | None]:
 
 
 @contextmanager
-def spool_sink(objects: Objects) -> Iterator[Spool]:
+def spool_sink(objects: Objects, *, keep_spans: bool = False, watch: Watch = iter) -> Iterator[Spool]:
     # With no name, SQLite makes a private file that goes away even if this process is killed.
     with closing(apsw.Connection("")) as connection:
-        spool = Spool(connection, objects.name)
+        spool = Spool(connection, objects.name, keep_spans)
         try:
-            spool.load(objects)
+            spool.load(objects, watch)
             yield spool
         except (apsw.FullError, apsw.IOError, apsw.CantOpenError) as error:
             raise MafAuditError(

@@ -1,0 +1,139 @@
+"""`maf-audit ship` and `reconcile`: getting the log into a sink, and showing that all of it is there."""
+
+import json
+import math
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain
+from maf_audit.cli.progress import progress
+
+if TYPE_CHECKING:
+    from maf_audit.export.delivery import Delivery
+    from maf_audit.export.reconcile import Reconciliation
+
+POLL_SECONDS = 1
+
+EndpointOption = Annotated[
+    str | None, typer.Option(metavar="URL", help="Where to send. Default: OTEL_EXPORTER_OTLP_ENDPOINT.")
+]
+RetryOption = Annotated[
+    int, typer.Option(min=0, metavar="SECONDS", help="How long to retry a request before giving up.")
+]
+
+
+@app.command()
+def ship(
+    log: LogOption = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Go on as the log grows, and wait out any outage.")
+    ] = False,
+    endpoint: EndpointOption = None,
+    cursor: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where progress is kept. Default: a file beside the log."),
+    ] = None,
+    retry_for: RetryOption = 15,
+) -> None:
+    """Send the log to an OTLP endpoint, from where the last acknowledgement left off."""
+    from maf_audit.export.gauges import reporting
+    from maf_audit.export.ship import Shipper
+    from maf_audit.log.signing import Contradiction
+
+    delivery = _delivery(endpoint, math.inf if follow else retry_for)
+    shipper = Shipper(log, delivery, cursor)
+    name, first = delivery.settings.name, shipper.cursor.size
+    try:
+        if follow:
+            with suppress(KeyboardInterrupt), reporting(shipper, endpoint, _warn):
+                _warn(f"Shipping to {name}, from record {first}.")
+                shipper.follow(POLL_SECONDS)
+        else:
+            size = shipper.size()
+            for _ in progress(shipper.ship(size), "Shipping", size - first):
+                pass
+    except Contradiction as error:
+        fail(error, CHECK_FAILED)
+    size = shipper.cursor.size
+    print(plain(f"Shipped {_count(size - first, 'record')} to {name}; {size:,} in all."))
+
+
+@app.command()
+def reconcile(
+    sink: Annotated[
+        str, typer.Argument(metavar="SINK", help="A Collector's file or folder, or s3://BUCKET/PREFIX.")
+    ],
+    log: LogOption = None,
+    resend: Annotated[
+        bool, typer.Option("--resend", help="Send what the sink lacks, then compare again.")
+    ] = False,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Other logs use this sink too: pass over their spans.")
+    ] = False,
+    endpoint: EndpointOption = None,
+    retry_for: RetryOption = 15,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Compare the log with a sink, and name what is missing, altered or foreign."""
+    from maf_audit.export.objects import open_objects
+    from maf_audit.export.reconcile import Comparison
+    from maf_audit.export.spool import spool_sink
+    from maf_audit.log.store import read_store
+
+    delivery = _delivery(endpoint, retry_for) if resend else None
+    with read_store(log):  # a mistyped log should not cost the reading of a large sink
+        pass
+    read_sink = partial(
+        spool_sink, open_objects(sink), keep_spans=True, watch=partial(progress, label="Reading the sink")
+    )
+    with read_sink() as spool, read_store(log) as store:
+        comparison = Comparison(store, spool, shared=shared, watch=partial(progress, label="Comparing"))
+        sent = delivery.deliver(progress(comparison.absent(), "Sending")) if delivery else 0
+    if delivery and sent:  # an acknowledgement does not show that the sink kept them
+        _warn(f"Sent {_count(sent, 'span')} to {delivery.settings.name}.")
+        with read_sink() as spool, read_store(log) as store:
+            comparison = Comparison(store, spool, shared=shared, watch=partial(progress, label="Comparing"))
+
+    result = comparison.result
+    if as_json:
+        print(json.dumps({"ok": result.ok, **asdict(result)}, indent=2))
+    else:
+        _show(result, resent=bool(sent))
+    raise typer.Exit(0 if result.ok else CHECK_FAILED)
+
+
+def _show(result: "Reconciliation", *, resent: bool) -> None:
+    held = f"{_count(result.records, 'record')} and {_count(result.checkpoints, 'checkpoint')}"
+    print(plain(f"{result.sink} {'matches' if result.ok else 'DIFFERS from'} {result.log} ({held})."))
+    for kind in ("missing", "altered", "foreign"):
+        findings = getattr(result, kind)
+        print(f"{kind}: {findings.count:,}")
+        for finding in findings.listed + [f"and {findings.unlisted:,} more"] * bool(findings.unlisted):
+            print(f"  {plain(finding)}")
+    for problem in result.unreadable:
+        print(f"skipped: {plain(problem)}")
+    if result.missing.count and resent:
+        print("What was sent is not there yet. Behind a queue, as with S3, try again in a moment.")
+    elif result.missing.count:
+        print("`maf-audit ship` sends new records, and --resend whatever the sink lacks.")
+
+
+def _delivery(endpoint: str | None, patience: float) -> "Delivery":
+    from maf_audit.export.delivery import Delivery
+    from maf_audit.export.settings import read_settings
+
+    return Delivery(read_settings("traces", endpoint), patience, _warn)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _warn(message: str) -> None:
+    print(plain(message), file=sys.stderr)

@@ -1,0 +1,169 @@
+"""Rebuilding a log's spans in OTLP, with their records on board."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
+from typing import NamedTuple
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
+
+from maf_audit.evidence.record import STARTS, TERMINALS, Record, decode, lookup, nanoseconds
+from maf_audit.export.attributes import CHECKPOINT, KEY, ORIGIN, SHIPPED, record_attribute
+from maf_audit.log.note import Verifier, b64
+from maf_audit.log.store import Store
+from maf_audit.telemetry import SCOPE
+from maf_audit.telemetry.attributes import is_error, span_attributes
+
+OWN_SERVICE = "maf-audit"
+"""The service of records that name none, and of checkpoints."""
+
+
+class Row(NamedTuple):
+    position: int
+    body: bytes | None
+    hash: bytes
+    record: Record | None
+    """None if the body was pruned, or is no record."""
+
+
+class Shipped(NamedTuple):
+    span: Span
+    service: str | None = None
+    environment: str | None = None
+
+
+def read_rows(store: Store, where: str, *parameters: object) -> list[Row]:
+    sql = f"SELECT idx, body, hash FROM maf_audit_records WHERE {where}"
+    rows = []
+    for position, body, leaf in store.database.execute(sql, parameters):
+        if body is not None and not isinstance(body, bytes):  # SQLite lets an editor store text
+            body = str(body).encode()
+        try:
+            record = None if body is None else decode(body)
+        except (ValueError, RecursionError):
+            record = None
+        rows.append(Row(position, body, leaf if isinstance(leaf, bytes) else b"", record))
+    return sorted(rows, key=lambda row: row.position)
+
+
+def whole_spans(store: Store, rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
+    """`rows` by span. A start or an end gets its other half from the log's first `size` records."""
+    spans: dict[object, list[Row]] = {}
+    for row in rows:
+        record = row.record
+        paired = record and (record.event in STARTS or record.event in TERMINALS)
+        key = record.data.start_id or record.id if record and paired else row.position
+        spans.setdefault(key, []).append(row)
+    for span in spans.values():
+        record = span[0].record
+        if len(span) == 1 and record and record.event in TERMINALS:
+            yield read_rows(store, "id = ?", record.data.start_id)[:1] + span
+        elif len(span) == 1 and record and record.event in STARTS:
+            yield span + [end for end in _ends(store, record) if end.position < size]
+        else:
+            yield span
+
+
+def _ends(store: Store, start: Record) -> list[Row]:
+    if occurrence := lookup(start).occurrence_id:
+        rows = read_rows(store, "occurrence_id = ?", occurrence)
+    else:
+        events = "'run.finished'" if start.event == "run.started" else "'tool.completed', 'tool.failed'"
+        rows = read_rows(store, f"run_id = ? AND event IN ({events})", start.run_id)
+    ends = (row for row in rows if row.record and row.record.event in TERMINALS)
+    return [row for row in ends if row.record and row.record.data.start_id == start.id][:1]
+
+
+def record_span(origin: str, rows: Sequence[Row]) -> Shipped:
+    """The span of `rows`. What is pruned or damaged travels too, on a span made for it."""
+    records = [row.record for row in rows if row.record]
+    try:
+        shipped = _rebuild(records) if records else None
+    except (ValueError, TypeError):
+        shipped = None
+    if shipped is None:
+        shipped = _carrier("pruned record" if rows[0].body is None else "damaged record", rows[0].hash)
+    cargo: dict[str, str | bytes | int] = {SHIPPED: True, ORIGIN: origin}
+    for number, row in enumerate(rows):
+        cargo[record_attribute(number, "index")] = row.position
+        if row.body is None:
+            cargo[record_attribute(number, "hash")] = b64(row.hash)
+        else:
+            cargo[record_attribute(number, "body")] = _text_if_possible(row.body)
+    shipped.span.attributes.extend(_pairs(cargo.items()))
+    return shipped
+
+
+def checkpoint_span(key: Verifier, note: str) -> Shipped:
+    shipped = _carrier("checkpoint", note.encode())
+    cargo = {SHIPPED: True, ORIGIN: key.name, CHECKPOINT: note, KEY: str(key)}
+    shipped.span.attributes.extend(_pairs(cargo.items()))
+    return shipped
+
+
+def request_for(spans: Iterable[Shipped]) -> ExportTraceServiceRequest:
+    request = ExportTraceServiceRequest()
+    scopes: dict[tuple[str | None, str | None], ScopeSpans] = {}
+    for span, service, environment in spans:
+        if (service, environment) not in scopes:
+            resource = {"service.name": service or OWN_SERVICE, "deployment.environment.name": environment}
+            added = request.resource_spans.add()
+            added.resource.attributes.extend(_pairs(pair for pair in resource.items() if pair[1]))
+            scopes[service, environment] = added.scope_spans.add(scope={"name": SCOPE})
+        scopes[service, environment].spans.append(span)
+    return request
+
+
+def _rebuild(records: Sequence[Record]) -> Shipped:
+    last = records[-1]
+    span = Span(
+        trace_id=_id(last.trace_id, 16),
+        span_id=_id(last.span_id, 8),
+        parent_span_id=_id(last.span.parent_id, 8) if last.span.parent_id else b"",
+        name=last.span.name,
+        kind=Span.SPAN_KIND_INTERNAL,
+        start_time_unix_nano=nanoseconds(last.span.start),
+        end_time_unix_nano=nanoseconds(last.time),
+        attributes=_pairs(span_attributes(records).items()),
+        links=[
+            Span.Link(trace_id=_id(to.trace_id, 16), span_id=_id(to.span_id, 8)) for to in last.span.links
+        ],
+        status=Status(code=Status.STATUS_CODE_ERROR) if is_error(last) else None,
+    )
+    return Shipped(span, last.service, last.environment)
+
+
+def _carrier(name: str, content: bytes) -> Shipped:
+    """Its IDs come from its content, so that sending it again makes no new span."""
+    ids, now = sha256(content).digest(), time.time_ns()
+    span = Span(trace_id=ids[:16], span_id=ids[16:24], name=name, kind=Span.SPAN_KIND_INTERNAL)
+    span.start_time_unix_nano = span.end_time_unix_nano = now
+    return Shipped(span)
+
+
+def _id(text: str, length: int) -> bytes:
+    """A receiver refuses the whole request for one ID of the wrong length."""
+    if len(value := bytes.fromhex(text)) != length:
+        raise ValueError("not a trace or span ID")
+    return value
+
+
+def _text_if_possible(body: bytes) -> str | bytes:
+    try:
+        return body.decode()
+    except UnicodeDecodeError:
+        return body
+
+
+def _pairs(items: Iterable[tuple[str, object]]) -> list[KeyValue]:
+    return [KeyValue(key=key, value=_value(value)) for key, value in items]
+
+
+def _value(value: object) -> AnyValue:
+    if isinstance(value, bool):
+        return AnyValue(bool_value=value)
+    if isinstance(value, int):
+        return AnyValue(int_value=value)
+    return AnyValue(bytes_value=value) if isinstance(value, bytes) else AnyValue(string_value=str(value))

@@ -1,16 +1,19 @@
 """Salted digests of actions: SHA-256 over RFC 8785 JSON.
 
 Plain JSON is hashed as it is. A value that RFC 8785 cannot hold becomes
-`{"$type": ..., "value": ...}`, so different values never share a digest.
+`{"$type": ..., "value": ...}`, so different values never share a digest. Values that are the same
+JSON do: 1 and 1.0, a list and a tuple, an enum and its value.
 """
 
 import dataclasses
 import enum
 import hashlib
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import msgspec
 import pydantic
 import rfc8785
 from pydantic_core import to_jsonable_python
@@ -32,7 +35,7 @@ class Undigestible(ValueError):
 
 def canonical(tool: str, arguments: object) -> bytes:
     """The bytes that stand for one action."""
-    return rfc8785.dumps({"tool": normalise(tool), "arguments": normalise(arguments)})
+    return _dumps({"tool": normalise(tool), "arguments": normalise(arguments)})
 
 
 def digest(salt: bytes, action: bytes) -> str:
@@ -53,6 +56,23 @@ def detach(value: Any) -> Any:
     return value
 
 
+def _dumps(normal: Any) -> bytes:
+    """`rfc8785.dumps`, which takes seconds over long text. Only key order and floats differ from msgspec."""
+    return msgspec.json.encode(_arranged(normal))
+
+
+def _arranged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _arranged(value[key]) for key in sorted(value, key=_utf16)}
+    if isinstance(value, list):
+        return list(map(_arranged, value))
+    return msgspec.Raw(rfc8785.dumps(value)) if isinstance(value, float) else value
+
+
+def _utf16(key: str) -> bytes:
+    return key.encode("utf-16-be")
+
+
 def _tagged(kind: str, value: Any) -> dict[str, Any]:
     return {_TAG: kind, "value": value}
 
@@ -70,9 +90,6 @@ class _Normaliser:
         self._characters = 0
 
     def visit(self, value: object, depth: int) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise Undigestible("arguments_too_large", f"the arguments hold over {MAX_VALUES:,} values")
         if depth > MAX_DEPTH:
             raise Undigestible("arguments_too_deep", f"the arguments nest over {MAX_DEPTH} levels deep")
         if value is None or isinstance(value, bool):
@@ -82,17 +99,24 @@ class _Normaliser:
         if isinstance(value, str):
             self._spend(len(value))
             if _is_unicode(value):
-                return value
+                return str.__str__(value)
             return _tagged("text", value.encode("utf-8", "surrogatepass").hex())
         if isinstance(value, int):
-            return value if abs(value) < 2**53 else _tagged("int", self.visit(hex(value), depth))
+            return int(value) if abs(value) < 2**53 else _tagged("int", self.visit(hex(value), depth))
         if isinstance(value, float):
-            return value if math.isfinite(value) else _tagged("float", repr(value))
+            return float(value) if math.isfinite(value) else _tagged("float", repr(value))
+        if isinstance(value, Mapping | list | tuple | deque | set | frozenset):
+            self._count(len(value))  # before the walk, so that a huge one is refused at once
         if isinstance(value, Mapping):
             return self._mapping(value, depth + 1)
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | deque):
             return [self.visit(item, depth + 1) for item in value]
         return self._object(value, depth + 1)
+
+    def _count(self, values: int) -> None:
+        self._values += values
+        if self._values > MAX_VALUES:
+            raise Undigestible("arguments_too_large", f"the arguments hold over {MAX_VALUES:,} values")
 
     def _spend(self, characters: int) -> None:
         self._characters += characters
@@ -106,20 +130,22 @@ class _Normaliser:
             self._spend(sum(map(len, value)))
             return {key: self.visit(item, depth) for key, item in value.items()}
         pairs = [[self.visit(key, depth), self.visit(item, depth)] for key, item in value.items()]
-        return _tagged("map", sorted(pairs, key=lambda pair: rfc8785.dumps(pair[0])))
+        return _tagged("map", sorted(pairs, key=lambda pair: _dumps(pair[0])))
 
     def _object(self, value: object, depth: int) -> Any:
         kind = type(value).__name__
         if isinstance(value, set | frozenset):
-            return _tagged("set", sorted((self.visit(item, depth) for item in value), key=rfc8785.dumps))
+            return _tagged("set", sorted((self.visit(item, depth) for item in value), key=_dumps))
         if isinstance(value, bytes | bytearray):
             self._spend(len(value))
             return _tagged("bytes", value.hex())
         if isinstance(value, pydantic.SecretStr | pydantic.SecretBytes | pydantic.Secret):
             return self.visit(value.get_secret_value(), depth)
         if isinstance(value, pydantic.BaseModel):
-            return _tagged(kind, self.visit(dict(value), depth))
-        if dataclasses.is_dataclass(value):
+            # Not dict(value): a model may have a field named `keys`, or iterate in its own way.
+            fields = {name: item for name, item in vars(value).items() if name in type(value).model_fields}
+            return _tagged(kind, self.visit(fields | (value.model_extra or {}), depth))
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
             return _tagged(kind, self.visit(fields, depth))
         unsupported = Undigestible("arguments_unsupported", f"an argument of type {kind} has no stable value")

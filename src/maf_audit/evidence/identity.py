@@ -28,7 +28,10 @@ def id_gap(value: object) -> Gap | None:
     if value is None:
         return Gap("absent")
     if not isinstance(value, str):
-        return Gap("not_text", fingerprint(str(value)))
+        try:
+            return Gap("not_text", fingerprint(str(value)))
+        except Exception:  # such as an integer with too many digits to print
+            return Gap("not_text")
     if not value:
         return Gap("empty")
     if not (value.isascii() and value.isprintable()):

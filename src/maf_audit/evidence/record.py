@@ -186,7 +186,7 @@ class _Envelope(msgspec.Struct, frozen=True, gc=False):
 
 class Record(_Envelope, frozen=True):
     data: Facts
-    """Empty for an application's record, whose own `data` is only in the stored bytes."""
+    """Only the gaps for an application's record, whose own `data` is only in the stored bytes."""
 
     @property
     def is_ours(self) -> bool:
@@ -195,6 +195,14 @@ class Record(_Envelope, frozen=True):
     @property
     def link(self) -> Link:
         return Link(self.trace_id, self.span_id)
+
+
+class _ApplicationData(_Value, frozen=True):
+    gaps: Gaps = {}
+
+
+class _ApplicationRecord(_Envelope, frozen=True):
+    data: _ApplicationData
 
 
 class Lookup(NamedTuple):
@@ -215,7 +223,7 @@ class Lookup(NamedTuple):
 
 _encode = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(Record).decode
-_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+_decode_application = msgspec.json.Decoder(_ApplicationRecord).decode
 
 
 def encode(record: Record, application_data: Mapping[str, Any] | None = None) -> bytes:
@@ -235,9 +243,11 @@ def decode(body: bytes) -> Record:
         if record.is_ours:
             return record
     except msgspec.ValidationError:
-        if _decode_envelope(body).event.startswith(OUR_PREFIXES):
+        if _decode_application(body).event.startswith(OUR_PREFIXES):
             raise
-    return Record(**msgspec.structs.asdict(_decode_envelope(body)), data=Facts(gaps={}))
+    foreign = _decode_application(body)
+    fields: dict[str, Any] = msgspec.structs.asdict(foreign) | {"data": Facts(gaps=foreign.data.gaps)}
+    return Record(**fields)
 
 
 def lookup(record: Record) -> Lookup:

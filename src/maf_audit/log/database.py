@@ -1,6 +1,7 @@
 """The little that the store needs from a database, and the choice between the two that give it."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any, Literal, Protocol
 from maf_audit.evidence.errors import AuditError, needs_extra
 
 DEFAULT_LOG = Path(".maf-audit", "audit.db")
+# `Path` turns a URL's "://" into ":/".
+_NO_PATH = re.compile(r"://|^[\w+]{2,}:/|(^|\s)(host|dbname|password)\s*=|^:memory:$")
 
 Access = Literal["read", "write", "create"]
 Location = str | os.PathLike[str] | None
@@ -45,9 +48,6 @@ class Database(Protocol):
 
     def disconnect(self) -> None: ...
 
-    def forget(self) -> None:
-        """Drop the connection unused, in a forked child: it is the parent's."""
-
 
 def is_postgres(location: Location) -> bool:
     return isinstance(location, str) and location.startswith(("postgresql://", "postgres://"))
@@ -62,8 +62,8 @@ def open_database(location: Location, access: Access, timeout: float) -> Databas
     if is_postgres(location):
         with needs_extra("postgres"):
             from maf_audit.log.postgres import Postgres
-        return Postgres(location, timeout)
-    if "://" in location or "password=" in location or location == ":memory:":
+        return Postgres(location, access, timeout)
+    if _NO_PATH.search(location):
         # Taken as a path, a mistyped URL would start a local log with a password in its name.
         raise AuditError("The audit log must be a file's path or a postgresql:// URL.")
     from maf_audit.log.sqlite import SQLite

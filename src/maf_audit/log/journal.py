@@ -95,14 +95,7 @@ class Journal:
     def commit_blocking(self, work: Callable[[Transaction], T]) -> T:
         """`commit` for callers with no event loop."""
         self._require_open()
-        finished = threading.Event()
-        job = Job(work, finished.set)
-        self._writer.submit(job)
-        try:
-            finished.wait(self._timeout)
-        finally:
-            job.withdrawn = True
-        return cast(T, self._outcome(job))
+        return self._wait_for(work)
 
     def remember_policy(self, policy: PolicyText) -> None:
         """Keep the text of a policy version, unless the log has it."""
@@ -118,27 +111,40 @@ class Journal:
     def checkpoint(self) -> Checkpoint:
         return self.commit_blocking(self._sign)
 
+    @property
+    def unused(self) -> bool:
+        """Whether this process has had nothing to write."""
+        return not self._writer.started
+
     def close(self) -> None:
         if self.closed:
             return
+        self.closed = True  # first, so that the checkpoint covers every record that was accepted
         try:
-            self.checkpoint()
+            self._wait_for(self._sign)
         finally:
-            self.closed = True
             self._writer.stop(timeout=1 if self._writer.backlog else self._timeout)
+
+    def _wait_for(self, work: Callable[[Transaction], T]) -> T:
+        finished = threading.Event()
+        job = Job(work, finished.set)
+        self._writer.submit(job)
+        try:
+            finished.wait(self._timeout)
+        finally:
+            job.withdrawn = True
+        return cast(T, self._outcome(job))
 
     def _sign(self, txn: Transaction) -> Checkpoint:
         txn.flush()
         try:
-            # Whoever can edit the database can remove its checkpoints, but not our memory of it.
-            signing.require_extension(txn.store, txn.head, *self._writer.witnessed)
+            self._writer.witness.check_before_signing(txn)
             return signing.add_checkpoint(txn, signing.current_signer(txn.head, self.keys, self.key_source))
         except StoreError as error:
             if error.transient:
                 raise
-            raise AuditError(
-                f"No checkpoint was signed: {error}"
-            ) from None  # the batch's records still go in
+            # No longer a StoreError, so this job fails alone and the batch's records still go in.
+            raise AuditError(f"No checkpoint was signed: {error}") from None
 
     def _overflow_record(self) -> Callable[[Transaction], None]:
         count = 0  # survives a rollback, after which the work runs again
@@ -147,7 +153,8 @@ class Journal:
             nonlocal count
             with self._counting:
                 count, self._turned_away = count + self._turned_away, 0
-            txn.append(untraced("log.overflowed", Facts(count=count, gaps={})))
+            if count:
+                txn.append(untraced("log.overflowed", Facts(count=count, gaps={})))
 
         return work
 

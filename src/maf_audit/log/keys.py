@@ -55,6 +55,8 @@ class KeySource:
     def __init__(self, path: str | os.PathLike[str] | None, default: Path) -> None:
         self._text = None if path else os.environ.get("MAF_AUDIT_KEYS") or None
         self.path = Path(path or os.environ.get("MAF_AUDIT_KEY_FILE") or default).expanduser().absolute()
+        if _PREFIX + ":" in str(self.path):  # the secret would end up in messages and in a file's name
+            raise AuditError("The key file's name holds the keys themselves. Put them in MAF_AUDIT_KEYS.")
 
     @property
     def is_file(self) -> bool:
@@ -73,7 +75,7 @@ class KeySource:
             ) from None
 
     def load_or_create(self) -> Keys:
-        if self.is_file and not self.path.exists():
+        if self.is_file and not os.path.lexists(self.path):
             self.save(Keys.generate(), replace=False)
         return self.load()
 

@@ -2,20 +2,41 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from maf_audit.log.database import DEFAULT_LOG, StoreError
+from maf_audit.log.database import DEFAULT_LOG, Access, StoreError
 
 _WRITE_LOCK = 0x6D6166  # with the schema, names the advisory lock; it works before any table exists
+_TRANSIENT = ("08", "40", "55P03", "57")  # SQLSTATEs: connection, rollback, lock timeout, shutdown or cancel
+
+
+class _Connection(psycopg.Connection[Any]):
+    """Gives up on a silent server. TCP never would, since a frozen server's kernel still acknowledges."""
+
+    patience = math.inf
+
+    def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().wait(self._until(gen, time.monotonic() + self.patience), *args, **kwargs)
+
+    @staticmethod
+    def _until(steps: Generator[Any, Any, Any], deadline: float) -> Generator[Any, Any, Any]:
+        try:
+            awaited = next(steps)
+            while time.monotonic() < deadline:
+                awaited = steps.send((yield awaited))
+        except StopIteration as done:
+            return done.value
+        raise psycopg.errors.ConnectionTimeout("the server does not answer")
 
 
 class Postgres:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, access: Access, timeout: float) -> None:
         try:
             given = conninfo_to_dict(url)
         except (psycopg.Error, UnicodeError):
@@ -28,8 +49,10 @@ class Postgres:
         self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         self.default_key_file = DEFAULT_LOG.with_name("postgres.key")
         self._timeout = timeout
-        self._connection: psycopg.Connection[Any] | None = None
+        self._connection: _Connection | None = None
         seconds = max(2, math.ceil(timeout))
+        # An operator's query or pruning may take long. A worker's statement waits for the lock at most.
+        self._patience = seconds + 1 if access == "create" else math.inf
         self._settings: dict[str, Any] = {
             "application_name": "maf-audit",
             "client_encoding": "utf8",
@@ -46,8 +69,9 @@ class Postgres:
             cursor = connection.execute(sql.replace("?", "%s"), parameters or None)
             return cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:
-            lost = self._connection is None or self._connection.broken
-            transient = lost or isinstance(error, psycopg.errors.LockNotAvailable)
+            lost = isinstance(error, psycopg.OperationalError) and error.sqlstate is None
+            broken = self._connection is not None and self._connection.broken
+            transient = lost or broken or (error.sqlstate or "").startswith(_TRANSIENT)
             cause = str(error).strip().partition("\n")[0]
             raise StoreError(f"{self.name}: {cause}", transient=transient) from None
 
@@ -84,9 +108,6 @@ class Postgres:
         if connection:
             connection.close()
 
-    def forget(self) -> None:
-        self._connection = None  # psycopg closes a connection only in the process that opened it
-
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[None]:
         try:
@@ -97,6 +118,7 @@ class Postgres:
             self.disconnect()  # rolls back, and cannot hang as ROLLBACK on a dead server would
             raise
 
-    def _connect(self) -> psycopg.Connection[Any]:
-        self._connection = psycopg.connect(autocommit=True, **self._settings)
+    def _connect(self) -> _Connection:
+        self._connection = _Connection.connect(autocommit=True, **self._settings)
+        self._connection.patience = self._patience
         return self._connection

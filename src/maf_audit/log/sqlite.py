@@ -12,8 +12,6 @@ import apsw
 
 from maf_audit.log.database import Access, StoreError
 
-_inherited: list[apsw.Connection] = []  # closing a parent's connection would release the parent's locks
-
 
 class SQLite:
     def __init__(self, path: Path, access: Access, timeout: float) -> None:
@@ -51,9 +49,9 @@ class SQLite:
         with self._transaction("BEGIN IMMEDIATE"):
             self._files = self._files or self._identify()
             yield
-        # SQLite goes on committing to a file that has been unlinked.
+        # SQLite goes on committing to a file that has been unlinked. The next connection sees what is left.
         if self._identify() != self._files:
-            raise StoreError(f"{self.name} was deleted or replaced")
+            raise StoreError(f"{self.name} was deleted or replaced", transient=True)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -64,11 +62,6 @@ class SQLite:
         connection, self._connection, self._files = self._connection, None, None
         if connection:
             connection.close(force=True)
-
-    def forget(self) -> None:
-        if self._connection:
-            _inherited.append(self._connection)
-        self._connection = self._files = None
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[None]:
@@ -131,4 +124,4 @@ class SQLite:
         try:
             return os.stat(self.name).st_ino, os.stat(self._wal).st_ino  # noqa: PTH116 (on every commit)
         except FileNotFoundError:
-            raise StoreError(f"{self.name} was deleted") from None
+            raise StoreError(f"{self.name} was deleted", transient=True) from None

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
@@ -17,6 +18,7 @@ from maf_audit.log import merkle
 from maf_audit.log.database import StoreError
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import Transaction, transaction
+from maf_audit.log.witness import Tree, Witness, tree_of
 
 logger = logging.getLogger("maf_audit")
 
@@ -38,9 +40,11 @@ class Job:
     error: Exception | None = None
 
 
-class Tree(NamedTuple):
-    size: int
-    root: bytes
+class _Doubt(NamedTuple):
+    """The heads around a commit that was sent. It can succeed although its answer is lost."""
+
+    before: Tree
+    after: Tree
 
 
 class Writer:
@@ -49,18 +53,16 @@ class Writer:
         self._store = store
         self._interval = interval
         self._periodic = periodic
-        self._origin = store.head().key.name
+        self.witness = Witness(store.head().key.name)
         self.failure: AuditError | None = None
         """Why the last attempt failed, if it did."""
-        self.witnessed = Tree(0, merkle.EMPTY_ROOT)
-        """A head that this process committed, which any head that it signs must extend."""
         self._reset()
         _writers.add(self)
 
     def _reset(self) -> None:
         self._inbox: deque[Job] = deque()
         self._batch: list[Job] = []
-        self._doubt: Tree | None = None
+        self._doubt: _Doubt | None = None
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True if someone waits
         self._idle = True
         self._due: float | None = None
@@ -73,6 +75,10 @@ class Writer:
     def backlog(self) -> int:
         return len(self._inbox) + len(self._batch)
 
+    @property
+    def started(self) -> bool:
+        return self._thread is not None
+
     def submit(self, job: Job) -> None:
         """Queue `job`. Jobs commit in order, so a job that is done vouches for the kept ones before it."""
         if self._thread is None:
@@ -83,6 +89,7 @@ class Writer:
             self._bell.put(job.notify is not None)
 
     def stop(self, timeout: float) -> None:
+        """End the thread. It first writes what is queued, unless the store is failing."""
         self._stopping = True
         self._bell.put(True)
         if self._thread:
@@ -98,7 +105,7 @@ class Writer:
                 self._thread = thread
 
     def _run(self) -> None:
-        while not self._stopping:
+        while not self._stopping or (self._inbox and not self.failure):
             self._wait_for_work()
             self._take()
             if self._batch:
@@ -129,7 +136,7 @@ class Writer:
         while not self._bell.empty():
             self._bell.get()
         self._batch = [job for job in self._batch if not job.withdrawn]
-        while self._inbox and (len(self._batch) < _BATCH or self.failure):
+        while self._inbox and len(self._batch) < _BATCH:
             if not (job := self._inbox.popleft()).withdrawn:
                 self._batch.append(job)
         if self._inbox:
@@ -140,52 +147,57 @@ class Writer:
 
     def _attempt(self) -> Sequence[Job]:
         """Try to commit the batch. Returns the jobs that are finished, well or badly."""
+        queued = len(self._inbox)
         try:
             self._commit()
         except StoreError as error:
-            if self.failure is None:
-                logger.error("The audit log cannot be written: %s", error)
-            self.failure = error
-            self._store.database.disconnect()
-            if error.transient:
-                return ()
-            # Whoever waits is told now. The kept records stay, for when the store is back.
-            waiting = [job for job in (*self._batch, *self._inbox.copy()) if job.notify and not job.withdrawn]
-            for job in waiting:
-                job.error, job.withdrawn = error, True
-            return waiting
+            return self._fail(error, queued)
+        except Exception as error:  # the thread must outlive even this, or nothing is written again
+            return self._fail(StoreError(f"{self._store.database.name}: {type(error).__name__}"), queued)
+        if self.failure:
+            logger.warning("The audit log can be written again")
         done, self._batch, self.failure = self._batch, [], None
         return [job for job in done if not job.withdrawn]
 
+    def _fail(self, error: StoreError, queued: int) -> Sequence[Job]:
+        if self.failure is None:
+            logger.error("The audit log cannot be written: %s", error)
+        self.failure = error
+        self._store.database.disconnect()
+        if error.transient:
+            return ()
+        # Whoever waited for this attempt is told now. The kept records stay, for when the store is back.
+        jobs = (*self._batch, *islice(self._inbox.copy(), queued))
+        waiting = [job for job in jobs if job.notify and not job.withdrawn]
+        for job in waiting:
+            job.error, job.withdrawn = error, True
+        return waiting
+
     def _commit(self) -> None:
         while True:
-            try:
+            with suppress(_JobFailed):  # rolled back; the others go again without it
                 with transaction(self._store) as txn:
-                    if not txn.head.verifier.startswith(self._origin + "+"):
-                        raise StoreError(f"{self._store.database.name} was replaced by another log")
-                    continuous = (txn.head.tree.size, txn.head.tree.root()) == self.witnessed
-                    if not (self._doubt and self._holds(txn, self._doubt)):
-                        self._doubt, size = None, txn.head.tree.size
-                        for job in self._batch:
-                            if not job.withdrawn and job.error is None:
-                                self._work(job, txn)
-                        txn.flush()
-                        if txn.head.tree.size > size:  # a commit can succeed although its answer is lost
-                            self._doubt = Tree(txn.head.tree.size, txn.head.tree.root())
-            except _JobFailed:
-                continue  # rolled back; the others go again without it
-            if self._doubt and self._due is None:
-                self._due = time.monotonic() + self._interval
-            if self._doubt and (continuous or not self.witnessed.size):
-                self.witnessed = self._doubt
-            self._doubt = None
-            return
+                    self.witness.check_before_writing(txn)
+                    if not (self._doubt and self._holds(txn, self._doubt.after)):
+                        self._run_batch(txn)
+                break
+        if self._doubt:
+            self.witness.committed(*self._doubt)
+            self._doubt, self._due = None, self._due or time.monotonic() + self._interval
+
+    def _run_batch(self, txn: Transaction) -> None:
+        self._doubt, before = None, tree_of(txn)
+        for job in self._batch:
+            if not job.withdrawn and job.error is None:
+                self._work(job, txn)
+        txn.flush()
+        if txn.head.tree.size > before.size:
+            self._doubt = _Doubt(before, tree_of(txn))
 
     def _holds(self, txn: Transaction, tree: Tree) -> bool:
         """Whether the log starts with `tree`."""
-        head = txn.head.tree
-        if tree.size >= head.size:
-            return tree == (head.size, head.root())
+        if tree.size >= txn.head.tree.size:
+            return tree == tree_of(txn)
         return tree.root == merkle.range_hash(self._store.subtree, 0, tree.size)
 
     @staticmethod
@@ -200,19 +212,16 @@ class Writer:
                 logger.error("A write to the audit log failed: %s", error)
             raise _JobFailed from None
 
-    # An SQLite connection must not cross a fork: the child would believe that it holds the parent's locks.
+    # A connection must not cross a fork: SQLite in the child would believe that it holds the parent's locks.
 
     def _before_fork(self) -> None:
-        self._held_for_fork = self._connection.acquire(timeout=5)
-        if self._held_for_fork:
-            self._store.database.disconnect()
+        self._connection.acquire()
+        self._store.database.disconnect()
 
     def _after_fork_in_parent(self) -> None:
-        if self._held_for_fork:
-            self._connection.release()
+        self._connection.release()
 
     def _after_fork_in_child(self) -> None:
-        self._store.database.forget()
         self._reset()  # what is queued is the parent's to write
 
 

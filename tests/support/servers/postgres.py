@@ -68,7 +68,10 @@ class Postgres(Server):
         )
 
     def close(self):
-        self.stop()  # a killed server leaves its shared memory behind
+        if self.running:  # SIGKILL would leave shared memory behind, and a clean stop flush every database
+            self.thaw()
+            self.process.send_signal(signal.SIGQUIT)
+            self.process.wait(60)
         super().close()
 
     def _children(self):

@@ -58,6 +58,9 @@ def test_each_id_of_a_call_leads_to_its_whole_story_and_to_no_sibling(history, l
     out = maf_audit("explain", "call_0", "--log", log).out
     assert f"refund: ran\n  approval required by rule large; approved by {ALICE}; 1 answer refused\n" in out
     assert "sibling" not in out
+    session = maf_audit("explain", "s1", "--log", log).out
+    assert session.count("refund: ran") == 1
+    assert "refund, told above, went on in this run: #6 approval.granted, #7 tool.started" in session
 
 
 def test_a_session_a_run_and_a_trace_show_their_own_calls(history, log):
@@ -130,7 +133,7 @@ def test_a_denied_retry_does_not_hide_the_try_that_ran(history, only_call):
 )
 def test_observe_mode_is_not_enforcement(history, only_call, decision, would):
     history.execute(history.call(decision=replace(decision, enforced=False)))
-    assert f"refund: ran\n  not enforced: rule {decision.rule} would have {would}\n" in only_call()[1]
+    assert f"tool.started    not enforced: rule {decision.rule} would have {would}" in only_call()[1]
 
 
 def test_a_policy_error_is_not_put_down_to_the_rule(history, only_call):

@@ -73,8 +73,8 @@ class _Printer:
 
         inside: dict[str | None, list[Call]] = {}
         for call in story.calls:
-            home = next((step.record.run_id for step in call.steps if step.record.run_id in self.runs), None)
-            inside.setdefault(home, []).append(call)
+            for run_id in self.runs_of(call) or [None]:
+                inside.setdefault(run_id, []).append(call)
         blocks = [
             *((run.steps[0].position, self.run(run, inside.get(run.id, []))) for run in story.runs),
             *((call.steps[0].position, self.call(call)) for call in inside.get(None, [])),
@@ -84,6 +84,9 @@ class _Printer:
             yield ""
             yield from block
 
+    def runs_of(self, call: Call) -> Sequence[str | None]:
+        return [*dict.fromkeys(step.record.run_id for step in call.steps if step.record.run_id in self.runs)]
+
     def run(self, run: Run, calls: list[Call]) -> Iterator[str]:
         yield f"{self.paint('Run ' + run.id, 'bold')}: {self.paint(run.status_text, run.tone)}"
         shown = labels(run.steps, self.story.agents) | {"run": [run.id]}
@@ -91,14 +94,19 @@ class _Printer:
         yield from self.labels({label: values for label, values in shown.items() if label != "run"})
         for call in calls:
             yield ""
-            yield from ("  " + line for line in self.call(call, shown))
+            if self.runs_of(call)[0] == run.id:
+                yield from ("  " + line for line in self.call(call, shown))
+            else:
+                here = (f"#{s.position} {s.record.event}" for s in call.steps if s.record.run_id == run.id)
+                tool = self.paint(call.tool or "The call", "bold")
+                yield f"  {tool}, told above, went on in this run: {plain(', '.join(here))}"
 
     def call(self, call: Call, shown: dict[str, list[str]] | None = None) -> Iterator[str]:
         tool = self.paint(call.tool or "(no tool on record)", "bold")
         yield f"{tool}: {self.paint(call.outcome_text, call.tone)}"
         refusals = f"{_count(call.refusals, 'answer')} refused" if call.refusals else None
-        if chain := [link for link in (call.decision_text, call.approval_text, refusals) if link]:
-            yield "  " + plain("; ".join(chain))
+        if call.approval_text:  # otherwise the first record says it all
+            yield "  " + plain("; ".join(filter(None, (call.decision_text, call.approval_text, refusals))))
         yield from self.steps(call.steps)
         for note in call.notes:
             yield "  " + self.paint(note, "warning")

@@ -42,6 +42,9 @@ def _labels(step: Step, agents: Mapping[str, str]) -> Iterator[tuple[str, str | 
     if correlation and correlation.input_identity != correlation.enforced_identity:
         yield "as asked", correlation.input_identity
         yield "as changed", correlation.enforced_identity
+    elif correlation:
+        yield "digest", correlation.input_identity
+    yield "as it ran", facts.executed_identity
     if host := facts.host:
         for name in ("tenant", "user", "workflow_id", "checkpoint_id", "request_id"):
             if value := getattr(host, name):

@@ -12,9 +12,9 @@ from pathlib import Path
 import msgspec
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import MAX_RECORD_BYTES, decode, lookup
+from maf_audit.evidence.record import MAX_RECORD_BYTES
 from maf_audit.log.note import Checkpoint, Verifier, b64
-from maf_audit.log.source import Entry, Query, note_problem
+from maf_audit.log.source import Entry, Query, note_problem, scan
 
 _GZIP = b"\x1f\x8b"
 _PRUNED = re.compile(rb'\{"pruned":"([A-Za-z0-9+/]{43}=)"\}')
@@ -41,7 +41,7 @@ class ExportFile:
             raise AuditError(
                 self.problems[0]
                 if self.problems
-                else f"{path} is not a maf-audit log: expected a database, a sink, or the unchanged "
+                else f"{path} is not a maf-audit log: expected a database, a sink, a proof, or the unchanged "
                 "output of `maf-audit export` (JSON Lines in UTF-8)"
             )
 
@@ -58,12 +58,7 @@ class ExportFile:
                 yield Entry(position, line)
 
     def find(self, query: Query) -> Iterator[Entry]:
-        for entry in self.entries():
-            try:
-                if entry.body is not None and query.matches(lookup(decode(entry.body))):
-                    yield entry
-            except ValueError:
-                self._note(f"index {entry.position} holds no record")
+        return scan(self, query)
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         return iter(())

@@ -16,27 +16,25 @@ from maf_audit.log.store import Store
 from maf_audit.log.transaction import transaction
 
 
-def staged(store: Store, source: KeySource) -> Keys:
-    """The log's keys with a spare seed last. A key file is updated; a variable is the caller's to set."""
-    head, keys = store.head(), source.load()
-    signing.current_signer(head, keys, source)
-    if Signer(head.key.name, keys.seeds[-1]).verifier == head.key:
-        keys = Keys(keys.secret, (*keys.seeds, os.urandom(32)))
-        if source.is_file:
-            source.save(keys, replace=True)
-    return keys
+def with_spare(keys: Keys, current: Verifier) -> Keys:
+    """`keys`, ending in a seed that the log has not used yet."""
+    if Signer(current.name, keys.seeds[-1]).verifier != current:
+        return keys
+    return Keys(keys.secret, (*keys.seeds, os.urandom(32)))
 
 
 def rotate(store: Store, source: KeySource, actor: str, *, stage: bool) -> Verifier:
     """Move to the spare seed. `stage` makes one if need be, which is safe if all writers read this file."""
     with transaction(store) as txn:
-        keys = staged(store, source) if stage and source.is_file else source.load()
+        keys = source.load()
         old = signing.current_signer(txn.head, keys, source)
+        if stage and source.is_file and (staged := with_spare(keys, old.verifier)) != keys:
+            source.save(keys := staged, replace=True)
         new = Signer(old.verifier.name, keys.seeds[-1])
         if new.verifier == old.verifier:
             raise AuditError(
-                f"The keys in {source} hold no spare signing key. Run `maf-audit key stage`, "
-                "give the staged keys to every writer, then rotate."
+                f"The keys in {source} hold no spare signing key. Run `maf-audit key stage FILE`, "
+                "give that file to every writer, then rotate with it."
             )
         facts = Facts(actor=actor, rotation=Rotation(str(old.verifier), str(new.verifier)), gaps={})
         append_endorsed(txn, "key.rotated", facts, old, new)

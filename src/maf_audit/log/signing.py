@@ -53,6 +53,14 @@ def open_existing(location: Location, timeout: float = 30) -> Iterator[Store]:
         database.disconnect()
 
 
+def load_keys(store: Store, key_file: str | os.PathLike[str] | None) -> Keys:
+    """The log's keys. Other keys are refused."""
+    source = KeySource(key_file, store.database.default_key_file)
+    keys = source.load()
+    current_signer(store.head(), keys, source)
+    return keys
+
+
 def load_signer(store: Store, key_file: str | os.PathLike[str] | None) -> Signer:
     source = KeySource(key_file, store.database.default_key_file)
     return current_signer(store.head(), source.load(), source)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from maf_audit.evidence.record import Lookup
+from maf_audit.evidence.record import Lookup, decode, lookup
 from maf_audit.log.note import Checkpoint, Verifier
 from maf_audit.log.schema import ID_COLUMNS
 
@@ -57,6 +57,16 @@ class Source(Protocol):
 
     def key(self) -> Verifier | None:
         """The verifier key kept beside the records, if there is one."""
+
+
+def scan(source: Source, query: Query) -> Iterator[Entry]:
+    """`find` for a source that has no index."""
+    for entry in source.entries():
+        try:
+            if entry.body is not None and query.matches(lookup(decode(entry.body))):
+                yield entry
+        except (ValueError, RecursionError):
+            note_problem(source.problems, f"{source.name}: index {entry.position} holds no record")
 
 
 def note_problem(problems: list[str], problem: str) -> None:

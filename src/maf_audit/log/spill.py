@@ -1,7 +1,7 @@
 """A map that moves to a temporary database once it is large."""
 
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 import apsw
 import msgspec
@@ -18,7 +18,7 @@ class SpillMap(Generic[T]):
 
     def __init__(self, kind: type[T]) -> None:
         self._recent: dict[str, T] = {}
-        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._decode: Callable[[Any], T] = msgspec.msgpack.Decoder(kind).decode
         self._disk: apsw.Connection | None = None
 
     def put(self, key: str, value: T) -> None:
@@ -43,6 +43,12 @@ class SpillMap(Generic[T]):
                 return self._decode(data)
         return value
 
+    def discard(self, unwanted: Callable[[T], bool]) -> None:
+        self._recent = {key: value for key, value in self._recent.items() if not unwanted(value)}
+        if self._disk:
+            self._disk.create_scalar_function("unwanted", lambda *row: unwanted(self._decode(row[0])), 1)
+            self._disk.execute("DELETE FROM map WHERE unwanted(value)").fetchall()
+
     def values(self) -> Iterator[T]:
         """Oldest first."""
         if self._disk:
@@ -54,9 +60,8 @@ class SpillMap(Generic[T]):
     def _spill(self) -> None:
         try:
             if self._disk is None:
-                self._disk = apsw.Connection(
-                    ""
-                )  # a private file that goes away even if this process is killed
+                # With no name, it is a private file that goes away even if this process is killed.
+                self._disk = apsw.Connection("")
                 self._disk.execute(
                     "PRAGMA journal_mode = OFF; CREATE TABLE map (key UNIQUE, value); BEGIN"
                 ).fetchall()

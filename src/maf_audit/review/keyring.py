@@ -32,5 +32,5 @@ class Keyring:
         return True
 
     def vouches(self, checkpoint: Checkpoint) -> bool:
-        """Whether the key of its time signed `checkpoint`. An old key's time ends with its handover record."""
+        """Whether the key of its time signed `checkpoint`. An old key's time ends at its handover."""
         return checkpoint.signed_by(self.keys[bisect_right(self._handovers, checkpoint.size - 1)])

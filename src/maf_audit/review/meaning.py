@@ -6,6 +6,7 @@ import msgspec
 
 from maf_audit.evidence.record import Approval, Record
 from maf_audit.log.spill import SpillMap
+from maf_audit.review.ranges import Ranges
 
 _pack = msgspec.msgpack.Encoder().encode
 _START_OF = {"run.finished": "run.started", "tool.completed": "tool.started", "tool.failed": "tool.started"}
@@ -31,6 +32,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     """Its own, then its grant's."""
     held: bool
     action: bytes
+    expires: str | None
     grant: str | None = None
     approver: str | None = None
 
@@ -52,13 +54,18 @@ class Meaning:
             "approval.forwarded": self._spend,
             "approval.rejected": self._close,
             "approval.revoked": self._close,
+            "log.pruned": self._forget,
         }
 
     def read(self, index: int, record: Record) -> None:
         if rule := self._rules.get(record.event):
             rule(index, record)
 
-    def open_indexes(self) -> Iterator[int]:
+    def open_indexes(self, at: str) -> Iterator[int]:
+        """The records that one written after the time `at` could still depend on."""
+        for request in self.requests.values():
+            if request.expires is None or request.expires >= at:
+                yield from request.indexes
         for start in self.starts.values():
             yield from (start.index, *start.needs)
 
@@ -89,13 +96,13 @@ class Meaning:
             )
 
     def _request(self, index: int, record: Record) -> None:
-        if replaced := (record.data.approval or _NO_APPROVAL).replaces:
-            self.requests.pop(replaced)
+        approval = record.data.approval or _NO_APPROVAL
+        if approval.replaces:
+            self.requests.pop(approval.replaces)
         if self.requests.pop(record.id):
             self._wrong(index, record, "repeats the ID of an earlier request")
-        self.requests.put(
-            record.id, Request(record.id, (index,), record.event == "tool.held", _action(record))
-        )
+        held = record.event == "tool.held"
+        self.requests.put(record.id, Request(record.id, (index,), held, _action(record), approval.expires))
 
     def _grant(self, index: int, record: Record) -> None:
         approval = record.data.approval or _NO_APPROVAL
@@ -108,11 +115,8 @@ class Meaning:
         elif request.action != _action(record):
             self._wrong(index, record, f"grants another action than record {request.indexes[0]} asked for")
         else:
-            request.indexes, request.grant, request.approver = (
-                (*request.indexes, index),
-                record.id,
-                approval.approver,
-            )
+            request.indexes += (index,)
+            request.grant, request.approver = record.id, approval.approver
         self.requests.put(request.id, request)
 
     def _spend(self, index: int, record: Record) -> tuple[int, ...]:
@@ -132,6 +136,12 @@ class Meaning:
 
     def _close(self, index: int, record: Record) -> None:
         self.requests.pop((record.data.approval or _NO_APPROVAL).request_record or "")
+
+    def _forget(self, index: int, record: Record) -> None:
+        """Only what is over gets pruned. If it looks open, the record that closed it was dropped first."""
+        listed = Ranges(record.data.pruning.ranges if record.data.pruning else ())
+        self.starts.discard(lambda start: start.index in listed)
+        self.requests.discard(lambda request: request.indexes[0] in listed)
 
     def _wrong(self, index: int, record: Record, what: str) -> None:
         self._fail(f"record {index} ({record.event}) {what}", index)

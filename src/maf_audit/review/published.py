@@ -19,10 +19,12 @@ def read_key(path: Path) -> Verifier:
     try:
         return Verifier.parse(text)
     except ValueError as error:
-        secret = " It holds the secret keys, which a verifier never needs." * text.startswith(
-            "maf-audit-keys"
-        )
-        raise AuditError(f"{path} is {error}, saved as UTF-8.{secret}") from None
+        if text.startswith("maf-audit-keys"):
+            raise AuditError(
+                f"{path} holds the secret keys, which a verifier never needs. "
+                "`maf-audit key` prints the public one."
+            ) from None
+        raise AuditError(f"{path} is {error}, saved as UTF-8") from None
 
 
 def read_checkpoints(location: str) -> list[Checkpoint]:
@@ -55,8 +57,8 @@ def publish(log: str | None, key_file: Path | None, location: str) -> Checkpoint
             store.subtree, newest.size, newest.root, checkpoint.size, checkpoint.root
         ):
             raise Contradiction(
-                f"Nothing was published: the log no longer starts with the {newest.size:,} records of {name}. "
-                f"Run `maf-audit verify --checkpoint {objects.name}`."
+                f"Nothing was published: the log no longer starts with the {newest.size:,} records "
+                f"of {name}. Run `maf-audit verify --checkpoint {objects.name}`."
             )
     if not newest or checkpoint.size > newest.size:
         objects.write(f"{checkpoint.size:018d}{SUFFIX}", str(checkpoint).encode())

@@ -32,6 +32,9 @@ class Ranges:
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return zip(self._edges[::2], self._edges[1::2], strict=True)
 
+    def __bool__(self) -> bool:
+        return bool(self._edges)
+
     def __len__(self) -> int:
         return sum(end - first for first, end in self)
 

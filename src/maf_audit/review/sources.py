@@ -1,4 +1,4 @@
-"""Opening whatever `--log` names: a database, an export file or a sink."""
+"""Opening whatever `--log` names: a database, an export file, a sink or a proof."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
 from maf_audit.log.export_file import ExportFile
+from maf_audit.log.proof_file import Proof, is_proof
 from maf_audit.log.source import Source
 from maf_audit.log.store import read_store
 from maf_audit.log.store_source import StoreSource
@@ -24,7 +25,9 @@ def open_source(location: Location) -> Iterator[Source]:
         raise AuditError(f"{path} is a pipe or a device. A log is read more than once: save it to a file.")
     is_file = "://" not in location and path.is_file()
     is_database = is_file and _is_sqlite(path)
-    if not is_database and is_sink(location):
+    if is_file and not is_database and is_proof(path):
+        yield Proof.read(path)
+    elif not is_database and is_sink(location):
         with open_sink(location) as sink:
             yield sink
     elif is_file and not is_database:

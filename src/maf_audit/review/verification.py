@@ -1,13 +1,20 @@
 """What a verification found."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
+from maf_audit.evidence.record import Record
+
 MAX_LISTED = 100
 
-Check = Literal["readable", "sequence", "record", "checkpoint", "key", "pruning", "meaning", "store"]
+Check = Literal[
+    "readable", "sequence", "record", "checkpoint", "key", "pruning", "meaning", "store", "disclosure"
+]
+
+Role = Literal["ran", "released", "proposed"]
+"""The tool ran with these arguments; or they were let through to it; or they were only asked for."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,24 @@ class Pruned:
     records: int
 
 
+@dataclass(frozen=True)
+class Disclosed:
+    tool: str
+    arguments: Any
+    role: Role
+
+
+@dataclass(frozen=True)
+class Proven:
+    """What a proof that passed shows."""
+
+    origin: str
+    size: int
+    records: dict[int, Record]
+    """By index."""
+    disclosed: Disclosed | None
+
+
 @dataclass
 class Verification:
     log: str
@@ -50,6 +75,8 @@ class Verification:
     key: str | None = None
     """The verifier key that was trusted."""
     key_from: Literal["given", "log"] | None = None
+    keys: list[str] = field(default_factory=list)
+    """Every key that the log has had, oldest first, if the trusted key vouches for them."""
     findings: list[Finding] = field(default_factory=list)
     """The first `MAX_LISTED` of `finding_count`."""
     finding_count: int = 0
@@ -57,6 +84,7 @@ class Verification:
     """The first `MAX_LISTED` of `unfinished_count`."""
     unfinished_count: int = 0
     prunings: list[Pruned] = field(default_factory=list)
+    proof: Proven | None = None
     caveats: list[str] = field(default_factory=list)
     """Why a pass proves less than it could. Show them wherever the verdict is shown."""
 
@@ -78,6 +106,11 @@ class Verification:
         self.finding_count += 1
         if len(self.findings) < MAX_LISTED:
             self.findings.append(Finding(check, message, index))
+
+    def note_unfinished(self, index: int, record_id: str, event: str) -> None:
+        self.unfinished_count += 1
+        if len(self.unfinished) < MAX_LISTED:
+            self.unfinished.append(Unfinished(index, record_id, event))
 
     def as_json(self) -> dict[str, object]:
         return {"verdict": self.verdict, **msgspec.to_builtins(self), "unsigned": self.unsigned}

@@ -17,20 +17,22 @@ Starts with no end, and records that no checkpoint covers yet, are reported and 
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 
 from maf_audit.evidence.record import FORMAT, Lookup, Record, decode, lookup
 from maf_audit.log.endorsement import endorsement_of
 from maf_audit.log.merkle import Frontier, leaf_hash
 from maf_audit.log.note import Checkpoint, Verifier
+from maf_audit.log.proof_file import Proof
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.source import Entry, Source
+from maf_audit.log.spill import SpillMap
 from maf_audit.log.store_source import StoreSource
 from maf_audit.review.keyring import Keyring
 from maf_audit.review.meaning import Meaning
 from maf_audit.review.ranges import Ranges
 from maf_audit.review.store_checks import StoreChecks
-from maf_audit.review.verification import MAX_LISTED, Pruned, Unfinished, Verification, records_text
+from maf_audit.review.verification import Finding, Pruned, Verification, records_text
+from maf_audit.review.verify_proof import verify_proof
 
 Watch = Callable[[Iterator[Entry]], Iterable[Entry]]
 
@@ -49,6 +51,8 @@ def verify(
         key: A verifier key of the log, past or current. Default: the one beside the records.
         watch: Wraps the entries as they are read, to show progress.
     """
+    if isinstance(source, Proof):
+        return verify_proof(source, checkpoints, key)
     return _Verifier(source, checkpoints, key).run(watch)
 
 
@@ -70,7 +74,8 @@ class _Verifier:
         self.keyring = Keyring(self.key)
         self.bodiless = Ranges()
         self.prunings: list[tuple[int, Record, Checkpoint | None]] = []
-        self.meaning = Meaning(partial(self.fail, "meaning"))
+        self.meaning = Meaning(self.doubt_meaning)
+        self.doubts = SpillMap(Finding)
         self.store = StoreChecks(source, self.result) if isinstance(source, StoreSource) else None
 
     def run(self, watch: Watch) -> Verification:
@@ -78,12 +83,16 @@ class _Verifier:
         if self.check_keys():
             self.check_signatures()
         listed = self.check_pruning()
+        for doubt in self.doubts.values():
+            if doubt.index is None or doubt.index not in listed:
+                self.fail(doubt.check, doubt.message, doubt.index)
         if self.store and self.whole:
             self.store.check_head(self.tree, self.keyring)
             self.store.check_approvals(self.meaning)
         for problem in self.source.problems:  # 1
             self.fail("readable", problem)
-        self.report_unfinished(listed)
+        for start in self.meaning.starts.values():
+            self.result.note_unfinished(start.index, start.id, start.event)
         self.report_caveats()
         return self.result
 
@@ -194,6 +203,7 @@ class _Verifier:
         if self.key and self.key not in self.keyring.keys:
             self.fail("key", f"the key {self.key} is none of those that this log's rotations name")
             return False
+        self.result.keys = [str(key) for key in self.keyring.keys] if self.key else []
         return self.key is not None
 
     def check_signatures(self) -> None:
@@ -244,13 +254,12 @@ class _Verifier:
         self.result.pruned = len(self.bodiless)
         return listed
 
-    def report_unfinished(self, listed: Ranges) -> None:
-        result = self.result
-        for start in self.meaning.starts.values():
-            if start.index not in listed:  # else a pruning is under way, and has dropped the end first
-                result.unfinished_count += 1
-                if len(result.unfinished) < MAX_LISTED:
-                    result.unfinished.append(Unfinished(start.index, start.id, start.event))
+    def doubt_meaning(self, message: str, index: int) -> None:
+        """8. A sink can keep a body that the log has pruned, and lack the one that it refers to."""
+        if not self.bodiless:
+            self.fail("meaning", message, index)
+        elif not self.doubts.get(str(index)):
+            self.doubts.put(str(index), Finding("meaning", message, index))
 
     def report_caveats(self) -> None:
         caveats = self.result.caveats

@@ -1,0 +1,109 @@
+"""A log under test, with the hands of its writer, its auditor and whoever can edit its database."""
+
+import json
+from contextlib import closing, contextmanager
+
+from maf_audit import AuditLog
+from maf_audit.evidence.record import decode
+from maf_audit.log import signing
+from maf_audit.log.database import open_database
+from maf_audit.log.export_file import export_line
+from maf_audit.log.transaction import transaction
+from maf_audit.review.sources import open_source
+from tests.support.cli import maf_audit
+
+TABLES = [f"maf_audit_{name}" for name in ("head", "records", "subtrees", "checkpoints", "approvals")]
+
+
+class Log:
+    def __init__(self, location, folder):
+        self.location, self.folder = str(location), folder
+        AuditLog(location).close()
+        database = open_database(location, "read", 10)
+        self.key_file = database.default_key_file.absolute()
+
+    @contextmanager
+    def transaction(self):
+        with signing.open_existing(self.location) as store, transaction(store) as txn:
+            yield txn
+
+    def add(self, records, sign=True):
+        with self.transaction() as txn:
+            for record in records:
+                txn.append(record)
+            if sign:
+                signing.add_checkpoint(txn, signing.load_signer(txn.store, None))
+        return records
+
+    def sql(self, statement, *parameters):
+        with signing.open_existing(self.location) as store:
+            return store.database.execute(statement, parameters)
+
+    def bodies(self):
+        return [body for (body,) in self.sql("SELECT body FROM maf_audit_records ORDER BY idx")]
+
+    def records(self):
+        return [body and decode(body) for body in self.bodies()]
+
+    def rewrite(self, records, sign=True):
+        """Replace the history, leaving every hash and column in agreement. To sign takes the secret key."""
+        for table in ("records", "subtrees", *["checkpoints"] * sign):
+            self.sql(f"DELETE FROM maf_audit_{table}")
+        self.sql("UPDATE maf_audit_head SET size = 0, frontier = ?", b"")
+        self.add(records, sign)
+
+    def backup(self):
+        return {table: self.sql(f"SELECT * FROM {table}") for table in TABLES}
+
+    def restore(self, backup):
+        with self.transaction() as txn:
+            for table, rows in backup.items():
+                txn.store.database.execute(f"DELETE FROM {table}")
+                for row in rows:
+                    txn.store.database.execute(
+                        f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row
+                    )
+
+    def run(self, *arguments):
+        return maf_audit(*arguments, "--log", self.location)
+
+    def save(self, name, *arguments):
+        """Keep what a command prints, in a file."""
+        output = self.run(*arguments)
+        assert output.code == 0, output.err
+        (self.folder / name).write_text(output.out, encoding="utf-8")
+        return self.folder / name
+
+    def pin(self, name="pinned"):
+        """The options of an auditor who takes the key and a checkpoint now."""
+        checkpoint, key = self.save(f"{name}.checkpoint", "checkpoint"), self.save(f"{name}.pub", "key")
+        return ["--checkpoint", checkpoint, "--key", key]
+
+    def export(self):
+        with open_source(self.location) as source, closing((self.folder / "export.jsonl").open("wb")) as file:
+            file.writelines(map(export_line, source.entries()))
+        return self.folder / "export.jsonl"
+
+    def verify(self, *options):
+        return verified(self.location, *options)
+
+
+class Result(dict):
+    __getattr__ = dict.__getitem__
+
+    @property
+    def found(self):
+        """Each finding's check and place."""
+        return [(finding["check"], finding["index"]) for finding in self.findings]
+
+    @property
+    def messages(self):
+        return "\n".join(finding["message"] for finding in self.findings)
+
+
+def verified(location, *options):
+    output = maf_audit("verify", "--json", "--log", location, *options)
+    assert output.code in (0, 1), output.err
+    result = Result(json.loads(output.out))
+    assert output.code == (result.verdict == "failed")
+    return result

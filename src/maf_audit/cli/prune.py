@@ -41,8 +41,7 @@ def prune(
         if not dry_run:
             pruner.record(store, plan, actor, key_file)
             dropped = sum(1 for _ in progress(pruner.drop(store, plan), "Pruning", plan.count))
-    print(
-        f"{'Would prune' if dry_run else 'Pruned'} {dropped:,} of the records before {timestamp(plan.before)}."
-    )
+    verb = "Would prune" if dry_run else "Pruned"
+    print(f"{verb} {dropped:,} of the records before {timestamp(plan.before)}.")
     if plan.kept:
         print(f"{plan.kept:,} stay: what is open, policies, rotations and prunings.")

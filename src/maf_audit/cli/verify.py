@@ -37,17 +37,11 @@ def verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Check a database, an export file, a sink or a proof. It needs no secret."""
-    from maf_audit.review import verify as verifier
-    from maf_audit.review.published import read_checkpoints, read_key
-    from maf_audit.review.sources import open_source
+    from maf_audit.review.verify import verify_log
 
-    trusted = read_key(key) if key else None
-    # Read before the log, so that one published meanwhile is not taken for a cut tail.
-    checkpoints = [each for location in checkpoint or () for each in read_checkpoints(location)]
-    with open_source(log) as source:
-        result = verifier.verify(
-            source, checkpoints=checkpoints, key=trusted, watch=lambda entries: progress(entries, "Verifying")
-        )
+    result = verify_log(
+        log, checkpoints=checkpoint or (), key=key, watch=lambda entries: progress(entries, "Verifying")
+    )
     if as_json:
         print(json.dumps(result.as_json(), indent=2))
     else:

@@ -16,9 +16,12 @@ Starts with no end, and records that no checkpoint covers yet, are reported and 
 """
 
 import heapq
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from maf_audit.evidence.record import FORMAT, Lookup, Record, decode, lookup
+from maf_audit.log.database import Location
 from maf_audit.log.endorsement import endorsement_of
 from maf_audit.log.merkle import Frontier, leaf_hash
 from maf_audit.log.note import Checkpoint, Verifier
@@ -29,12 +32,35 @@ from maf_audit.log.spill import SpillMap
 from maf_audit.log.store_source import StoreSource
 from maf_audit.review.keyring import Keyring
 from maf_audit.review.meaning import Meaning
+from maf_audit.review.published import read_checkpoints, read_key
 from maf_audit.review.ranges import Ranges
+from maf_audit.review.sources import open_source
 from maf_audit.review.store_checks import StoreChecks
 from maf_audit.review.verification import Finding, Pruned, Verification, records_text
 from maf_audit.review.verify_proof import verify_proof
 
 Watch = Callable[[Iterator[Entry]], Iterable[Entry]]
+
+
+def verify_log(
+    log: Location = None,
+    *,
+    checkpoints: Iterable[str | os.PathLike[str]] = (),
+    key: str | os.PathLike[str] | None = None,
+    watch: Watch = iter,
+) -> Verification:
+    """`maf-audit verify` as a function. Bad evidence gives findings; input that cannot be opened raises.
+
+    Args:
+        log: A database, an export file, a sink or a proof. Default: as for `AuditLog`.
+        checkpoints: Files, folders or `s3://` prefixes with checkpoints that were kept away from the log.
+        key: The file with a verifier key of the log.
+    """
+    trusted = None if key is None else read_key(Path(key))
+    # Read before the log, so that one published meanwhile is not taken for a cut tail.
+    given = [each for location in checkpoints for each in read_checkpoints(os.fspath(location))]
+    with open_source(log) as source:
+        return verify(source, checkpoints=given, key=trusted, watch=watch)
 
 
 def verify(

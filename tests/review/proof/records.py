@@ -1,4 +1,4 @@
-"""Records made by hand, for the stories that no honest writer would tell and the dates that none can reach."""
+"""Records made by hand, for stories that no honest writer would tell and dates that none can reach."""
 
 import os
 from datetime import UTC, datetime, timedelta

@@ -1,4 +1,4 @@
-"""Validated arguments as CEL values.
+"""Validated arguments as CEL values, or as JSON for an outside engine.
 
 A value is converted only if a condition would then judge what the tool gets. Any other is refused,
 since a rounded number or a masked secret would slip past a rule.
@@ -30,6 +30,10 @@ class Unjudgeable(Exception):
 
 def to_cel(value: object, wanted: Wanted = None) -> Any:
     return _Converter().visit(value, wanted, 0)
+
+
+def to_json(value: object) -> Any:
+    return _JsonConverter().visit(value, None, 0)
 
 
 class _Converter:
@@ -74,6 +78,21 @@ class _Converter:
                 result[name] = self.visit(item, None, depth)
             elif name in wanted:
                 result[name] = self.visit(item, wanted[name], depth)
+        return result
+
+
+class _JsonConverter(_Converter):
+    __slots__ = ()
+
+    def visit(self, value: object, wanted: Wanted, depth: int) -> Any:
+        if isinstance(value, bytes | bytearray | datetime.datetime | datetime.timedelta):
+            value = _simpler(value)
+        result = super().visit(value, wanted, depth)
+        if isinstance(result, dict) and not all(type(key) is str for key in result):
+            named = {str(key): item for key, item in result.items()}
+            if len(named) < len(result):
+                raise Unjudgeable("it reads a map with two keys that look alike")
+            return named
         return result
 
 

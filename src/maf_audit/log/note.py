@@ -11,6 +11,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 _ED25519 = b"\x01"
+_FORBIDDEN = re.compile(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]")  # a note is UTF-8, with no control but \n
 _VERIFIER = re.compile(r"([^\s+]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})")
 _TEXT = re.compile(r"([^\n]+)\n(0|[1-9][0-9]{0,17})\n([A-Za-z0-9+/]{43}=)\n(?:[^\n]+\n)*")
 _SIGNATURE = re.compile(r"— ([^\s+]+) ((?:[A-Za-z0-9+/]{4})+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)")
@@ -29,7 +30,7 @@ class Verifier:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if match := _VERIFIER.fullmatch(text.strip()):
+        if (match := _VERIFIER.fullmatch(text.strip())) and not _FORBIDDEN.search(match[0]):
             verifier = cls(match[1], base64.b64decode(match[3])[1:])
             if str(verifier) == match[0]:
                 return verifier
@@ -70,10 +71,11 @@ class Checkpoint:
     @classmethod
     def parse(cls, note: str) -> Self:
         """Read a note's form. Only `signed_by` says whether to believe it."""
-        body, _, block = note.strip().rpartition("\n\n")
+        note = note.strip()
+        body, _, block = note.rpartition("\n\n")
         head = _TEXT.fullmatch(body + "\n")
         lines = [_SIGNATURE.fullmatch(line) for line in block.split("\n")]
-        if not head or not all(lines):
+        if not head or not all(lines) or _FORBIDDEN.search(note):
             raise ValueError(
                 "not a checkpoint: expected an origin, a size, a root hash, a blank line and signatures"
             )

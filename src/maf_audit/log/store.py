@@ -73,7 +73,7 @@ class Store:
         else:
             sql = "SELECT hash FROM maf_audit_records WHERE idx >= ? AND idx < ? ORDER BY idx"
             hashes, expected = self.database.execute(sql, (index << level, (index + 1) << level)), 1 << level
-        if len(hashes) != expected:
+        if len(hashes) != expected or any(type(row[0]) is not bytes for row in hashes):
             raise StoreError(f"{self.database.name} lacks hashes near record {index << level}")
         return merkle.root_of(row[0] for row in hashes)
 
@@ -82,7 +82,7 @@ class Store:
         sql = "SELECT note, time FROM maf_audit_checkpoints ORDER BY size DESC LIMIT 1"
         for note, time in self.database.execute(sql):
             try:
-                return Checkpoint.parse(note), time
+                return Checkpoint.parse(str(note)), time
             except ValueError:
                 raise StoreError(f"The last checkpoint of {self.database.name} is damaged") from None
         return None

@@ -27,14 +27,14 @@ processors:
           - "keep_matching_keys(span.attributes, \"^(\
             gen_ai[.](tool[.]call[.]id|tool[.]name|agent[.]id|agent[.]name)|\
             error[.]type|\
-            maf_audit[.](event|tenant|gaps|shipped|checkpoint|origin|input_identity|enforced_identity)|\
+            maf_audit[.](event|reason|gaps|shipped|checkpoint|origin|key|input_identity|enforced_identity)|\
             maf_audit[.](session|occurrence|run|request)[.]id|\
             maf_audit[.](parent[.]run|parent[.]occurrence|resumed[.]run)[.]id|\
             maf_audit[.]decision[.](outcome|enforced|transformed|rule|reason|source)|\
-            maf_audit[.](policy[.]version|tool[.]ran|approval[.]approver|approval[.]reason)|\
-            maf_audit[.]host[.](user|workflow_id|workflow_name|executor|checkpoint_id|request_id)|\
+            maf_audit[.](policy[.]version|tool[.]ran|approval[.]approver|workflow[.]name|workflow[.]executor)|\
+            maf_audit[.]host[.](tenant|user|workflow_id|checkpoint_id|request_id)|\
             maf_audit[.]engine[.](name|input_identity|enforced_identity)|\
-            maf_audit[.]record[.][0-9]+[.](id|index|body)\
+            maf_audit[.]record[.][0-9]+[.](id|index|body|hash)\
             )$\")"
           - set(span.events, nil)
           - set(span.status.message, "")

@@ -1,0 +1,259 @@
+"""`maf-audit ship` moves on only after a real acknowledgement."""
+
+import json
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from maf_audit.export import delivery
+from maf_audit.export import ship as shipping
+from tests.export.logs import Log, bodies, ship
+from tests.export.receiver import Answer, Receiver
+from tests.support.process import free_address
+
+PARTIAL = ExportTraceServiceResponse(partial_success={"rejected_spans": 1, "error_message": "\x1b[2Jtoo old"})
+JSON = (("Content-Type", "application/json"),)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The back-off's sleeps, on a clock that they alone advance."""
+
+    class Clock(list):
+        sleep = list.append
+
+        def monotonic(self):
+            return sum(self)
+
+    monkeypatch.setattr(delivery, "time", clock := Clock())
+    return clock
+
+
+def everything(log):
+    return list(enumerate(bodies(log.location)))
+
+
+def test_each_record_is_sent_once_on_the_span_that_it_names(log, receiver):
+    log.calls(2).log("note", data={"text": "é\x00\u2028"})
+    note = log.checkpoint()
+
+    assert (
+        ship(log.location, receiver.url).out == f"Shipped 5 records to {receiver.url}/v1/traces; 5 in all.\n"
+    )
+
+    assert receiver.records() == everything(log)
+    *spans, _, (_, last) = receiver.spans()
+    assert [span.name for span, _ in spans] == ["allow refund", "allow refund", "note"]
+    for span, attributes in spans:
+        record = json.loads(attributes["maf_audit.record.0.body"])
+        assert (span.trace_id.hex(), span.span_id.hex()) == (record["trace_id"], record["span_id"])
+    assert last["maf_audit.checkpoint"] == note
+
+
+def test_a_second_run_sends_only_what_is_new(log, receiver):
+    ship(log.calls(2).location, receiver.url)
+    assert ship(log.location, receiver.url).out.startswith("Shipped 0 records")
+    assert len(receiver.requests) == 1
+
+    log.log("note")
+    ship(log.location, receiver.url)
+    log.checkpoint()  # with no new record
+    ship(log.location, receiver.url)
+
+    assert receiver.records() == everything(log)
+    assert [span.name for span, _ in receiver.spans()][2:] == ["checkpoint", "note", "checkpoint"]
+
+
+def test_each_endpoint_has_its_own_cursor(log, receiver):
+    ship(log.calls(1).location, receiver.url)
+    with Receiver() as other:
+        ship(log.location, other.url)
+
+        assert other.records() == everything(log)
+
+
+@pytest.mark.parametrize("occurrence", [True, False])
+@pytest.mark.parametrize("page", [1, 2, 3, 500])
+def test_no_span_is_doubled_or_lost_wherever_pages_and_failures_fall(
+    log, receiver, monkeypatch, page, occurrence
+):
+    monkeypatch.setattr(shipping, "PAGE", page)
+    ends = [log.start(occurrence=occurrence) for _ in range(5)]
+    for number in (3, 0, 4, 1):  # one never ends
+        ends[number]()
+    log.checkpoint()
+    receiver.answers = [Answer(400), Answer()] * 10
+
+    assert any(ship(log.location, receiver.url).code == 0 for _ in range(11))
+
+    assert receiver.records() == everything(log)
+    assert len({span.span_id for span, _ in receiver.spans()}) == len(receiver.spans()) == 6
+
+
+def test_a_start_is_sent_without_waiting_for_its_end_and_again_with_it(log, receiver):
+    end = log.start()
+    ship(log.location, receiver.url)
+    end()
+    ship(log.location, receiver.url)
+
+    (first, alone), (second, whole) = receiver.spans()
+    assert first.span_id == second.span_id
+    assert (alone["maf_audit.event"], whole["maf_audit.event"]) == ("tool.started", "tool.completed")
+    assert [index for index, _ in receiver.records()] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (Answer(200, PARTIAL.SerializeToString()), r"rejected 1 of the items: \x1b[2Jtoo old"),
+        (Answer(200, b'{"partialSuccess": {"rejectedSpans": "2"}}', JSON), "rejected 2"),
+        (Answer(200, b'{"error": "no such tenant"}', JSON), "not in OTLP"),
+        (Answer(200, b"<html>Sign in</html>", (("Content-Type", "text/html"),)), "not in OTLP"),
+        (Answer(200, b"\xff\xff\xff"), "not in OTLP"),
+        (Answer(302, b"", (("Location", "/login"),)), "302"),
+        (Answer(307, b"", (("Location", "/v1/traces"),)), "307"),
+        (Answer(401), "401"),
+        (Answer(404), "404"),
+    ],
+)
+def test_what_is_no_acknowledgement_leaves_the_cursor_where_it_was(log, receiver, answer, cause):
+    receiver.answers = [answer]
+
+    refused = ship(log.calls(1).location, receiver.url)
+
+    assert (refused.code, refused.out, len(receiver.requests)) == (2, "", 1)
+    assert cause in refused.err
+    assert ship(log.location, receiver.url).code == 0
+    assert receiver.records() == everything(log)
+
+
+def test_a_warning_with_nothing_rejected_is_an_acknowledgement(log, receiver):
+    warning = ExportTraceServiceResponse(partial_success={"error_message": "deprecated"})
+    receiver.answers = [Answer(200, warning.SerializeToString())]
+
+    assert ship(log.calls(1).location, receiver.url).code == 0
+
+
+def test_a_partial_success_over_grpc_is_no_acknowledgement(log, monkeypatch):
+    answers = [PARTIAL, ExportTraceServiceResponse()]
+
+    class Service(service.TraceServiceServicer):
+        def Export(self, request, context):
+            return answers.pop(0)
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    service.add_TraceServiceServicer_to_server(Service(), server)
+    url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+    server.start()
+    try:
+        refused, taken = ship(log.calls(1).location, url), ship(log.location, url)
+    finally:
+        server.stop(0).wait()
+
+    assert (refused.code, "rejected 1" in refused.err) == (2, True)
+    assert taken.out.startswith("Shipped 2 records")
+
+
+def test_retries_back_off_to_a_ceiling_and_honour_retry_after(log, receiver, waits):
+    receiver.answers = [Answer(status) for status in (503, 500, 502, 504, 408) * 2]
+    receiver.answers.append(Answer(429, b"", (("Retry-After", "45"),)))
+
+    assert ship(log.calls(1).location, receiver.url, "--retry-for", 1000).code == 0
+
+    ceilings = [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30, 30]
+    assert [top / 2 <= wait <= top for wait, top in zip(waits[:-1], ceilings, strict=True)] == [True] * 10
+    assert waits[-1] == 45
+    assert receiver.records() == everything(log)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_a_dead_endpoint_ends_with_its_cause_and_without_its_credentials(log, waits, monkeypatch, protocol):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+
+    result = ship(log.calls(1).location, f"http://user:hunter2@{free_address()}/?token=hunter2")
+
+    assert (result.code, "Connection refused" in result.err, "hunter2" in result.err) == (2, True, False)
+    assert 3 < sum(waits) <= 15
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_an_endpoint_that_hangs_times_out(log, monkeypatch, protocol):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.2")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        result = ship(log.calls(1).location, f"http://127.0.0.1:{silent.getsockname()[1]}", "--retry-for", 0)
+
+    assert result.code == 2
+    assert "timed out" in result.err or "DEADLINE_EXCEEDED" in result.err
+
+
+def test_a_request_that_is_too_large_is_split(log, receiver):
+    receiver.otherwise = lambda body: Answer(413 if len(body) > 5000 else 200)
+
+    assert ship(log.calls(10).location, receiver.url).code == 0
+    assert receiver.records() == everything(log)
+
+    log.log("note", data={"text": "x" * 5000})
+    assert "413" in ship(log.location, receiver.url).err
+
+
+def test_the_limits_and_sampler_of_the_sdk_cut_nothing(log, receiver, monkeypatch):
+    monkeypatch.setenv("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", "8")
+    monkeypatch.setenv("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "2")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
+
+    ship(log.calls(1).location, receiver.url)
+
+    assert receiver.records() == everything(log)
+
+
+@pytest.mark.parametrize("goes_on", [0, 3], ids=["shorter", "went on"])
+def test_a_restored_backup_is_not_taken_for_the_log_that_was_shipped(tmp_path, receiver, goes_on):
+    path = tmp_path / "audit.db"
+    Log(path).calls(1).close()
+    shutil.copy(path, tmp_path / "backup")
+    Log(path).calls(1).close()
+    ship(path, receiver.url)
+    shutil.copy(tmp_path / "backup", path)
+    Log(path).calls(goes_on).close()
+
+    result = ship(path, receiver.url)
+
+    assert (result.code, len(receiver.requests)) == (1, 1)
+    assert "restored from a backup" in result.err
+
+
+def test_a_hole_in_the_log_stops_the_shipping(log, receiver):
+    log.calls(2).edit("DELETE FROM maf_audit_records WHERE idx = 2")
+
+    result = ship(log.location, receiver.url)
+
+    assert (result.code, "lacks a record" in result.err) == (1, True)
+
+
+def test_a_file_that_is_not_this_logs_cursor_is_refused_and_kept(log, receiver, tmp_path):
+    cursor, other = tmp_path / "cursor", tmp_path / "other.db"
+    Log(other).calls(1).close()
+    ship(other, receiver.url, "--cursor", cursor)
+    assert "is the cursor of the log" in ship(log.location, receiver.url, "--cursor", cursor).err
+
+    cursor.write_text("my notes")
+    result = ship(log.location, receiver.url, "--cursor", cursor)
+
+    assert (result.code, "is not a cursor" in result.err, cursor.read_text()) == (2, True, "my notes")
+
+
+def test_postgres_ships_too(postgres_url, receiver, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(shipping, "PAGE", 3)
+    with Log(postgres_url) as log:
+        assert ship(log.calls(4).location, receiver.url).code == 0
+        assert ship(log.calls(1).location, receiver.url).out.startswith("Shipped 2 records")
+
+        assert receiver.records() == everything(log)

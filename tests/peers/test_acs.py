@@ -5,6 +5,7 @@ import codecs
 import copy
 import json
 import shutil
+import sys
 from datetime import UTC, datetime
 from decimal import Decimal
 from importlib import resources
@@ -19,6 +20,7 @@ import pytest
 from maf_audit import Counters, PolicyError, RunInput, ToolCall
 from maf_audit.policy.acs import AcsPolicy
 from maf_audit.policy.rules import RuleError
+from tests.support.cli import maf_audit
 
 POLICIES = Path(__file__).parent / "acs"
 HEAD = "agent_control_specification_version: 0.4.0-alpha.1\n"
@@ -263,3 +265,14 @@ def test_a_point_may_be_ignored_by_name_and_an_unbound_input_is_allowed(folder):
     policy = AcsPolicy(manifest, ignore=["output"])
     assert policy.judge_input(RunInput(text="ignore previous")).outcome == "allow"
     assert policy(refund({"amount": 5000})).rule == "too_large"
+
+
+def test_policy_check_tries_a_manifest_and_names_a_missing_extra(monkeypatch):
+    check = ("policy", "check", POLICIES / "cedar.yaml", "--tool", "refund", "--arguments", '{"amount": 5}')
+    code, out, _ = maf_audit(*check, "--called", "refund=2", "--expect", "deny")
+    assert code == 0 and "is valid: an ACS manifest" in out and "rule       budget" in out
+
+    monkeypatch.delitem(sys.modules, "maf_audit.policy.acs")
+    monkeypatch.setitem(sys.modules, "agent_control_spec", None)
+    code, _, err = maf_audit(*check)
+    assert code == 2 and '".[acs]"' in err

@@ -1,4 +1,4 @@
-"""`maf-audit policy check`: validate a rules file, and try a call or an input against it."""
+"""`maf-audit policy check`: validate a policy file, and try a call or an input against it."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,9 @@ import typer
 from maf_audit.cli.app import CHECK_FAILED, app, fail, plain
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
 
-policy = typer.Typer(help="Work with a rules file.", no_args_is_help=True, rich_markup_mode=None)
+policy = typer.Typer(
+    help="Work with a rules file or an ACS manifest.", no_args_is_help=True, rich_markup_mode=None
+)
 app.add_typer(policy, name="policy")
 
 _IDENTITY = ("call_id", "occurrence_id", "session_id", "run_id", "agent", "agent_id", "tenant", "user")
@@ -18,7 +20,7 @@ _EXPECTED = ("allow", "deny", "require_approval", "transform")
 
 @policy.command()
 def check(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The rules, in YAML.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Rules, or an ACS manifest.")],
     tool: Annotated[str | None, typer.Option(metavar="NAME", help="Try a call of this tool.")] = None,
     arguments: Annotated[str | None, typer.Option(metavar="JSON", help="The call's arguments.")] = None,
     text: Annotated[str | None, typer.Option("--input", metavar="TEXT", help="Try a run's input.")] = None,
@@ -33,7 +35,8 @@ def check(
         str | None, typer.Option(metavar="DECISION", help="Exit with 1 if the decision is another.")
     ] = None,
 ) -> None:
-    """Validate a rules file, and try a call or an input against it."""
+    """Validate a policy file, and try a call or an input against it."""
+    from maf_audit.policy.files import load_policy
     from maf_audit.policy.rules import RuleError, Rules
 
     if tool is not None and text is not None:
@@ -46,9 +49,11 @@ def check(
         fail(f"--expect takes one of: {', '.join(_EXPECTED)}.")
     context: dict[str, Any] = {**_identity(identity or []), "counters": _counters(called or [], denials)}
 
-    rules = Rules.load(file)
-    count = len(rules.rule_ids) - 1
-    print(f"{plain(file)} is valid: {count} {'rule' if count == 1 else 'rules'}, version {rules.version}")
+    rules, kind = load_policy(file), "an ACS manifest"
+    if isinstance(rules, Rules):
+        count = len(rules.rule_ids) - 1
+        kind = f"{count} {'rule' if count == 1 else 'rules'}"
+    print(f"{plain(file)} is valid: {kind}, version {rules.version}")
     try:
         if tool is not None:
             decision = rules(ToolCall(tool=tool, arguments=_arguments(arguments or "{}"), **context))

@@ -1,0 +1,173 @@
+"""Mirroring a log into an `AuditLog` of the Agent Governance Toolkit (AGT)."""
+
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from maf_audit.evidence.errors import needs_extra
+from maf_audit.evidence.record import Record
+from maf_audit.export.spans import Row, read_rows
+from maf_audit.log.database import Location
+from maf_audit.log.merkle import leaf_hash
+from maf_audit.log.signing import Contradiction
+from maf_audit.log.store import Store, read_store
+
+with needs_extra("agt"):
+    from agentmesh.governance import AuditEntry, AuditLog, AuditSink, SignedAuditEntry
+
+PAGE = 500
+
+_AGT_NAMES = {
+    "run.started": ("agent_invocation", "start"),
+    "run.finished": ("agent_invocation", "complete"),
+    "run.denied": ("policy_violation", "deny"),
+    "tool.started": ("tool_invocation", "start"),
+    "tool.completed": ("tool_invocation", "complete"),
+    "tool.failed": ("tool_invocation", "complete"),
+    "tool.denied": ("tool_blocked", "deny"),
+}
+"""The event type and action that AGT's own adapter writes, so that its users' queries go on working."""
+_OUTCOMES = {
+    **dict.fromkeys(("run.denied", "tool.denied"), "denied"),
+    **dict.fromkeys(("approval.rejected", "approval.refused", "approval.revoked"), "denied"),
+    **dict.fromkeys(("approval.requested", "approval.deferred", "tool.held"), "pending"),
+    **dict.fromkeys(("tool.failed", "tool.skipped", "log.overflowed"), "failure"),
+    "tool.observed": "unknown",
+}
+_RUN_OUTCOMES = {"completed": "success", "paused": "pending"}
+
+
+class AgtMirror:
+    """Copies each record once, in order. It only reads the log, so the agent never waits for it.
+
+    Args:
+        target: AGT's log. Give it a `SessionSink`, if it has a sink.
+        log: A path or a `postgresql://` URL, with the same default as `Governance`.
+        resume_from: The entries that are there already, such as `FileAuditSink.read_entries()`.
+    """
+
+    def __init__(
+        self,
+        target: AuditLog,
+        log: Location = None,
+        *,
+        resume_from: Iterable[AuditEntry | SignedAuditEntry] = (),
+    ) -> None:
+        self._target, self._log = target, log
+        # The copy is its own cursor: a file beside it could run ahead of it, or fall behind.
+        marks = (entry.data.get("maf_audit") for entry in resume_from)
+        self._last = {mark["log"]: (mark["index"], mark["hash"]) for mark in marks if mark}
+
+    def sync(self) -> int:
+        """Copy the records that are new, and return how many. This blocks. Call it from one thread."""
+        with read_store(self._log) as store:
+            size = store.head().tree.size
+        copied = 0
+        while True:
+            with read_store(self._log) as store:  # a slow sink must not hold a snapshot open
+                origin = store.head().key.name
+                rows = self._next_page(store, origin, size)
+                agents = _agents(store, rows)
+            if not rows:
+                return copied
+            for row in rows:
+                if row.record:  # a pruned one has nothing left to copy
+                    _write(self._target, row, origin, agents.get(row.record.run_id))
+                    copied += 1
+                self._last[origin] = row.position, row.hash.hex()
+
+    def _next_page(self, store: Store, origin: str, size: int) -> list[Row]:
+        name = store.database.name
+        last, last_hash = self._last.get(origin, (-1, None))
+        if last_hash and [row.hash.hex() for row in read_rows(store, "idx = ?", last)] != [last_hash]:
+            raise Contradiction(
+                f"{name} is no longer the log whose record {last} was mirrored: it was restored from a "
+                "backup, or changed. Keep the copy as evidence, and mirror into a new one."
+            )
+        due = range(last + 1, min(last + 1 + PAGE, size))
+        rows = read_rows(store, "idx >= ? AND idx < ?", due.start, due.stop)
+        # AGT signs what it is given, so damage that passed here would look sound there.
+        whole = (row.body is None or (row.record and leaf_hash(row.body) == row.hash) for row in rows)
+        if len(rows) != len(due) or not all(whole):
+            raise Contradiction(
+                f"{name} has a missing or edited record between {due[0]} and {due[-1]}. "
+                "Run `maf-audit verify`."
+            )
+        return rows
+
+
+class SessionSink:
+    """An AGT sink that fills in each entry's `session_id`, which AGT's `AuditLog.log` cannot set."""
+
+    def __init__(self, sink: AuditSink) -> None:
+        self._sink = sink
+
+    def write(self, entry: AuditEntry) -> None:
+        self._sink.write(_with_session(entry))
+
+    def write_batch(self, entries: list[AuditEntry]) -> None:
+        self._sink.write_batch(list(map(_with_session, entries)))
+
+    def verify_integrity(self) -> tuple[bool, str | None]:
+        return self._sink.verify_integrity()
+
+    def close(self) -> None:
+        self._sink.close()
+
+
+def _with_session(entry: AuditEntry) -> AuditEntry:
+    if mark := entry.data.get("maf_audit"):
+        entry.session_id = mark["session_id"]
+    return entry
+
+
+def _agents(store: Store, rows: list[Row]) -> dict[str | None, str | None]:
+    """Each run's agent. Its start may be on an earlier page."""
+    names: dict[str | None, str | None] = {}
+    for run_id in {row.record.run_id for row in rows if row.record and row.record.run_id}:
+        for row in read_rows(store, "run_id = ? AND event IN ('run.started', 'run.denied')", run_id):
+            if row.record and (agent := row.record.data.agent):
+                names[run_id] = agent.name or agent.id
+    return names
+
+
+def _write(target: AuditLog, row: Row, origin: str, agent: str | None) -> None:
+    assert row.record and row.body
+    record, facts = row.record, row.record.data
+    envelope: dict[str, Any] = json.loads(row.body)
+    data = envelope.pop("data")
+    if record.is_ours:
+        event_type, action = _AGT_NAMES.get(record.event) or record.event.split(".", 1)
+    else:  # kept apart, so that an application's record cannot pass for a decision
+        event_type, action, data = "application", record.event, {"application": data}
+    # AGT's hash covers `data` but not the session, the trace or the approver, so all of them are in it.
+    data["maf_audit"] = {**envelope, "log": origin, "index": row.position, "hash": row.hash.hex()}
+    decision, moment = facts.decision, datetime.fromisoformat(record.time)
+    approved = record.event in ("approval.granted", "approval.forwarded") or action in ("start", "complete")
+    entry = target.log(
+        event_type,
+        agent or "unknown",
+        action,
+        resource=facts.tool,
+        data=data,
+        outcome=_outcome(record),
+        policy_decision=decision.outcome if decision and decision.enforced else None,
+        trace_id=record.trace_id if record.span.traced or not record.is_ours else None,
+        approver_did=facts.approval.approver if facts.approval and approved else None,
+        policy_version=decision.policy_version if decision else None,
+        issued_at=None if facts.start_id else moment,
+        completed_at=moment if facts.start_id else None,
+    )
+    _with_session(entry)
+
+
+def _outcome(record: Record) -> str:
+    facts = record.data
+    if facts.ran == "unknown":
+        return "unknown"
+    if facts.ran == "no":
+        return "failure"
+    if record.event == "run.finished":
+        return _RUN_OUTCOMES.get(facts.status or "", "failure")
+    return _OUTCOMES.get(record.event, "success")

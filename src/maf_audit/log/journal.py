@@ -14,7 +14,7 @@ from maf_audit.log.database import Location, StoreError, open_database
 from maf_audit.log.keys import KeySource
 from maf_audit.log.note import Checkpoint
 from maf_audit.log.store import Store
-from maf_audit.log.transaction import Transaction
+from maf_audit.log.transaction import Transaction, stored_form
 from maf_audit.log.writer import Job, Writer
 
 MAX_BACKLOG = 100_000
@@ -41,8 +41,6 @@ class Journal:
             database.disconnect()
             raise
         self._timeout = timeout
-        self._turned_away = 0
-        self._counting = threading.Lock()
         self.closed = False
 
     def admit(self) -> None:
@@ -50,15 +48,14 @@ class Journal:
         self._require_open()
         if self._writer.backlog < MAX_BACKLOG:
             return
-        with self._counting:
-            self._turned_away += 1
-            if self._turned_away == 1:
-                self.keep(self._overflow_record())
+        if self._writer.turned_away.add() == 1:
+            self.keep(self._overflow_record())
         raise AuditError(f"{MAX_BACKLOG:,} records are already waiting for {self.name}{self._cause()}")
 
     def append(self, record: Record) -> None:
         """Queue a record. It is retried until it is durable; `commit` waits for that."""
-        self.keep(lambda txn: txn.append(record))
+        body = stored_form(record)  # here, where the caller hears of a record that no retry would mend
+        self.keep(lambda txn: txn.append(record, body))
 
     def keep(self, work: Callable[[Transaction], object]) -> None:
         """Like `append`, for records that depend on what the log holds."""
@@ -122,6 +119,10 @@ class Journal:
         self.closed = True  # first, so that the checkpoint covers every record that was accepted
         try:
             self._wait_for(self._sign)
+        except AuditError as error:
+            if unwritten := self._writer.kept:
+                raise AuditError(f"{error}. Queued writes that may be lost: {unwritten:,}") from None
+            raise
         finally:
             self._writer.stop(timeout=1 if self._writer.backlog else self._timeout)
 
@@ -151,8 +152,7 @@ class Journal:
 
         def work(txn: Transaction) -> None:
             nonlocal count
-            with self._counting:
-                count, self._turned_away = count + self._turned_away, 0
+            count += self._writer.turned_away.take()
             if count:
                 txn.append(untraced("log.overflowed", Facts(count=count, gaps={})))
 
@@ -168,7 +168,7 @@ class Journal:
         return job.result
 
     def _cause(self) -> str:
-        return f" ({self._writer.failure})" if self._writer.failure else ""
+        return f" ({self._writer.failure or 'it is locked, overloaded or not answering'})"
 
     def _require_open(self) -> None:
         if self.closed:

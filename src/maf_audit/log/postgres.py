@@ -14,6 +14,9 @@ from maf_audit.log.database import DEFAULT_LOG, Access, StoreError
 
 _WRITE_LOCK = 0x6D6166  # with the schema, names the advisory lock; it works before any table exists
 _TRANSIENT = ("08", "40", "55P03", "57")  # SQLSTATEs: connection, rollback, lock timeout, shutdown or cancel
+# No idle timeout covers a host that vanishes halfway through a statement. By default the server would
+# keep its lock, and so stop the fleet, for two hours.
+_PROBE_CLIENT = "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 5"
 
 
 class _Connection(psycopg.Connection[Any]):
@@ -60,6 +63,8 @@ class Postgres:
             "keepalives_idle": seconds,
             "keepalives_interval": 1,
             "tcp_user_timeout": seconds * 1000,
+            # A writer is refused by a standby at once, and finds the primary among several hosts.
+            "target_session_attrs": "any" if access == "read" else "read-write",
             **given,
         }
 
@@ -121,4 +126,5 @@ class Postgres:
     def _connect(self) -> _Connection:
         self._connection = _Connection.connect(autocommit=True, **self._settings)
         self._connection.patience = self._patience
+        self._connection.execute(_PROBE_CLIENT)
         return self._connection

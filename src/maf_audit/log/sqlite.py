@@ -79,6 +79,8 @@ class SQLite:
         target, flags = self._path.as_uri(), apsw.SQLITE_OPEN_READWRITE
         if self._path.is_dir():
             raise StoreError(f"{self.name} is a folder; name a file in it, such as audit.db")
+        if self._path.is_file() and self._path.stat().st_size == 1:  # SQLite would take it for empty
+            raise apsw.NotADBError
         if self._access == "create":
             self._path.parent.mkdir(parents=True, exist_ok=True)
             flags |= apsw.SQLITE_OPEN_CREATE
@@ -92,6 +94,10 @@ class SQLite:
             elif not (os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)):
                 target, flags = target + "?immutable=1", apsw.SQLITE_OPEN_READONLY
         connection = apsw.Connection(target, flags=flags | apsw.SQLITE_OPEN_URI)
+        if self._access != "read" and connection.readonly("main"):
+            # Before any read, which would leave read-only side files that outlast the repair.
+            connection.close()
+            raise StoreError(f"{self.name} is read-only")
         connection.set_busy_handler(self._wait)
         connection.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         if self._access == "read":

@@ -7,6 +7,7 @@ from itertools import chain
 import msgspec
 
 from maf_audit.evidence.approval import Pending
+from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Lookup, Record, encode, lookup
 from maf_audit.log import merkle
 from maf_audit.log.schema import LOOKUP_COLUMNS, STORED_LEVEL
@@ -17,6 +18,13 @@ _ROW = "(" + ", ".join("?" * (len(Lookup._fields) + 3)) + ")"
 _ROWS_PER_INSERT = 64
 
 
+def stored_form(record: Record) -> bytes:
+    try:
+        return encode(record)
+    except ValueError as error:
+        raise AuditError(f"A {record.event} record cannot be stored: {error}") from None
+
+
 class Transaction:
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -25,7 +33,7 @@ class Transaction:
         self._pending: dict[str, Pending] = {}
 
     def append(self, record: Record, body: bytes | None = None) -> Record:
-        self._records.append((lookup(record), body or encode(record)))
+        self._records.append((lookup(record), body or stored_form(record)))
         return record
 
     def has(self, record_id: str) -> bool:

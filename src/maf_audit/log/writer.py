@@ -40,6 +40,22 @@ class Job:
     error: Exception | None = None
 
 
+class Tally:
+    def __init__(self) -> None:
+        self._count = 0
+        self._lock = threading.Lock()
+
+    def add(self) -> int:
+        with self._lock:
+            self._count += 1
+            return self._count
+
+    def take(self) -> int:
+        with self._lock:
+            count, self._count = self._count, 0
+        return count
+
+
 class _Doubt(NamedTuple):
     """The heads around a commit that was sent. It can succeed although its answer is lost."""
 
@@ -60,6 +76,8 @@ class Writer:
         _writers.add(self)
 
     def _reset(self) -> None:
+        self.turned_away = Tally()
+        """Work that the full queue refused, and that no record counts yet."""
         self._inbox: deque[Job] = deque()
         self._batch: list[Job] = []
         self._doubt: _Doubt | None = None
@@ -74,6 +92,12 @@ class Writer:
     @property
     def backlog(self) -> int:
         return len(self._inbox) + len(self._batch)
+
+    @property
+    def kept(self) -> int:
+        """How many of the queued jobs nobody waits for."""
+        jobs = {*self._inbox.copy(), *self._batch}
+        return sum(job.notify is None and job.work is not self._periodic for job in jobs)
 
     @property
     def started(self) -> bool:

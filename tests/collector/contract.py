@@ -1,41 +1,94 @@
-"""The names that maf-audit emits, and that the configs, the dashboard and the manual rely on."""
+"""The names that maf-audit emits, found by running its code. The configs and the manual are held to them."""
 
-_OURS = """
-    event session.id occurrence.id run.id request.id tenant input_identity enforced_identity
-    decision.outcome decision.enforced decision.transformed decision.rule decision.reason decision.source
-    policy.version tool.ran approval.approver approval.reason
-    parent.run.id parent.occurrence.id resumed.run.id gaps shipped checkpoint origin
-    host.user host.workflow_id host.workflow_name host.executor host.checkpoint_id host.request_id
-    engine.name engine.input_identity engine.enforced_identity
-    record.0.id record.0.index record.0.body record.1.id record.12.id record.12.index record.12.body
-"""
+import re
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
+import msgspec
+from msgspec import inspect
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+from maf_audit import AuditLog
+from maf_audit.evidence.record import Facts, encode, untraced
+from maf_audit.export.delivery import Delivery
+from maf_audit.export.gauges import add_gauges
+from maf_audit.export.settings import read_settings
+from maf_audit.export.ship import Shipper
+from maf_audit.export.spans import Row, checkpoint_span, record_span, request_for
+from maf_audit.log.note import Verifier
+from maf_audit.telemetry.metrics import Metrics
+
+TEXT = "deny"
+"""The value of every text field, and so of every label."""
+
+
+def _filled(kind):
+    """A value of this type with nothing left out, so that a new field shows up here by itself."""
+    match kind:
+        case inspect.StructType() | inspect.NamedTupleType() | inspect.DataclassType():
+            return kind.cls(**{field.name: _filled(field.type) for field in kind.fields})
+        case inspect.UnionType():
+            return _filled(next(part for part in kind.types if not isinstance(part, inspect.NoneType)))
+        case inspect.DictType():
+            return {TEXT: _filled(kind.value_type)}
+        case inspect.LiteralType():
+            return TEXT if TEXT in kind.values else kind.values[0]
+    simple = {inspect.StrType: TEXT, inspect.BoolType: True, inspect.IntType: 1, inspect.VarTupleType: ()}
+    return simple[type(kind)]
+
+
+_RECORD = msgspec.structs.replace(
+    untraced("tool.denied", _filled(inspect.type_info(Facts))),
+    **dict.fromkeys(["run_id", "session_id", "service", "environment"], TEXT),
+)
+
+
+@contextmanager
+def instruments(provider):
+    """Gives a function that records once with each of our instruments, and with every label."""
+    metrics = Metrics(provider, [TEXT])
+
+    def record():
+        metrics.count(_RECORD, _RECORD)
+        metrics.answered(_RECORD, _RECORD)
+        metrics.policy_time.record(1)
+        metrics.write_time.record(1)
+
+    with tempfile.TemporaryDirectory() as folder:
+        with AuditLog(path := Path(folder, "audit.db")) as log:
+            log.log("note")
+        unused = Delivery(read_settings("traces", "http://127.0.0.1:1"), 0, print)
+        add_gauges(provider, Shipper(path, unused))
+        yield record
+
+
+def _metrics():
+    reader = InMemoryMetricReader()
+    with instruments(MeterProvider([reader], shutdown_on_exit=False)) as record:
+        record()
+        (resource,) = reader.get_metrics_data().resource_metrics
+    return {metric.name: metric for scope in resource.scope_metrics for metric in scope.metrics}
+
+
+def _shipped():
+    whole, pruned = Row(0, encode(_RECORD), bytes(32), _RECORD), Row(1, None, bytes(32), None)
+    spans = [record_span(TEXT, rows) for rows in ([whole, whole], [pruned])]
+    return request_for([*spans, checkpoint_span(Verifier(TEXT, bytes(32)), TEXT)]).resource_spans
+
+
+def numberless(name):
+    return re.sub(r"(?<=^maf_audit\.record\.)[0-9]+", "N", name)
+
+
+METRICS = _metrics()
+LABELS = {name: set(metric.data.data_points[0].attributes) for name, metric in METRICS.items()}
+RESOURCE_ATTRIBUTES = {pair.key for resource in _shipped() for pair in resource.resource.attributes}
 SPAN_ATTRIBUTES = {
-    "gen_ai.tool.call.id",
-    "gen_ai.tool.name",
-    "gen_ai.agent.id",
-    "gen_ai.agent.name",
-    "error.type",
-    *(f"maf_audit.{name}" for name in _OURS.split()),
+    pair.key: pair.value.WhichOneof("value").removesuffix("_value")
+    for resource in _shipped()
+    for span in resource.scope_spans[0].spans
+    for pair in span.attributes
 }
-
-RESOURCE_ATTRIBUTES = {
-    "service.name",
-    "service.namespace",
-    "service.version",
-    "service.instance.id",
-    "deployment.environment.name",
-}
-
-_DECISION = ("maf_audit.decision.outcome", "maf_audit.decision.enforced", "maf_audit.decision.rule")
-
-# name: (kind, unit, labels)
-METRICS = {
-    "maf_audit.decisions": ("counter", "", ("maf_audit.event", *_DECISION, "gen_ai.tool.name")),
-    "maf_audit.gaps": ("counter", "", ("maf_audit.gap",)),
-    "maf_audit.policy.duration": ("histogram", "s", ()),
-    "maf_audit.audit.write.duration": ("histogram", "s", ()),
-    "maf_audit.approval.wait": ("histogram", "s", ("maf_audit.event", "gen_ai.tool.name")),
-    "maf_audit.ship.lag": ("gauge", "{record}", ()),
-    "maf_audit.ship.checkpoint.age": ("gauge", "s", ()),
-}
+"""The type of each."""

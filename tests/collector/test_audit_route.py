@@ -1,6 +1,7 @@
 """What reaches the audit sink, by the default config and by the piece for an existing Collector."""
 
 import json
+import re
 import stat
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.support.programs import CONFIGS
 from tests.support.servers import Collector
 
 SECRET = "card-4111"
+SET_BY_THE_HOST = ["service.namespace", "service.version", "service.instance.id"]
 EXISTING = Path(__file__).with_name("existing.yaml")
 
 
@@ -46,7 +48,7 @@ def test_exactly_the_listed_attributes_are_stored(route):
         variant for name in listed for variant in (f"{name}.x", f"x.{name}", name.replace(".", "_"))
     ]
     payloads = ["gen_ai.tool.call.arguments", "maf_audit.host.prompt", "maf_audit.engine.url"]
-    resource = dict.fromkeys(contract.RESOURCE_ATTRIBUTES, "billing")
+    resource = dict.fromkeys([*contract.RESOURCE_ATTRIBUTES, *SET_BY_THE_HOST], "billing")
     app = App(resource | {"process.command_line": SECRET})
 
     send(route, app.batch(1, listed))
@@ -59,6 +61,24 @@ def test_exactly_the_listed_attributes_are_stored(route):
     assert attributes(first) == listed
     assert attributes(first["resource"]) == resource
     assert [attributes(span) for span in others] == [{}] * (len(near_misses) + len(payloads) + 2)
+
+
+def alternatives(pattern):
+    """Each text that a pattern of nested (a|b) groups matches."""
+    if not (group := re.search(r"\(([^()]*)\)", pattern)):
+        return {pattern}
+    before, after = pattern[: group.start()], pattern[group.end() :]
+    return {text for choice in group[1].split("|") for text in alternatives(before + choice + after)}
+
+
+def test_the_allow_list_names_nothing_that_is_not_emitted():
+    config = yaml.safe_load((CONFIGS / "collector.yaml").read_text())
+    (pattern,) = re.findall(r'"\^(.*)\$"', str(config["processors"]["transform/maf_audit"]))
+    groups = re.findall(r"(?:[^|(]|\([^)]*\))+", pattern[1:-1].replace("[.]", ".").replace("[0-9]+", "N"))
+
+    allowed = {name for group in groups for name in alternatives(group)}
+
+    assert allowed == set(map(contract.numberless, contract.SPAN_ATTRIBUTES))
 
 
 def test_free_text_outside_attributes_is_cleared(route, app):

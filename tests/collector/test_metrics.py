@@ -1,12 +1,14 @@
 """The metrics route, and the dashboard's queries on a real Prometheus behind it."""
 
 import re
+from pathlib import Path
 
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.resources import Resource
 
+import maf_audit
 from tests.collector import contract, manual
 from tests.collector.otlp import post
 from tests.support.servers import Prometheus, wait_for
@@ -17,17 +19,11 @@ class Meters:
         self._url = f"http://{collector.http}/v1/metrics"
         self._reader = InMemoryMetricReader()
         resource = Resource({"service.name": "billing", "process.command_line": "secret"})
-        self.get = MeterProvider([self._reader], resource, shutdown_on_exit=False).get_meter
+        self.provider = MeterProvider([self._reader], resource, shutdown_on_exit=False)
+        self.get = self.provider.get_meter
 
     def send(self):
         assert post(self._url, encode_metrics(self._reader.get_metrics_data())) == 200
-
-    def record_the_contract(self):
-        for name, (kind, unit, labels) in contract.METRICS.items():
-            instrument = getattr(self.get("maf_audit"), f"create_{kind}")(name, unit)
-            record = getattr(instrument, {"counter": "add", "histogram": "record", "gauge": "set"}[kind])
-            record(1, dict.fromkeys(labels, "deny"))
-        self.send()
 
 
 def samples(collector, name):
@@ -63,21 +59,31 @@ def test_ids_are_dropped_from_labels_and_their_series_added_up(collector):
 
 
 def test_our_labels_are_kept(collector):
-    Meters(collector).record_the_contract()
+    meters = Meters(collector)
+    with contract.instruments(meters.provider) as record:
+        record()
+        meters.send()
 
-    exposed = set(re.findall(r'(\w+)="deny"', collector.scrape()))
-    assert exposed == {
-        label.replace(".", "_") for *_, labels in contract.METRICS.values() for label in labels
-    }
+    for name, labels in contract.LABELS.items():
+        (exposed, _), *_ = samples(collector, name.replace(".", "_") + r"\w*")
+        ours = {label for label in exposed if label not in ("job", "le") and not label.startswith("otel_")}
+        assert ours == {label.replace(".", "_") for label in labels}, name
+
+
+def test_the_contract_has_every_instrument_in_the_source():
+    source = "".join(path.read_text() for path in Path(maf_audit.__file__).parent.rglob("*.py"))
+
+    assert set(re.findall(r'meter\.create_\w+\(\s*"([^"]+)"', source)) == set(contract.METRICS)
 
 
 def test_every_dashboard_query_finds_data_with_the_labels_of_its_legend(collector):
     meters = Meters(collector)
     variables = {"$service": "billing", "$__rate_interval": "1m", "$__range": "1m"}
     targets = manual.dashboard_targets("prometheus")
-    with Prometheus(collector.metrics) as prometheus:
+    with Prometheus(collector.metrics) as prometheus, contract.instruments(meters.provider) as record:
         for count in (1, 2):  # a rate needs two samples
-            meters.record_the_contract()
+            record()
+            meters.send()
             wait_for(lambda count=count: prometheus.query(f"maf_audit_decisions_total == {count}"))
 
         for target in targets:

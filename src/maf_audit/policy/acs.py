@@ -57,7 +57,7 @@ class AcsPolicy:
             )
         self.version = sources.version
         self.judges_input = "input" in bound
-        self._codes = sources.codes
+        self.rule_ids = sources.codes
         self._sessions: dict[str, hooks.AgentContextBuilder] = {}
 
     def __call__(self, call: ToolCall) -> Decision:
@@ -123,7 +123,7 @@ class AcsPolicy:
     def _rule(self, verdict: hooks.Verdict) -> str | None:
         """The verdict's code, unless the policy made it up from what it was shown."""
         codes = (verdict.reason, *(warning.reason for warning in verdict.warnings))
-        return next((c for c in codes if c and (c in self._codes or _CEDARS_OWN.fullmatch(c))), None)
+        return next((c for c in codes if c and (c in self.rule_ids or _CEDARS_OWN.fullmatch(c))), None)
 
 
 def _surroundings(question: ToolCall | RunInput) -> dict[str, Any]:

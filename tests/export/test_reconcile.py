@@ -111,6 +111,8 @@ def test_an_acknowledgement_from_elsewhere_does_not_pass_for_a_whole_sink(log, c
     ("old", "new", "finding"),
     [
         (rb"\"small\"", rb"\"large\"", "record 0 differs from the log's: changed.jsonl line 1"),
+        (b'record.0.id","value":{"stringValue":"', b'record.0.id","value":{"stringValue":"x', "record.0.id"),
+        (b'"endTimeUnixNano":"1', b'"endTimeUnixNano":"2', "has another end time"),
         (b'{"stringValue":"allow"}', b'{"stringValue":"deny"}', "has another maf_audit.decision.outcome"),
         (b'{"stringValue":"call_0"}', b'{"stringValue":"call_"}', "has another gen_ai.tool.call.id"),
         (b'"maf_audit.decision.rule"', b'"maf_audit.approval.approver"', "maf_audit.approval.approver"),
@@ -128,6 +130,30 @@ def test_a_change_in_the_sink_is_named(log, url, copy, old, new, finding):
         assert finding in found["altered"][0]
     else:
         assert found == {"missing": ["the checkpoint of size 4"]}
+
+
+@pytest.mark.parametrize("name", ["allow refund", "checkpoint"])
+@pytest.mark.parametrize("origin", ["ours", "maf-audit/unknown", None])
+def test_a_span_that_is_marked_as_shipped_and_carries_nothing_is_foreign(log, collector, url, name, origin):
+    ship(log.calls(1).location, url)
+    origin = log.checkpoint().split("\n")[0] if origin == "ours" else origin
+    claims = {"maf_audit.shipped": True, "maf_audit.decision.outcome": "allow"}
+    send(collector, App().batch(1, claims | ({"maf_audit.origin": origin} if origin else {}), name=name))
+
+    assert findings(reconcile(log.location, collector.sink)) == {
+        "foreign": [f"the span {name!r} has no record in the log: audit.jsonl line 2"]
+    }
+
+
+def test_a_span_is_held_to_the_records_it_carries_after_the_log_has_pruned_them(log, url, copy):
+    log.calls(1).close()
+    ship(log.location, url)
+    maf_audit("prune", "--before", "2999-01-01", "--force", "--log", log.location, "--actor", "ops")
+    ship(log.location, url)
+
+    found = reconcile(log.location, copy(b'{"stringValue":"allow"}', b'{"stringValue":"deny"}'))
+
+    assert "has another maf_audit.decision.outcome" in findings(found)["altered"][0]
 
 
 def test_a_checkpoint_with_another_root_is_altered(log, url, copy):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from maf_audit.evidence.record import Record, nanoseconds
-from maf_audit.export.attributes import CARGO, SHIPPED, record_attribute
+from maf_audit.export.attributes import CARGO, ORIGIN, SHIPPED, record_attribute
 from maf_audit.export.otlp_json import SinkSpan
-from maf_audit.export.spans import Shipped, checkpoint_span, read_rows, record_span, whole_spans
+from maf_audit.export.spans import CARRIERS, Shipped, checkpoint_span, read_rows, record_span, whole_spans
 from maf_audit.export.spool import Spool, Watch
 from maf_audit.log.merkle import leaf_hash
 from maf_audit.log.store import Store
@@ -134,18 +134,27 @@ class Comparison:
         """People query a sink by names and attributes, so those too must say what the records say."""
         prunings = (record.data.pruning for record in self._records_of("log.pruned"))
         pruned_until = max((nanoseconds(pruning.before) for pruning in prunings if pruning), default=0)
+        others = set(self._spool.origins()) - {self._key.name}
         for span, place in self._watch(self._spool.spans()):
             shipped = span.attributes.get(SHIPPED) is True
-            ids: list[str] = []
-            while isinstance(id_ := span.attributes.get(record_attribute(len(ids), "id")), str):
-                ids.append(id_)
-            rows = (row for id_ in ids if id_.isprintable() for row in read_rows(self._store, "id = ?", id_))
-            records = [row.record for row in rows if row.record]
-            if ids and len(records) == len(ids):
+            if shipped and (span.attributes.get(ORIGIN) in others or _is_carrier(span)):
+                continue  # what it carries has been judged, and it claims nothing more
+            if records := list(self._spool.carried(span)) if shipped else self._named_by(span):
                 if wrong := _disagreements(span, records, may_be_cut=not shipped):
-                    self.result.altered.add(f"the span of record {ids[0]} has another {wrong}: {place}")
-            elif not (shipped or shared or span.end < pruned_until):
+                    self.result.altered.add(
+                        f"the span of record {records[0].id} has another {wrong}: {place}"
+                    )
+            elif shipped or not (shared or span.end < pruned_until):
                 self.result.foreign.add(f"the span {span.name[:80]!r} has no record in the log: {place}")
+
+    def _named_by(self, live: SinkSpan) -> list[Record]:
+        """The records whose IDs a live span has, if the log has them all."""
+        ids: list[str] = []
+        while isinstance(id_ := live.attributes.get(record_attribute(len(ids), "id")), str):
+            ids.append(id_)
+        rows = (row for id_ in ids if id_.isprintable() for row in read_rows(self._store, "id = ?", id_))
+        records = [row.record for row in rows if row.record]
+        return records if len(records) == len(ids) else []
 
     def _name_other_logs(self) -> None:
         sql = """
@@ -173,6 +182,10 @@ def _runs(numbers: Iterator[int]) -> Iterator[tuple[int, int]]:
     yield first, last
 
 
+def _is_carrier(span: SinkSpan) -> bool:
+    return span.name in CARRIERS and all(map(CARGO.fullmatch, span.attributes))
+
+
 def _disagreements(span: SinkSpan, records: list[Record], *, may_be_cut: bool) -> str:
     """Only what the span has is compared, since an allow-list may drop any attribute."""
     last, true = records[-1], span_attributes(records)
@@ -180,6 +193,7 @@ def _disagreements(span: SinkSpan, records: list[Record], *, may_be_cut: bool) -
         "name": (span.name, last.span.name),
         "trace ID": (span.trace_id.lower(), last.trace_id),
         "span ID": (span.span_id.lower(), last.span_id),
+        "end time": (span.end, _end(last)),
     }
     wrong = [name for name, (value, expected) in envelope.items() if value != expected]
     for key, value in span.attributes.items():
@@ -188,3 +202,10 @@ def _disagreements(span: SinkSpan, records: list[Record], *, may_be_cut: bool) -
         if ours and value != true.get(key) and not cut:
             wrong.append(key[:80])
     return ", ".join(wrong[:5])
+
+
+def _end(record: Record) -> int | None:
+    try:
+        return nanoseconds(record.time)
+    except (ValueError, TypeError):  # the sink's own copy of a record may hold anything
+        return None

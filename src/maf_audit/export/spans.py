@@ -19,6 +19,9 @@ from maf_audit.telemetry.attributes import is_error, span_attributes
 OWN_SERVICE = "maf-audit"
 """The service of records that name none, and of checkpoints."""
 
+CARRIERS = _PRUNED, _DAMAGED, _CHECKPOINT = "pruned record", "damaged record", "checkpoint"
+"""The names of spans that are made only to carry something."""
+
 
 class Row(NamedTuple):
     position: int
@@ -84,7 +87,7 @@ def record_span(origin: str, rows: Sequence[Row]) -> Shipped:
     except (ValueError, TypeError):
         shipped = None
     if shipped is None:
-        shipped = _carrier("pruned record" if rows[0].body is None else "damaged record", rows[0].hash)
+        shipped = _carrier(_PRUNED if rows[0].body is None else _DAMAGED, rows[0].hash)
     cargo: dict[str, str | bytes | int] = {SHIPPED: True, ORIGIN: origin}
     for number, row in enumerate(rows):
         cargo[record_attribute(number, "index")] = row.position
@@ -97,7 +100,7 @@ def record_span(origin: str, rows: Sequence[Row]) -> Shipped:
 
 
 def checkpoint_span(key: Verifier, note: str) -> Shipped:
-    shipped = _carrier("checkpoint", note.encode())
+    shipped = _carrier(_CHECKPOINT, note.encode())
     cargo = {SHIPPED: True, ORIGIN: key.name, CHECKPOINT: note, KEY: str(key)}
     shipped.span.attributes.extend(_pairs(cargo.items()))
     return shipped

@@ -10,7 +10,7 @@ import apsw
 import msgspec
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.record import Lookup, decode, lookup
+from maf_audit.evidence.record import Lookup, Record, decode, lookup
 from maf_audit.export.attributes import CHECKPOINT, KEY, ORIGIN, RECORD, SHIPPED
 from maf_audit.export.objects import Objects
 from maf_audit.export.otlp_json import SinkSpan, Value, read_spans
@@ -63,9 +63,17 @@ class Spool:
         return [origin for (origin,) in self.rows(sql)]
 
     def spans(self) -> Iterator[tuple[SinkSpan, str]]:
-        """Each span, without the bodies of its records, and its place. None unless `keep_spans`."""
+        """Each span, with leaf hashes for the bodies it carries, and its place. None unless `keep_spans`."""
         for packed, place in self.rows("SELECT span, place FROM spans"):
             yield SinkSpan(*msgspec.msgpack.decode(packed)), place
+
+    def carried(self, span: SinkSpan) -> Iterator[Record]:
+        """The records on board one of `spans`."""
+        sql = "SELECT body FROM records WHERE origin = ? AND idx = ? AND hash = ? AND id IS NOT NULL"
+        for parts in _record_parts(span):
+            if isinstance(index := parts.get("index"), int) and 0 <= index < _MAX_INT:
+                for (body,) in self.rows(sql, (str(span.attributes.get(ORIGIN)), index, parts.get("body"))):
+                    yield decode(body)
 
     def load(self, objects: Objects, watch: Watch) -> None:
         self._connection.execute(_SCHEMA).fetchall()
@@ -93,20 +101,17 @@ class Spool:
 
     def _add(self, span: SinkSpan, place: str) -> None:
         if self._keep_spans:
-            kept = {key: value for key, value in span.attributes.items() if not key.endswith(".body")}
+            bodies = (pair for pair in span.attributes.items() if pair[0].endswith(".body"))
+            kept = span.attributes | {key: leaf_hash(_bytes(body) or b"") for key, body in bodies}
             packed = msgspec.msgpack.encode(span._replace(attributes=kept))
             self.rows("INSERT INTO spans VALUES (?, ?)", (packed, place))
         if span.attributes.get(SHIPPED) is not True:
             self.live_spans += 1
             return
-        records: dict[str, dict[str, Value]] = {}
-        for key, value in span.attributes.items():
-            if match := RECORD.fullmatch(key):
-                records.setdefault(match[1], {})[match[2]] = value
         origin = span.attributes.get(ORIGIN)
         if not isinstance(origin, str):
             raise ValueError(f"it lacks {ORIGIN}; check the Collector's allow-list")
-        for parts in records.values():
+        for parts in _record_parts(span):
             self._add_record(origin, parts, place)
         if (note := span.attributes.get(CHECKPOINT)) is not None:
             checkpoint, verifier = Checkpoint.parse(str(note)), span.attributes.get(KEY)
@@ -114,18 +119,27 @@ class Spool:
             self.rows(_ADD_CHECKPOINT, (origin, checkpoint.size, str(checkpoint), verifier, place))
 
     def _add_record(self, origin: str, parts: dict[str, Value], place: str) -> None:
-        index, body, stated = parts.get("index"), parts.get("body"), parts.get("hash")
+        index, body, stated = parts.get("index"), _bytes(parts.get("body")), parts.get("hash")
         if type(index) is not int or not 0 <= index < _MAX_INT:
             raise ValueError("a record has no index; check the Collector's allow-list")
         columns: Sequence[str | None] = _NO_COLUMNS
-        if isinstance(body, str | bytes):
-            body = body.encode() if isinstance(body, str) else body
+        if body is not None:
             leaf, columns = leaf_hash(body), _columns(body)
-        elif isinstance(stated, str) and len(leaf := base64.b64decode(stated, validate=True)) == 32:
-            body = None
-        else:
+        elif not (isinstance(stated, str) and len(leaf := base64.b64decode(stated, validate=True)) == 32):
             raise ValueError(f"record {index} has no body and no hash; check the Collector's allow-list")
         self.rows(_ADD_RECORD, (origin, index, leaf, place, *columns, body))
+
+
+def _record_parts(span: SinkSpan) -> list[dict[str, Value]]:
+    records: dict[str, dict[str, Value]] = {}
+    for key, value in span.attributes.items():
+        if match := RECORD.fullmatch(key):
+            records.setdefault(match[1], {})[match[2]] = value
+    return [records[number] for number in sorted(records)]
+
+
+def _bytes(body: Value) -> bytes | None:
+    return body.encode() if isinstance(body, str) else body if isinstance(body, bytes) else None
 
 
 def _columns(body: bytes) -> Sequence[str | None]:

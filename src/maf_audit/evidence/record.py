@@ -240,7 +240,7 @@ def decode(body: bytes) -> Record:
     """Read stored bytes. Raises ValueError if they are no record."""
     try:
         record = _decode_record(body)
-        if record.is_ours:
+        if record.event.startswith(OUR_PREFIXES):
             return record
     except msgspec.ValidationError:
         if _decode_application(body).event.startswith(OUR_PREFIXES):
@@ -253,18 +253,16 @@ def decode(body: bytes) -> Record:
 def lookup(record: Record) -> Lookup:
     facts = record.data
     correlation, gaps = facts.correlation, facts.gaps
-    ids = [
-        record.session_id,
-        correlation.call_id if correlation else None,
-        correlation.occurrence_id if correlation else None,
-        facts.approval.request_id if facts.approval else None,
-    ]
+    session_id = record.session_id
+    call_id = correlation.call_id if correlation else None
+    occurrence_id = correlation.occurrence_id if correlation else None
+    request_id = facts.approval.request_id if facts.approval else None
     if gaps:
-        for position, field in enumerate(("session_id", "call_id", "occurrence_id", "request_id")):
-            if ids[position] is None and (gap := gaps.get(field)) and gap.sha256:
-                ids[position] = "sha256:" + gap.sha256
-    session_id, call_id, occurrence_id, request_id = ids
-    return Lookup(
+        session_id = _left_out(gaps, "session_id") if session_id is None else session_id
+        call_id = _left_out(gaps, "call_id") if call_id is None else call_id
+        occurrence_id = _left_out(gaps, "occurrence_id") if occurrence_id is None else occurrence_id
+        request_id = _left_out(gaps, "request_id") if request_id is None else request_id
+    columns = (
         record.id,
         record.time,
         record.event,
@@ -277,6 +275,12 @@ def lookup(record: Record) -> Lookup:
         facts.tool,
         facts.decision.outcome if facts.decision else None,
     )
+    return tuple.__new__(Lookup, columns)  # half the cost of `Lookup(...)`, on every write and in `verify`
+
+
+def _left_out(gaps: Gaps, field: str) -> str | None:
+    gap = gaps.get(field)
+    return "sha256:" + gap.sha256 if gap and gap.sha256 else None
 
 
 def untraced(

@@ -66,6 +66,20 @@ class StoreSource:
             yield from page
             after = page[-1][0]
 
+    def approvals(self) -> Iterator[Any]:
+        """`(key, state, body)` of every row, open or not, as it is stored."""
+        sql = f"SELECT key, state, body FROM maf_audit_approvals WHERE key > ? ORDER BY key LIMIT {_PAGE}"
+        after = ""
+        while page := self.store.database.execute(sql, (after,)):
+            yield from page
+            after = page[-1][0]
+
+    def body(self, index: int) -> bytes:
+        """The record at `index`, which must be there and not pruned."""
+        entry = next(_entries(self.store.rows(_COLUMNS, "idx = ?", (index,), start=index)))
+        assert entry.body is not None
+        return entry.body
+
     def _by_id(self, columns: Sequence[str], ids: Sequence[str]) -> Iterator[Any]:
         # One plain query for each index: given OR or ORDER BY, both planners may walk the whole log.
         execute = self.store.database.execute
@@ -82,7 +96,7 @@ class StoreSource:
 def _entries(rows: Iterable[Any]) -> Iterator[Entry]:
     new = tuple.__new__  # twice as fast as a named tuple's own constructor, and `verify` reads every row
     for row in rows:
-        position, body, leaf = row[:3]
+        position, body, leaf = row[0], row[1], row[2]
         if type(body) is not bytes and body is not None:  # SQLite lets an editor store text in any column
             body = str(body).encode()
         if type(leaf) is not bytes:

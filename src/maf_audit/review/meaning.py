@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from maf_audit.evidence.record import Approval, Record
+from maf_audit.evidence.record import Approval, Correlation, Record
 from maf_audit.log.spill import SpillMap
 from maf_audit.review.ranges import Ranges
 
-_pack = msgspec.msgpack.Encoder().encode
 _START_OF = {"run.finished": "run.started", "tool.completed": "tool.started", "tool.failed": "tool.started"}
 _NO_APPROVAL = Approval()
+
+_Call = tuple[str | None, str | None, Correlation | None, Approval | None]
+_Action = tuple[str | None, str | None]
 
 
 class Start(msgspec.Struct, array_like=True, gc=False):
@@ -19,7 +21,7 @@ class Start(msgspec.Struct, array_like=True, gc=False):
     id: str
     index: int
     event: str
-    call: bytes
+    call: _Call
     needs: tuple[int, ...]
     """The indexes of the request and grant that it spent."""
 
@@ -31,7 +33,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     indexes: tuple[int, ...]
     """Its own, then its grant's."""
     held: bool
-    action: bytes
+    action: _Action
     expires: str | None
     grant: str | None = None
     approver: str | None = None
@@ -147,13 +149,13 @@ class Meaning:
         self._fail(f"record {index} ({record.event}) {what}", index)
 
 
-def _call(record: Record) -> bytes:
+def _call(record: Record) -> _Call:
     """What an end repeats of its start."""
     facts = record.data
-    return _pack((record.run_id, facts.tool, facts.correlation, facts.approval))
+    return record.run_id, facts.tool, facts.correlation, facts.approval
 
 
-def _action(record: Record) -> bytes:
+def _action(record: Record) -> _Action:
     """What an approval is for. Identities are salted for each occurrence, so they name the call too."""
     facts = record.data
-    return _pack((facts.tool, facts.correlation.enforced_identity if facts.correlation else None))
+    return facts.tool, facts.correlation.enforced_identity if facts.correlation else None

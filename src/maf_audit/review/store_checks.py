@@ -2,12 +2,25 @@
 
 from collections.abc import Iterator
 
+import msgspec
+
+from maf_audit.evidence.approval import OPEN, Pending, State
+from maf_audit.evidence.record import Record, decode
 from maf_audit.log.merkle import Frontier
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.store_source import StoreSource
 from maf_audit.review.keyring import Keyring
-from maf_audit.review.meaning import Meaning
+from maf_audit.review.meaning import Meaning, Request
 from maf_audit.review.verification import Verification, records_text
+
+
+class _Row(msgspec.Struct):
+    key: str
+    state: State = "pending"
+
+
+_decode_row = msgspec.json.Decoder(_Row).decode
+_decode_pending = msgspec.json.Decoder(Pending).decode
 
 
 class StoreChecks:
@@ -41,18 +54,36 @@ class StoreChecks:
             )
 
     def check_approvals(self, meaning: Meaning) -> None:
-        """An approval that the table holds open could be spent, so the log must hold it open too."""
-        try:
-            for pending in self._source.store.open_requests():
-                name, request = pending.request.id, meaning.requests.get(pending.request.id)
-                if pending.request.data.approval and pending.expired:
-                    continue
-                if request is None:
-                    self._fail(f"holds the request {name} open, which the log has closed or never had")
-                elif pending.state == "granted" and request.grant != (pending.answer and pending.answer.id):
-                    self._fail(f"has a grant for the request {name} that is not in the log")
-        except (ValueError, TypeError):
-            self._fail("has a damaged row")
+        """An approval that the table holds open could be spent, so the log must hold it open too.
 
-    def _fail(self, what: str) -> None:
-        self._result.fail("store", f"the table of approvals {what}")
+        Every row is read, since workers go by a row's body and `approvals revoke` by its columns.
+        """
+        for key, state, body in self._source.approvals():
+            try:
+                row = _decode_row(body)
+                pending = _decode_pending(body) if row.state in OPEN else None
+            except (ValueError, TypeError, RecursionError):
+                self._fail(f"has a damaged row, {key}")
+                continue
+            if (row.key, row.state) != (key, state):
+                self._fail(f"has a row, {key}, that disagrees with its columns")
+            # An expired one can do no harm, and its records may have been pruned.
+            if pending and not (pending.request.data.approval and pending.expired):
+                self._check_open(pending, meaning.requests.pop(pending.request.id))
+
+    def _check_open(self, pending: Pending, request: Request | None) -> None:
+        name = f"the request {pending.request.id}"
+        if request is None:
+            self._fail(f"holds {name} open, which the log has closed or never had, or holds it twice")
+            return
+        asked, *granted = map(self._record, request.indexes)
+        if pending.request != asked:
+            self._fail(f"has other terms for {name} than the log has", request.indexes[0])
+        elif (pending.state, pending.answer) != (("granted", *granted) if granted else ("pending", None)):
+            self._fail(f"has another answer to {name} than the log has", request.indexes[-1])
+
+    def _record(self, index: int) -> Record:
+        return decode(self._source.body(index))
+
+    def _fail(self, what: str, index: int | None = None) -> None:
+        self._result.fail("store", f"the table of approvals {what}", index)

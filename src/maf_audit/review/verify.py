@@ -45,7 +45,7 @@ Watch = Callable[[Iterator[Entry]], Iterable[Entry]]
 def verify_log(
     log: Location = None,
     *,
-    checkpoints: Iterable[str | os.PathLike[str]] = (),
+    checkpoints: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
     key: str | os.PathLike[str] | None = None,
     watch: Watch = iter,
 ) -> Verification:
@@ -56,6 +56,8 @@ def verify_log(
         checkpoints: Files, folders or `s3://` prefixes with checkpoints that were kept away from the log.
         key: The file with a verifier key of the log.
     """
+    if isinstance(checkpoints, str | os.PathLike):
+        checkpoints = [checkpoints]
     trusted = None if key is None else read_key(Path(key))
     # Read before the log, so that one published meanwhile is not taken for a cut tail.
     given = [each for location in checkpoints for each in read_checkpoints(os.fspath(location))]

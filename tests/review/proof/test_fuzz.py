@@ -74,7 +74,7 @@ def test_no_damage_crashes_a_reader_or_changes_what_is_vouched_for(files, name, 
     def vouched():
         log = files["proof" if name == "proof" else "export"]
         try:
-            result = verify_log(log, checkpoints=[files["checkpoint"]], key=files["key"])
+            result = verify_log(log, checkpoints=str(files["checkpoint"]), key=files["key"])
         except MafAuditError:
             return None
         json.dumps(result.as_json())

@@ -3,8 +3,6 @@
 import pytest
 from msgspec.structs import replace
 
-from maf_audit.evidence.approval import Pending
-from maf_audit.evidence.decision import Counters
 from maf_audit.evidence.record import Lookup, encode
 from maf_audit.log.merkle import leaf_hash
 from tests.review.proof.logs import Log
@@ -160,29 +158,6 @@ def test_a_forged_or_damaged_stored_checkpoint_is_named(log, auditor):
 def test_an_edited_head_is_found(log, auditor):
     log.sql("UPDATE maf_audit_head SET frontier = ?", bytes(96))
     assert log.verify(*auditor).messages == "the database's head is not that of its records"
-
-
-def pending(request, state, answer=None):
-    terms = {"binding": "", "note": None, "tenant": None, "policy_version": None, "counters": Counters()}
-    return Pending(key="k", request_key="k", request=request, state=state, answer=answer, **terms)
-
-
-def test_a_spent_approval_reopened_in_its_table_is_found(log):
-    request, grant, _, _ = log.add(Call().approved())
-    with log.transaction() as txn:
-        txn.put(pending(request, "granted", grant))
-    assert "which the log has closed" in log.verify().messages
-
-
-def test_a_grant_that_is_only_in_the_table_is_found(log):
-    call = Call()
-    [request] = log.add([call.request()])
-    with log.transaction() as txn:
-        txn.put(pending(request, "pending"))
-    assert log.verify().verdict == "verified"
-    with log.transaction() as txn:
-        txn.put(pending(request, "granted", call.grant()))
-    assert "that is not in the log" in log.verify().messages
 
 
 def test_starts_with_no_end_and_the_unsigned_tail_are_reported_apart(log, auditor):

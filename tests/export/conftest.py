@@ -1,9 +1,12 @@
 import os
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
-from tests.export.logs import Log
+from tests.export.logs import Log, bodies, ship
 from tests.export.receiver import Receiver
+from tests.support.servers import Collector
 
 
 @pytest.fixture(autouse=True)
@@ -27,3 +30,19 @@ def log(tmp_path):
 def receiver():
     with Receiver() as server:
         yield server
+
+
+class Sample(NamedTuple):
+    log: Path
+    lines: list
+    """Three requests, each with two calls and a checkpoint."""
+    export: str
+
+
+@pytest.fixture(scope="session")
+def sample(tmp_path_factory):
+    with Log(tmp_path_factory.mktemp("sample") / "audit.db") as log, Collector() as collector:
+        for _ in range(3):
+            assert ship(log.calls(2).location, f"http://{collector.http}").code == 0
+        lines = (collector.sink / "audit.jsonl").read_bytes().splitlines(keepends=True)
+    return Sample(log.location, lines, b"".join(body + b"\n" for body in bodies(log.location)).decode())

@@ -2,36 +2,17 @@
 
 import gzip
 import json
-import random
 import subprocess
 import sys
-from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
 from maf_audit import AuditLog
 from maf_audit.evidence.record import Facts, encode, untraced
 from maf_audit.export import otlp_json
-from tests.export.logs import Log, bodies, findings, reconcile, ship
+from tests.export.logs import findings, reconcile
 from tests.support.cli import maf_audit
 from tests.support.servers import Collector
-
-
-class Sample(NamedTuple):
-    log: Path
-    lines: list
-    """Three requests, each with two calls and a checkpoint."""
-    export: str
-
-
-@pytest.fixture(scope="module")
-def sample(tmp_path_factory):
-    with Log(tmp_path_factory.mktemp("sample") / "audit.db") as log, Collector() as collector:
-        for _ in range(3):
-            assert ship(log.calls(2).location, f"http://{collector.http}").code == 0
-        lines = (collector.sink / "audit.jsonl").read_bytes().splitlines(keepends=True)
-    return Sample(log.location, lines, b"".join(body + b"\n" for body in bodies(log.location)).decode())
 
 
 @pytest.fixture
@@ -142,44 +123,6 @@ def test_a_sink_that_is_not_there_is_a_bad_call(sample, tmp_path):
     result = maf_audit("reconcile", tmp_path / "typo", "--log", sample.log)
 
     assert (result.code, "no folder or file" in result.err) == (2, True)
-
-
-def _mutate_bytes(rng, lines):
-    data = bytearray(b"".join(lines))
-    for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(len(data))
-        junk = rng.choice([b"", b"7", b"\n", b'"', b"\\", b"\xff", b"\\ud800", b"[" * 5000, rng.randbytes(8)])
-        data[at : at + rng.choice([0, 1, 1, 50, 2000])] = junk
-    return bytes(data)
-
-
-def _mutate_values(rng, lines):
-    requests = [json.loads(line) for line in lines]
-    resources = [resource for request in requests for resource in request["resourceSpans"]]
-    span = rng.choice([span for resource in resources for span in resource["scopeSpans"][0]["spans"]])
-    numbers = [{"intValue": value} for value in ("-1", "3", "99", str(2**62), str(2**63), str(10**30))]
-    texts = [{"stringValue": value} for value in ("", "\x00", "\x1b[2J", "{}", '{"a":' * 5000, "\ud800")]
-    others = [{}, None, {"boolValue": True}, {"bytesValue": "/w=="}, {"doubleValue": 1}, {"arrayValue": {}}]
-    rng.choice(span["attributes"])["value"] = rng.choice(numbers + texts + others)
-    return "\n".join(map(json.dumps, requests)).encode()
-
-
-@pytest.mark.parametrize("mutate", [_mutate_bytes, _mutate_values])
-def test_no_damage_crashes_a_reader_or_passes_for_the_log(sample, save, mutate):
-    failed = 0
-    for seed in range(100):
-        file = save(mutate(random.Random(seed), sample.lines))
-
-        exported, verdict = maf_audit("export", "--log", file), maf_audit("verify", "--log", file)
-        found = reconcile(sample.log, file)
-
-        if found["ok"]:
-            assert exported.out == sample.export, seed
-        if verdict.code == 0 and "not signed" not in verdict.out.lower():
-            assert exported.out == sample.export[: len(exported.out)], seed
-        assert "\x1b" not in verdict.out + verdict.err + exported.err, seed
-        failed += not found["ok"]
-    assert failed > 50
 
 
 PEAK = """

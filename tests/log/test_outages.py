@@ -2,8 +2,10 @@
 
 import os
 import sqlite3
+import subprocess
+import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psycopg
@@ -87,14 +89,55 @@ def test_a_worker_does_not_write_to_a_new_log_in_its_old_ones_place(isolated):
     verified("audit.db")
 
 
-@pytest.mark.parametrize("suffix", ["-wal", "-shm"])
-def test_a_lone_worker_survives_the_loss_of_a_side_file(suffix):
-    with AuditLog("audit.db") as log:
-        log.log("before")
-        Path(f"audit.db{suffix}").unlink()
-        log.log("after")
-        assert events("audit.db") == ["before", "after"]
-    assert verified("audit.db").signed == 2
+WORKER = """
+import sys
+from maf_audit import AuditError, AuditLog
+log = AuditLog("audit.db")
+for line in sys.stdin:
+    try:
+        print(log.log(line.strip()), flush=True)
+    except AuditError:
+        print("refused", flush=True)
+"""
+
+
+@pytest.fixture
+def worker():
+    """Makes processes that write when called. Connections in one process would share their side files."""
+    with ExitStack() as stack:
+
+        def start():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1, "text": True}
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", WORKER], **pipes))
+            return lambda: print("app.note", file=process.stdin) or process.stdout.readline().strip()
+
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("suffixes", "turns"), [("wal", "abcabc"), ("shm", "abcabc"), ("shm", "cabcab"), ("wal shm", "abcabc")]
+)
+def test_workers_lose_nothing_when_side_files_are_deleted_under_them(worker, suffixes, turns):
+    workers = {"a": worker(), "b": worker()}
+    written = [write() for write in workers.values()]
+    for suffix in suffixes.split():
+        Path(f"audit.db-{suffix}").unlink()
+    for name in turns:
+        workers[name] = workers.get(name) or worker()
+        written.append(workers[name]())
+    assert [record.id for record in records("audit.db")] == written
+    verified("audit.db")
+
+
+def test_a_worker_stops_if_a_newcomer_went_on_without_its_deleted_wal(worker):
+    AuditLog("audit.db").close()
+    old = worker()
+    old()
+    Path("audit.db-wal").unlink(), Path("audit.db-shm").unlink()
+    survivor = worker()()
+    assert old() == "refused"
+    assert [record.id for record in records("audit.db")] == [survivor]
+    verified("audit.db")
 
 
 def test_a_read_only_server_is_refused_at_start_and_can_still_be_verified(postgres):

@@ -19,10 +19,12 @@ class SQLite:
         self.default_key_file = path.with_name(path.name + ".key")
         self._path = path
         self._wal = f"{os.path.realpath(path)}-wal"
+        self._shm = f"{os.path.realpath(path)}-shm"
         self._access = access
         self._timeout = timeout
         self._connection: apsw.Connection | None = None
-        self._files: tuple[int, int] | None = None
+        self._inodes: dict[str, int | None] = {}
+        """The files that the connection writes to. SQLite goes on using one that has been unlinked."""
         self._busy_since = 0.0
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -44,14 +46,14 @@ class SQLite:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        if self._files is None:
+        if not self._inodes:
             self._use_wal()
         with self._transaction("BEGIN IMMEDIATE"):
-            self._files = self._files or self._identify()
+            self._inodes = self._inodes or {file: _inode(file) for file in (self.name, self._wal, self._shm)}
+            self._require(self._shm)  # it holds the lock: with two of them, writers overwrite each other
             yield
-        # SQLite goes on committing to a file that has been unlinked. The next connection sees what is left.
-        if self._identify() != self._files:
-            raise StoreError(f"{self.name} was deleted or replaced", transient=True)
+        self._require(self.name)
+        self._require(self._wal)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -59,9 +61,12 @@ class SQLite:
             yield
 
     def disconnect(self) -> None:
-        connection, self._connection, self._files = self._connection, None, None
+        connection, self._connection = self._connection, None
         if connection:
+            if self._inodes and (self._lost(self._wal) or self._lost(self._shm)):
+                self._salvage(connection)
             connection.close(force=True)
+        self._inodes = {}
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[None]:
@@ -126,8 +131,26 @@ class SQLite:
         time.sleep(random.uniform(0.0002, 0.002))
         return time.monotonic() - self._busy_since < self._timeout
 
-    def _identify(self) -> tuple[int, int]:
-        try:
-            return os.stat(self.name).st_ino, os.stat(self._wal).st_ino  # noqa: PTH116 (on every commit)
-        except FileNotFoundError:
-            raise StoreError(f"{self.name} was deleted", transient=True) from None
+    def _lost(self, file: str) -> bool:
+        inode = _inode(file)
+        return inode is None or inode != self._inodes[file]
+
+    def _require(self, file: str) -> None:
+        if self._lost(file):  # the next connection sees what is left
+            raise StoreError(f"{file} was deleted or replaced", transient=True)
+
+    def _salvage(self, connection: apsw.Connection) -> None:
+        """Save the commits of a deleted WAL, which only open connections can still read."""
+        # Our view of the WAL is stale, so closing must neither apply nor delete what others have written.
+        connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+        wal = Path(self._wal)
+        with suppress(apsw.Error, OSError):
+            if self._lost(self._wal) and not (wal.exists() and wal.stat().st_size):
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+
+def _inode(file: str) -> int | None:
+    try:
+        return os.stat(file).st_ino  # noqa: PTH116 (on every commit)
+    except OSError:
+        return None

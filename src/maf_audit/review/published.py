@@ -67,7 +67,9 @@ def publish(log: str | None, key_file: Path | None, location: str) -> Checkpoint
 
 def _read(objects: Objects, name: str) -> Checkpoint:
     with objects.open(name) as file:
-        text = file.read(_MAX_NOTE).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+        lines = file.read(_MAX_NOTE).splitlines()
+    # As pasted from a terminal or a mail, lines may have gained spaces and other ends.
+    text = b"\n".join(line.strip() for line in lines).decode("utf-8-sig", "replace")
     try:
         return Checkpoint.parse(text)
     except ValueError as error:

@@ -14,6 +14,7 @@ SAVED = {
     "as it is": lambda data: data,
     "byte-order mark": lambda data: codecs.BOM_UTF8 + data,
     "CRLF": lambda data: data.replace(b"\n", b"\r\n"),
+    "trailing spaces": lambda data: data.replace(b"\n", b"  \n"),
     "no last line end": bytes.rstrip,
     "blank lines around": lambda data: b"\n" + data + b"\n \n",
 }

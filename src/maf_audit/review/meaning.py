@@ -54,6 +54,7 @@ class Meaning:
             "tool.held": self._request,
             "approval.granted": self._grant,
             "approval.forwarded": self._spend,
+            "tool.denied": self._close,
             "approval.rejected": self._close,
             "approval.revoked": self._close,
             "log.pruned": self._forget,
@@ -104,7 +105,8 @@ class Meaning:
         if self.requests.pop(record.id):
             self._wrong(index, record, "repeats the ID of an earlier request")
         held = record.event == "tool.held"
-        self.requests.put(record.id, Request(record.id, (index,), held, _action(record), approval.expires))
+        request = Request(record.id, (index,), held, _action(record, held), approval.expires)
+        self.requests.put(record.id, request)
 
     def _grant(self, index: int, record: Record) -> None:
         approval = record.data.approval or _NO_APPROVAL
@@ -114,7 +116,7 @@ class Meaning:
             return
         if request.grant:
             self._wrong(index, record, f"grants again what record {request.indexes[1]} granted")
-        elif request.action != _action(record):
+        elif request.action != _action(record, request.held):
             self._wrong(index, record, f"grants another action than record {request.indexes[0]} asked for")
         else:
             request.indexes += (index,)
@@ -132,12 +134,13 @@ class Meaning:
             self._wrong(index, record, f"uses the request in {asked}, which nobody granted")
         elif (approval.grant_record, approval.approver) != (request.grant, request.approver):
             self._wrong(index, record, f"names another grant or approver than the request in {asked} got")
-        elif request.action != _action(record):
+        elif request.action != _action(record, request.held):
             self._wrong(index, record, f"is another action than {asked} asked for")
         return request.indexes
 
     def _close(self, index: int, record: Record) -> None:
-        self.requests.pop((record.data.approval or _NO_APPROVAL).request_record or "")
+        if (approval := record.data.approval) and approval.request_record:
+            self.requests.pop(approval.request_record)
 
     def _forget(self, index: int, record: Record) -> None:
         """Only what is over gets pruned. If it looks open, the record that closed it was dropped first."""
@@ -155,7 +158,12 @@ def _call(record: Record) -> _Call:
     return record.run_id, facts.tool, facts.correlation, facts.approval
 
 
-def _action(record: Record) -> _Action:
-    """What an approval is for. Identities are salted for each occurrence, so they name the call too."""
+def _action(record: Record, held: bool) -> _Action:
+    """What an approval is for. Identities are salted for each occurrence, so they name the call too.
+
+    Nobody saw a held call, so the policy may yet transform it. Only its salt says that it is the same call.
+    """
     facts = record.data
+    if held:
+        return facts.tool, facts.salt_id
     return facts.tool, facts.correlation.enforced_identity if facts.correlation else None

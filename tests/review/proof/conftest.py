@@ -1,13 +1,12 @@
 import pytest
 
 from tests.review.proof.logs import Log
+from tests.support.stores import new_schema
 
 
 @pytest.fixture(autouse=True)
-def _no_ambient_settings(monkeypatch, tmp_path):
-    for name in ("MAF_AUDIT_LOG", "MAF_AUDIT_KEYS", "MAF_AUDIT_KEY_FILE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.chdir(tmp_path)
+def _no_ambient_settings(isolated):
+    pass
 
 
 @pytest.fixture
@@ -20,4 +19,4 @@ def log(request, tmp_path):
     """An empty log in each store."""
     if request.param == "sqlite":
         return Log(tmp_path / "audit.db", tmp_path)
-    return Log(request.getfixturevalue("postgres_url"), tmp_path)
+    return Log(new_schema(request.getfixturevalue("postgres")), tmp_path)

@@ -38,6 +38,14 @@ FALSE = {
         lambda c: [c.request(), c.grant(), c.record("approval.revoked"), c.start()],
         "closed",
     ),
+    "an execution after a denial on resume": (
+        lambda c: [c.request(), c.grant(), c.record("tool.denied"), c.start()],
+        "closed",
+    ),
+    "one call's hold spent on another": (
+        lambda c: [c.request("held"), changed(Call().start(), approval=c.approval)],
+        "another action",
+    ),
     "an execution on a replaced request": (
         lambda c: [first := c.request(), c.grant(), naming(again(first), replaces=first.id), c.start()],
         "closed",

@@ -56,6 +56,8 @@ class Postgres:
         seconds = max(2, math.ceil(timeout))
         # An operator's query or pruning may take long. A worker's statement waits for the lock at most.
         self._patience = seconds + 1 if access == "create" else math.inf
+        # Under a worker's default timeout, so that the others' runs outlast one that froze.
+        self._idle_limit = 5000 if access == "create" else max(5, seconds) * 1000
         self._settings: dict[str, Any] = {
             "application_name": "maf-audit",
             "client_encoding": "utf8",
@@ -96,7 +98,7 @@ class Postgres:
             "BEGIN ISOLATION LEVEL READ COMMITTED;"
             f"SET LOCAL lock_timeout = {milliseconds};"
             # A worker that freezes while it holds the lock must not stop the fleet.
-            f"SET LOCAL idle_in_transaction_session_timeout = {max(milliseconds, 5000)};"
+            f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_limit};"
             "SELECT set_config('synchronous_commit', 'on', true)"
             " WHERE current_setting('synchronous_commit') = 'off';"
             f"SELECT pg_advisory_xact_lock({_WRITE_LOCK}, hashtext(coalesce(current_schema(), '')))"

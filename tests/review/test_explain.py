@@ -138,7 +138,7 @@ def test_observe_mode_is_not_enforcement(history, only_call, decision, would):
 
 def test_a_policy_error_is_not_put_down_to_the_rule(history, only_call):
     history.add("tool.denied", history.call(decision=Verdict("deny", True, False, "policy_error", "small")))
-    assert "denied by a policy error (small)" in only_call()[1]
+    assert "denied by a policy error under rule small" in only_call()[1]
 
 
 def test_a_held_call_has_no_approver(history, only_call):

@@ -15,7 +15,7 @@ from maf_audit.review.calls import Call
 from maf_audit.review.labels import labels
 from maf_audit.review.phrases import clock, record_text, record_tone
 from maf_audit.review.steps import Step, find_steps, lookup_value
-from maf_audit.review.story import Run, Story, TooLong, tell
+from maf_audit.review.story import Run, Story, TooLong, tell_with_subagents
 
 _KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": "record"}
 
@@ -40,7 +40,8 @@ def explain(
             # A run's own record stands for the run, as a call's does for the call.
             first = next(find_steps(source, Query(equal={"id": key})), None)
             run_id = first.record.run_id if first and first.record.event.startswith("run.") else None
-            story = tell(source, Query(any_id=(key, run_id) if run_id else (key,), equal=within))
+            ids = (key, run_id) if run_id else (key,)
+            story = tell_with_subagents(source, Query(any_id=ids, equal=within))
         except TooLong as error:
             fail(f"{error} Narrow them with --session, or take a run's or record's ID from `maf-audit list`.")
     if not story.matches:
@@ -110,6 +111,7 @@ class _Printer:
         yield from self.steps(call.steps)
         for note in call.notes:
             yield "  " + self.paint(note, "warning")
+        yield from ("  " + plain(line) for line in self.story.began(call))
         own = labels(call.steps, self.story.agents)
         yield from self.labels({k: values for k, values in own.items() if values != (shown or {}).get(k)})
 
@@ -155,7 +157,12 @@ def _json(story: Story) -> dict[str, Any]:
             for call in story.calls
         ],
         "runs": [
-            {"run_id": run.id, "status": run.status, "records": list(map(_step_json, run.steps))}
+            {
+                "run_id": run.id,
+                "status": run.status,
+                "inside": run.inside,
+                "records": list(map(_step_json, run.steps)),
+            }
             for run in story.runs
         ],
         "others": list(map(_step_json, story.others)),

@@ -17,7 +17,7 @@ from maf_audit.review import phrases, timeline
 from maf_audit.review.calls import OUTCOMES, Call
 from maf_audit.review.labels import labels
 from maf_audit.review.steps import find_steps
-from maf_audit.review.story import Run, Story, TooLong, tell
+from maf_audit.review.story import Run, Story, TooLong, tell_with_subagents
 
 if TYPE_CHECKING:
     import jinja2
@@ -52,7 +52,7 @@ def report(
         if isinstance(source, Proof):
             fail(f"{source.name} is a proof of one call. Read it with `maf-audit verify`.")
         try:
-            story = tell(source, wanted)
+            story = tell_with_subagents(source, wanted)
         except TooLong as error:
             fail(f"{error} Narrow them with --session, --since or --until.")
         verification = verify(

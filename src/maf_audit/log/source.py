@@ -31,6 +31,8 @@ class Query:
     since: str | None = None
     until: str | None = None
     """Exclusive."""
+    near: tuple[tuple[int, int], ...] = ()
+    """No condition, but a hint: a source may skip what is outside these ranges of indexes, in order."""
 
     def matches(self, columns: Lookup) -> bool:
         return (

@@ -1,6 +1,7 @@
 """A database as a `Source`."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from maf_audit.evidence.record import Lookup
@@ -12,6 +13,7 @@ from maf_audit.log.store import Store
 _COLUMNS = f"body, hash, {LOOKUP_COLUMNS}"
 _PAGE = 500
 _LOWEST = -(2**63)  # a row slipped in below index 0 must be seen too
+_HIGHEST = 2**63 - 1
 
 
 class StoreSource:
@@ -35,7 +37,11 @@ class StoreSource:
         else:
             terms = {f"{name} = ?": value for name, value in query.equal.items()}
             terms |= {"time >= ?": query.since or ""} | ({"time < ?": query.until} if query.until else {})
-            rows = self.store.rows(_COLUMNS, " AND ".join(terms), list(terms.values()))
+            where = " AND ".join([*terms, "idx < ?"])
+            rows = chain.from_iterable(
+                self.store.rows(_COLUMNS, where, [*terms.values(), end], start=first)
+                for first, end in query.near or [(0, _HIGHEST)]
+            )
         return (entry for entry in _entries(rows) if _matches(query, entry))
 
     def checkpoints(self) -> Iterator[Checkpoint]:

@@ -127,7 +127,8 @@ class Call:
             )
             return "; ".join(dict.fromkeys(texts))
         if not (answer := self._answer):
-            return "no approval of its own" if self._records("tool.held") else "no grant on record"
+            only_held = self._records("tool.held") and not self.asked
+            return "no approval of its own" if only_held else "no grant on record"
         if answer.event == "approval.revoked":
             return f"revoked by {answer.data.actor}"
         verb = "approved" if answer.event == "approval.granted" else "rejected"

@@ -44,6 +44,9 @@ def _labels(step: Step, agents: Mapping[str, str]) -> Iterator[tuple[str, str | 
         yield "as changed", correlation.enforced_identity
     elif correlation:
         yield "digest", correlation.input_identity
+    if correlation and correlation.engine:
+        for identity in (correlation.engine_input_identity, correlation.engine_enforced_identity):
+            yield "engine", identity and f"{correlation.engine} {identity}"
     yield "as it ran", facts.executed_identity
     if host := facts.host:
         for name in ("tenant", "user", "workflow_id", "checkpoint_id", "request_id"):

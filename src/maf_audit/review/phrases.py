@@ -39,6 +39,17 @@ _REASONS = {
     "stale": "a newer request had taken its place",
     "altered": "the call differs from the request",
     "approver_required": "the answer names no approver",
+    "ambiguous": "two calls had used the ID",
+    "rejected": "the request had been rejected",
+    "revoked": "the request had been revoked",
+    "denied": "the policy had denied the call",
+    "expired": "the request had expired",
+    "wrong_tenant": "the request is another tenant's",
+    "unknown_tenant": "the tenant could not be resolved",
+    "policy_changed": "the policy had changed since the request",
+    "conflict": "the request already had another answer",
+    "duplicate": "someone else had given the same answer",
+    "not_resumed": "the framework did not resume the call",
 }
 _RAN = {"yes": "the tool ran", "no": "the tool did not run"}
 _NO_APPROVAL = Approval()
@@ -54,7 +65,8 @@ def decision_text(decision: Verdict) -> str:
         return "allowed, with no policy set"
     decider = _DECIDERS[decision.source]
     if decision.rule:
-        decider = f"rule {decision.rule}" if decision.source == "policy" else f"{decider} ({decision.rule})"
+        rule = f"rule {decision.rule}"
+        decider = rule if decision.source == "policy" else f"{decider} under {rule}"
     done, would = _VERBS[kind_of(decision)]
     if not decision.enforced:
         return f"not enforced: {decider} would have {would}"
@@ -78,7 +90,10 @@ def record_text(record: Record) -> str:
     parts = [_happening(record)]
     # An end repeats its start's decision. That is worth saying again only if it was not enforced.
     if (decision := facts.decision) and not (facts.start_id and decision.enforced):
-        parts.append(decision_text(decision) + (f' ("{decision.reason}")' if decision.reason else ""))
+        # A run's decision is about its input, and says nothing of its calls.
+        subject = "" if not record.event.startswith("run.") else "input " if decision.enforced else "input, "
+        reason = f' ("{decision.reason}")' if decision.reason else ""
+        parts.append(subject + decision_text(decision) + reason)
     if record.event in ("tool.started", "approval.forwarded") and facts.approval:
         parts.append(approval_text(facts.approval))
     if record.event == "approval.requested" and facts.approval and facts.approval.expires:

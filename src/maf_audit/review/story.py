@@ -1,18 +1,22 @@
 """Gathering the records that belong with those that were asked for. Every lookup is by an indexed ID."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, islice
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.log.source import Query, Source
 from maf_audit.review.calls import Call, group_calls, is_of_a_call, references
 from maf_audit.review.phrases import Tone, decision_text
+from maf_audit.review.ranges import Ranges
 from maf_audit.review.steps import Step, find_steps
 
 MAX_RECORDS = 50_000
 """A story is held in memory, and nobody reads a longer one."""
 _IDS_PER_QUERY = 4000
+_AFTER_A_LOST_END = 10_000
+"""How many records past a start with no end are searched for the runs inside it."""
 
 
 class TooLong(MafAuditError):
@@ -25,6 +29,12 @@ class Run:
     id: str
     steps: list[Step] = field(default_factory=list)
     """Its own records, without those of its calls."""
+
+    @property
+    def inside(self) -> str | None:
+        """The start record of the call that began this run, if one did."""
+        parent = self.steps[0].record.data.parent
+        return parent.start_id if parent else None
 
     @property
     def status(self) -> str:
@@ -58,11 +68,60 @@ class Story:
     agents: dict[str, str]
     """The agent's name or ID, for each run that these calls were part of."""
 
+    @cached_property
+    def _runs_inside(self) -> dict[str | None, list[Run]]:
+        found: dict[str | None, list[Run]] = {}
+        for run in self.runs:
+            found.setdefault(run.inside, []).append(run)
+        return found
+
+    def began(self, call: Call) -> list[str]:
+        """In words, the runs that `call` began, as an agent that is a tool does."""
+        runs = (run for step in call.steps for run in self._runs_inside.get(step.record.id, ()))
+        return [f"It began run {run.id} of {self.agents.get(run.id, 'an agent')}." for run in runs]
+
 
 def tell(source: Source, query: Query) -> Story:
-    matches = list(islice(find_steps(source, query), MAX_RECORDS + 1))
-    if len(matches) > MAX_RECORDS:
+    return _gather(source, _limited(find_steps(source, query)))
+
+
+def tell_with_subagents(source: Source, query: Query) -> Story:
+    """Also the runs that began inside these calls. They have sessions of their own, but act for these."""
+    story = asked = tell(source, query)
+    searched: set[str] = set()
+    while run_ids := _runs_inside(source, story.calls, searched) - {run.id for run in story.runs}:
+        story = _gather(source, _limited(chain(story.matches, _find_ids(source, sorted(run_ids)))))
+    return replace(story, matches=asked.matches)
+
+
+def _runs_inside(source: Source, calls: list[Call], searched: set[str]) -> set[str]:
+    """No column names a run's parent, but the run's first record lies between the call's start and end."""
+    steps = [step for call in calls for step in call.steps]
+    ends = {step.record.data.start_id: step.position for step in steps}
+    starts = {
+        step.record.id: step.position
+        for step in steps
+        if step.record.event == "tool.started" and step.record.id not in searched
+    }
+    searched.update(starts)
+    gaps = ((at + 1, ends.get(start, at + _AFTER_A_LOST_END)) for start, at in starts.items())
+    near = tuple(Ranges((first, end) for first, end in gaps if first < end))
+    return {
+        record.run_id
+        for event in (("run.started", "run.denied") if near else ())
+        for _, record, _, _ in find_steps(source, Query(equal={"event": event}, near=near))
+        if record.run_id and record.data.parent and record.data.parent.start_id in starts
+    }
+
+
+def _limited(steps: Iterable[Step]) -> list[Step]:
+    found = list(islice(steps, MAX_RECORDS + 1))
+    if len(found) > MAX_RECORDS:
         raise TooLong
+    return found
+
+
+def _gather(source: Source, matches: list[Step]) -> Story:
     # Keyed by content too, since a forked sink has two records at one index.
     wanted = {(step.position, step.body) for step in matches}
     known = {(step.position, step.body): step for step in matches}

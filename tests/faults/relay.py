@@ -12,9 +12,6 @@ from tests.support.process import HOST
 _PREPARES_COMMIT = re.compile(rb"P....(\w+\x00)COMMIT\x00", re.DOTALL)
 _PATIENCE = 60
 
-CUTS = ("commit_lost", "answer_lost", "commit_stalls", "answer_stalls")
-"""What is lost closes the connection. What stalls leaves it open and silent."""
-
 
 class Relay(socketserver.ThreadingTCPServer):
     def __init__(self, port):
@@ -22,22 +19,25 @@ class Relay(socketserver.ThreadingTCPServer):
         self.upstream = (HOST, port)
         self.cuts = 0
         self.ending = threading.Event()
-        self._plan = []
-        self._lock = threading.Lock()
+        self._plan = None
 
     def route(self, url):
         """`url` through the relay, unencrypted so that it can recognise a commit."""
         return url.replace(f":{self.upstream[1]}/", f":{self.server_address[1]}/") + "&sslmode=disable"
 
-    def cut(self, how, after=0):
-        """Let `after` commits pass, and cut the next."""
-        with self._lock:
-            self._plan = [None] * after + [how]
+    def cut(self, how, event):
+        """Cut the next commit that holds a record of `event`.
 
-    def next_cut(self):
-        with self._lock:
-            how = self._plan.pop(0) if self._plan else None
-            self.cuts += bool(how)
+        `how` is commit_lost, answer_lost, commit_stalls or answer_stalls. What is lost closes the
+        connection. What stalls leaves it open and silent.
+        """
+        self._plan = (how, f'"event":"{event}"'.encode())
+
+    def take_cut(self, transaction):
+        if not (self._plan and self._plan[1] in transaction):
+            return None
+        (how, _), self._plan = self._plan, None
+        self.cuts += 1
         return how
 
     def __enter__(self):
@@ -52,7 +52,7 @@ class Relay(socketserver.ThreadingTCPServer):
 
 class _Connection(socketserver.BaseRequestHandler):
     def handle(self):
-        client, relay, commit = self.request, self.server, b"COMMIT\x00"
+        client, relay, commit, sent = self.request, self.server, b"COMMIT\x00", b""
         with suppress(OSError), socket.create_connection(relay.upstream, _PATIENCE) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -62,9 +62,13 @@ class _Connection(socketserver.BaseRequestHandler):
                         return
                     if source is client and (prepared := _PREPARES_COMMIT.match(data)):
                         commit = prepared[1]  # from now on the driver sends this name
-                    elif source is client and commit in data and (how := relay.next_cut()):
-                        self._cut(how, data, server)
-                        return
+                    elif source is client and commit in data:
+                        if how := relay.take_cut(sent):
+                            self._cut(how, data, server)
+                            return
+                        sent = b""
+                    elif source is client:
+                        sent += data
                     (server if source is client else client).sendall(data)
 
     def _cut(self, how, commit, server):

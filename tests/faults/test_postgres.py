@@ -14,6 +14,8 @@ from tests.faults.shop import Shop, refused
 from tests.support.process import wait_for
 from tests.support.stores import new_schema, verified
 
+STEPS = ["approval.granted", "tool.started", "run.finished"]
+
 
 @pytest.fixture
 def url(postgres):
@@ -81,26 +83,28 @@ async def test_the_event_loop_goes_on_while_a_run_waits_for_a_frozen_server(post
 @pytest.mark.parametrize("how", ["commit_lost", "answer_lost"])
 async def test_a_connection_lost_at_any_commit_goes_unnoticed(postgres, url, how):
     with Relay(postgres.port) as relay, Shop(relay.route(url)) as shop:
-        for after in range(6):
+        for cuts, event in enumerate(STEPS * 2, 1):
             order = await shop.ask()
-            relay.cut(how, after)
+            relay.cut(how, event)
             await shop.resume(order)
             await shop.sell()
-            assert (orders("refund")[order], relay.cuts) == (1, after + 1)
+            assert (orders("refund")[order], relay.cuts) == (1, cuts)
     assert "approval.refused" not in [record.event for record in check_promises(url)]
 
 
 @pytest.mark.parametrize(
-    ("how", "after"),
-    rounds([("answer_stalls", 3)], list(product(["commit_stalls", "answer_stalls"], range(5)))),
+    ("how", "event"),
+    rounds([("answer_stalls", "tool.started")], list(product(["commit_stalls", "answer_stalls"], STEPS))),
 )
-async def test_a_commit_that_stalls_fails_its_run_and_leaves_the_log_true(postgres, url, how, after):
-    with Relay(postgres.port) as relay, Shop(relay.route(url), 1, checkpoint_interval=3600) as shop:
+async def test_a_commit_that_stalls_fails_its_run_and_leaves_the_log_true(postgres, url, how, event):
+    with Relay(postgres.port) as relay, Shop(relay.route(url), timeout=1) as shop:
         order = await shop.ask()
-        relay.cut(how, after)
+        relay.cut(how, event)
         with pytest.raises(AuditError, match="took no write within 1 s") as failure:
             await shop.resume(order)
         assert failure.value.tool_ran == (order in orders("refund"))
         await shop.recover()
         await shop.resume(order)
+    # A start record that landed unseen has spent the approval, though its tool never ran.
+    assert orders("refund")[order] == ((how, event) != ("answer_stalls", "tool.started"))
     check_nothing_is_left_open(url)

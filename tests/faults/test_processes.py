@@ -33,7 +33,10 @@ def test_workers_die_at_random_moments(any_store, start, rng, number, times):
         if rng.random() < 0.9:  # the others may die while they open the log
             wait_for(lambda: str(victim.pid) in orders("busy") or victim.exitcode)  # noqa: B023
         time.sleep(rng.uniform(0, 0.2))
-        os.kill(victim.pid, number)
+        if rng.random() < 0.3:  # the worst moment, which chance would seldom hit: just after a side effect
+            Path(f"doom-{victim.pid}.{number:d}").touch()
+        else:
+            os.kill(victim.pid, number)
         assert exit_code(victim) == -number
         fleet.append(start(workers.trade, any_store, rng.random()))
     wait_for(lambda: orders("refund") and orders("sold"))

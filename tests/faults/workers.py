@@ -25,8 +25,13 @@ def _told_to_stop():
 
 
 def trade(location, seed):
+    def during_a_tool():
+        ledger.note("busy", os.getpid())
+        for doom in Path().glob(f"doom-{os.getpid()}.*"):
+            os.kill(os.getpid(), int(doom.suffix[1:]))
+
     with Shop(location) as shop:
-        shop.during_a_tool = lambda: ledger.note("busy", os.getpid())
+        shop.during_a_tool = during_a_tool
         asyncio.run(shop.trade(random.Random(seed), _told_to_stop))
 
 

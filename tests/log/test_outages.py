@@ -177,7 +177,7 @@ def test_a_commit_that_is_cut_off_lands_once_though_others_write_meanwhile(postg
     url = new_schema(postgres)
     with Relay(postgres.port) as relay, AuditLog(relay.route(url)) as log, AuditLog(url) as other:
         for number in range(1, 9):  # the driver prepares a statement after its fifth use
-            relay.cut(how)
+            relay.cut(how, "cut")
             log._journal.append(note("cut"))
             wait_for(lambda: relay.cuts == number)  # noqa: B023
             other.log("other")

@@ -5,11 +5,13 @@ from typing import Literal
 import msgspec
 
 from maf_audit.evidence.decision import Counters
-from maf_audit.evidence.identity import Gap
+from maf_audit.evidence.identity import Gap, fingerprint
 from maf_audit.evidence.record import Approval, Facts, Link, Record, RequestKind, now
 
 State = Literal["pending", "granted", "spent", "rejected", "revoked", "denied", "ambiguous"]
 OPEN: tuple[State, ...] = ("pending", "granted")
+
+PLAIN_RESPONSE = Gap("plain_response")
 
 UNKNOWN_TENANT = "unknown"
 """Stands in when the resolver failed. It matches no tenant, not even itself."""
@@ -30,6 +32,7 @@ REFUSALS = {
     "unknown_tenant": "the tenant could not be resolved",
     "policy_changed": "the policy has changed since the request was made",
     "conflict": "the request already has a different answer",
+    "duplicate": "someone else had already given the same answer",
     "not_resumed": "the framework did not resume the call",
     "approver_required": "the approval names no approver. The application must answer with "
     "`await governance.approve(request, approver=...)`, or change Governance(plain_approvals=...)",
@@ -42,6 +45,14 @@ _CLOSED = {
     "denied": "denied",
     "ambiguous": "ambiguous",
 }
+
+REPLACEMENT = ":replacement:"
+"""MAF's mark in the ID of a request that takes the place of another for the same occurrence."""
+
+
+def pending_key(request_id: object) -> str:
+    """The store's key for the request, answer or occurrence with this ID."""
+    return fingerprint(str(request_id).partition(REPLACEMENT)[0])
 
 
 class Pending(msgspec.Struct, frozen=True, kw_only=True):
@@ -125,4 +136,4 @@ class Pending(msgspec.Struct, frozen=True, kw_only=True):
     def plain_answer(self) -> Facts:
         """The data of an answer that came with no name."""
         facts = self.facts()
-        return msgspec.structs.replace(facts, gaps={**facts.gaps, "approver": Gap("plain_response")})
+        return msgspec.structs.replace(facts, gaps={**facts.gaps, "approver": PLAIN_RESPONSE})

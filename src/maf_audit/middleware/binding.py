@@ -4,25 +4,17 @@ from agent_framework import Content
 
 from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.digest import Undigestible, canonical, digest
-from maf_audit.evidence.identity import fingerprint
 from maf_audit.log.keys import Keys
 from maf_audit.middleware.arguments import parsed
 
 NOTE = "maf_audit"
 """The key of our note among the additional properties of a call that we ask about."""
-REPLACEMENT = ":replacement:"
-"""MAF's mark in the ID of a request that takes the place of another for the same occurrence."""
-
-
-def key(request_id: object) -> str:
-    """The store's key for a request, an answer or an occurrence with this ID."""
-    return fingerprint(str(request_id).partition(REPLACEMENT)[0])
 
 
 def digests(keys: Keys, salt_id: str, call: Content) -> tuple[str, str | None]:
     """`Pending.binding` and `Pending.note` for `call`. Raises `Undigestible`."""
     salt, note = keys.salt(salt_id), call.additional_properties.get(NOTE)
-    shown = [call.name, call.call_id, bool(call.hosted), call.additional_properties.get("server_label")]
+    shown = [call.name, call.call_id, bool(call.hosted), call.server_name]
     binding = digest(salt, canonical("binding", shown) + canonical("binding", parsed(call)))
     return binding, None if note is None else digest(salt, canonical("note", note))
 

@@ -17,14 +17,18 @@ OWN_HANDLE = "maf-audit-request-"
 
 
 class Call:
-    def __init__(self, run: Run, content: Content, tool: FunctionTool | None, *, reused: bool = False) -> None:
+    def __init__(
+        self, run: Run, content: Content, tool: FunctionTool | None, *, reused: bool = False
+    ) -> None:
         """`content` is the call as the model made it, or as the session kept it."""
         self.run = run
         self.content = content
         self.tool = tool
         self.hosted = is_hosted(content)
         self.gaps = gaps = dict(run.facts.gaps)
-        name = tool.name if tool else content.name or content.tool_name or (self.hosted and content.type) or None
+        name = (
+            tool.name if tool else content.name or content.tool_name or (self.hosted and content.type) or None
+        )
         self.name = checked_name("tool", name, gaps)
         self.call_id = checked_call_id(content.call_id, None if self.hosted else content.id, gaps)
         self.occurrence_id = None if self.hosted else checked_id("occurrence_id", content.id, gaps)

@@ -76,7 +76,9 @@ def _given(values: Mapping[str, object]) -> dict[str, object]:
 def _place(values: Mapping[str, object], gaps: Gaps) -> Place:
     name = values.get("tenant")
     # A tenant that could not be told must not pass for "no tenant", which is a tenant of its own.
-    tenant = fingerprint(name) if isinstance(name, str) else UNKNOWN_TENANT if name is not None or gaps else None
+    tenant = (
+        fingerprint(name) if isinstance(name, str) else UNKNOWN_TENANT if name is not None or gaps else None
+    )
     fields = {field: checked_id(f"host.{field}", value, gaps) for field, value in values.items()}
     return Place(Host("host", **fields) if fields else None, tenant, gaps)
 

@@ -1,15 +1,15 @@
 """Putting a request on record: MAF's, a provider's, or our own."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent_framework import Content
 from msgspec.structs import replace
 
-from maf_audit.evidence.approval import Pending
+from maf_audit.evidence.approval import REPLACEMENT, Pending, pending_key
 from maf_audit.evidence.digest import Undigestible
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, fingerprint
 from maf_audit.evidence.record import Approval, Facts, Record, RequestKind, timestamp
@@ -42,16 +42,18 @@ class Request(NamedTuple):
         run, gaps = self.call.run, dict(self.facts.gaps)
         facts, earlier = self.facts, self.replaces
         bindable = self._bindable(gaps)
-        if earlier is None and (taken := txn.pending(binding.key(self.id))):
+        if earlier is None and (taken := txn.pending(pending_key(self.id))):
             # Nobody can tell any more which of the two calls an answer is for.
             txn.put(taken.moved("ambiguous"))
-            gaps["request_id" if self.call.hosted else "occurrence_id"] = Gap("reused", fingerprint(str(self.id)))
+            gaps["request_id" if self.call.hosted else "occurrence_id"] = Gap(
+                "reused", fingerprint(str(self.id))
+            )
             facts, bindable = _without_occurrence(facts), False
         terms = Approval(
             request_id=None if self.kind == "held" else checked_id("request_id", self.id, gaps),
             kind=self.kind,
             expires=timestamp(datetime.now(UTC) + run.services.approval_ttl),
-            replaces=earlier and earlier.request.id,
+            replaces=earlier.request.id if earlier else None,
         )
         record = self.step.record(
             "tool.held" if self.kind == "held" else "approval.requested",
@@ -72,7 +74,7 @@ class Request(NamedTuple):
         run = self.call.run
         bound, note = binding.digests(run.services.journal.keys, self.call.salt_id, self.shown)
         return Pending(
-            key=binding.key(self.id),
+            key=pending_key(self.id),
             request_key=fingerprint(str(self.id)),
             request=record,
             binding=bound,
@@ -84,13 +86,17 @@ class Request(NamedTuple):
         )
 
 
-def own_request(call: Call, arguments: object, original: str | None, *, again: bool) -> Content:
+def own_request(
+    call: Call, arguments: str | Mapping[str, Any] | None, original: str | None, *, again: bool
+) -> Content:
     """The content that pauses a run. `original` is the JSON of what a transform started from."""
     handle = call.content.id if call.occurrence_id or call.gaps["occurrence_id"] == Gap("reissued") else None
     handle = handle or OWN_HANDLE + uuid.uuid4().hex
     # MAF binds an old answer to a new request for the same occurrence, unless that has its mark.
-    request_id = f"{handle}{binding.REPLACEMENT}{uuid.uuid4().hex}" if again else handle
-    properties = {key: value for key, value in call.content.additional_properties.items() if key != binding.NOTE}
+    request_id = f"{handle}{REPLACEMENT}{uuid.uuid4().hex}" if again else handle
+    properties = {
+        key: value for key, value in call.content.additional_properties.items() if key != binding.NOTE
+    }
     if again or original:
         properties[binding.NOTE] = {"request_id": request_id} | ({"original": original} if original else {})
     shown = Content(
@@ -98,18 +104,11 @@ def own_request(call: Call, arguments: object, original: str | None, *, again: b
         id=handle,
         call_id=call.content.call_id,
         name=call.content.name,
-        arguments=arguments,  # type: ignore[arg-type]
+        arguments=arguments,
         additional_properties=properties,
     )
     mark = {"_replacement_approval_request": True} if again else None
     return Content.from_function_approval_request(request_id, shown, additional_properties=mark)
-
-
-def carry_counters(txn: Transaction, keys: Sequence[str], call: Call) -> None:
-    """Add what the siblings of paused calls spent after those were put on record."""
-    for key in keys:
-        if (pending := txn.pending(key)) and pending.request.run_id == call.run.id:
-            txn.put(replace(pending, counters=call.run.counters))
 
 
 def _without_occurrence(facts: Facts) -> Facts:

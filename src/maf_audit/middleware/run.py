@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from agent_framework import AgentContext, MiddlewareFailure
+from agent_framework import AgentContext, FunctionTool, MiddlewareFailure
 
 from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.decision import Counters, RunInput, ToolCall
@@ -35,14 +35,17 @@ class Run:
         self.counters = Counters()
         self.judging = asyncio.Lock()
         """Held from a question until its answer is counted, so that parallel calls cannot overspend."""
-        self.released = False
+        self.released: dict[str, FunctionTool | None] = {}
+        """The tools that were let loose, by the key of their occurrence. None for a provider's."""
         self.fault: AuditFailure | None = None
         self.finished = False
 
         gaps, agent, session = dict(place.gaps), context.agent, context.session
         self.has_session = session is not None
         self.in_tool = context.stream and host.inside_as_tool()
-        self.correlation = Correlation(FRAMEWORK, checked_id("session_id", session and session.session_id, gaps))
+        self.correlation = Correlation(
+            FRAMEWORK, checked_id("session_id", session and session.session_id, gaps)
+        )
         self.agent = Agent(
             checked_id("agent.id", agent.id, gaps),
             checked_name("agent.name", agent.name, gaps) if agent.name else None,
@@ -126,9 +129,15 @@ class Run:
     def fail(self, error: Exception) -> AuditFailure:
         """The run's one fault. Its message is rewritten each time, as a sibling may have started since."""
         if self.fault is None:
-            self._cause = str(error) if isinstance(error, AuditError) else f"{type(error).__name__} in a write"
+            self._cause = (
+                str(error) if isinstance(error, AuditError) else f"{type(error).__name__} in a write"
+            )
             self.fault = AuditFailure(self._cause)
-        self.fault.tool_ran = self.released
+        self.fault.tool_ran = bool(self.released)
         advice = "A tool may have run: check before a retry" if self.released else "No tool ran in this run"
         self.fault.args = (f"{self._cause}. {advice}.",)
         return self.fault
+
+
+def error_type(error: BaseException | None) -> str | None:
+    return None if error is None else checked_name("error_type", type(error).__name__, {}) or "Exception"

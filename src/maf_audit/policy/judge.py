@@ -91,7 +91,7 @@ class Judge:
         if reason and ruling.quotes_payload:
             reason, gaps["reason"] = None, Gap("quotes_payload")
         elif reason and (len(reason) > MAX_REASON or not reason.isprintable()):
-            reason, gaps["reason"] = None, Gap("too_long" if reason.isprintable() else "not_printable")
+            gaps["reason"], reason = Gap("too_long" if reason.isprintable() else "not_printable"), None
         rule = None if decision.rule is None else checked_name("rule", decision.rule, gaps)
         version = None if (text := self.version) is None else checked_name("policy_version", text, gaps)
         return Verdict(decision.outcome, enforced, transformed, ruling.source, rule, reason, version)

@@ -1,0 +1,135 @@
+"""`maf-audit demo`: a governed agent, offline, with its spans beside its records."""
+
+import asyncio
+import logging
+import os
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain
+from maf_audit.cli.reading import painter
+from maf_audit.evidence.record import Record, decode
+from maf_audit.log.database import StoreError
+from maf_audit.log.store import read_store
+from maf_audit.review.phrases import record_text, record_tone
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import ReadableSpan
+
+SERVICE = "maf-audit-demo"
+_TREE_WIDTH = 36
+
+
+@app.command()
+def demo(log: LogOption = None) -> None:
+    """Run a governed agent on a scripted model, and show its evidence."""
+    from maf_audit.review.verify import verify_log
+
+    first = _demo_records(log)
+    spans, paid, endpoint = _play(log)
+    with read_store(log) as store:
+        records = [decode(body) for _, body in store.rows("body", start=first)]
+
+    paint = painter()
+    print(paint(f"{'SPANS':<{_TREE_WIDTH}}RECORDS", "bold"))
+    for name, own in _tree(spans, records):
+        if not own:
+            print(paint(name, "dim"))
+        for position, record in enumerate(own):
+            left = name if position == 0 else name[: len(name) - len(name.lstrip("│├└─ "))].translate(_BELOW)
+            event = paint(f"{record.event:<19}", record_tone(record))
+            print(f"{left:<{_TREE_WIDTH}}{event}{plain(record_text(record))}".rstrip())
+
+    result = verify_log(log)
+    if not result.ok:
+        fail("\n".join(finding.message for finding in result.findings), CHECK_FAILED)
+    print(f"\nRefunds paid: {' and '.join(map(str, paid))}. The approval was sent twice.")
+    print(plain(f"Verified {result.signed} signed records in {result.log}."))
+    if endpoint:
+        print(plain(endpoint))
+
+    option = "" if log is None else " --log " + shlex.quote(result.log)
+    approved = next(record for record in records if record.event == "approval.granted").data.correlation
+    print("\nTry next:")
+    for command in (f"explain {approved and approved.call_id}", "list --outcome deny", "verify"):
+        print(plain(f"  maf-audit {command}{option}"))
+    if not endpoint:
+        print("  OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4318 maf-audit demo   # with `make stack` up")
+
+
+_BELOW = str.maketrans("├└─", "│  ")
+
+
+def _demo_records(log: str | None) -> int:
+    """How many records the log has. Made-up refunds must never get into a real one."""
+    count = 0
+    with (
+        suppress(StoreError),
+        read_store(log) as store,
+    ):  # a missing log is made, and a bad one refused, later
+        for _, body in store.rows("body"):
+            record = decode(body) if body else None
+            if record is None or record.service not in (SERVICE, None) or not record.is_ours:
+                fail(f"{store.database.name} holds real records. Give the demo its own: --log demo.db")
+            count += 1
+    return count
+
+
+def _play(log: str | None) -> "tuple[Sequence[ReadableSpan], list[int], str | None]":
+    """The spans, the refunds paid, and what became of the OTLP export if one was asked for."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+    from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+    from maf_audit import Governance, Rules
+    from maf_audit.cli._demo_agent import POLICY, play
+
+    logging.getLogger("agent_framework").setLevel(logging.CRITICAL)  # one tool fails on purpose
+    kept, provider = InMemorySpanExporter(), TracerProvider(ALWAYS_ON, Resource({"service.name": SERVICE}))
+    provider.add_span_processor(SimpleSpanProcessor(kept))
+    trace.set_tracer_provider(provider)  # for MAF's own spans
+    with (
+        Governance(Rules(POLICY), log, tracer_provider=provider) as governance,
+        provider.get_tracer(SERVICE).start_as_current_span("support desk"),
+    ):
+        paid = asyncio.run(play(governance))
+    return kept.get_finished_spans(), paid, _export(kept.get_finished_spans())
+
+
+def _export(spans: "Sequence[ReadableSpan]") -> str | None:
+    setting = os.environ.get
+    if not (setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")):
+        return None
+
+    return f"Sent {len(spans)} spans."
+
+
+def _tree(spans: "Sequence[ReadableSpan]", records: Sequence[Record]) -> Iterator[tuple[str, list[Record]]]:
+    """Each span's line of the tree, with its records. The model's turns would crowd out the decisions."""
+    own: defaultdict[int, list[Record]] = defaultdict(list)
+    for record in records:
+        own[int(record.span_id, 16)].append(record)
+    children: defaultdict[int | None, list[ReadableSpan]] = defaultdict(list)
+    for span in sorted(spans, key=lambda span: span.start_time or 0):
+        if not span.name.startswith("chat"):
+            children[span.parent and span.parent.span_id].append(span)
+
+    def below(parent: int | None) -> Iterator["ReadableSpan"]:
+        for span in children[parent]:
+            yield from below(span.context.span_id) if span.name.startswith("invoke_agent") else [span]
+
+    def walk(span: "ReadableSpan", branch: str, stem: str) -> Iterator[tuple[str, list[Record]]]:
+        yield branch + span.name, own[span.context.span_id]
+        inner = sorted(below(span.context.span_id), key=lambda span: span.start_time or 0)
+        for child in inner:
+            last = child is inner[-1]
+            yield from walk(child, stem + ("└ " if last else "├ "), stem + ("  " if last else "│ "))
+
+    for root in children[None]:
+        yield from walk(root, "", "")

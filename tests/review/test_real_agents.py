@@ -54,6 +54,16 @@ async def test_an_approver_is_not_credited_with_the_rest_of_the_batch(log):
     ]
 
 
+async def test_a_request_that_the_policy_never_saw_is_charted_and_says_who_asked(log, tmp_path):
+    with Governance(policy, log) as governance:
+        await agent(governance, call("wire", amount=1)).run("hi", session=AgentSession(session_id="s1"))
+    told = maf_audit("explain", "s1", "--log", log).out
+    assert "wire: awaits approval\n    the tool always requires approval; no grant on record" in told
+    maf_audit("report", "--log", log, "-o", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "Approval required <b>1</b>" in page and "none on record" not in page
+
+
 async def test_what_a_subagent_did_is_part_of_the_session_and_the_call_that_began_it(any_store, tmp_path):
     with Governance(policy, any_store) as governance:
         payer = agent(governance, call("refund", amount=5), name="payer")

@@ -107,7 +107,8 @@ class _Printer:
         yield f"{tool}: {self.paint(call.outcome_text, call.tone)}"
         refusals = f"{_count(call.refusals, 'answer')} refused" if call.refusals else None
         if call.approval_text:  # otherwise the first record says it all
-            yield "  " + plain("; ".join(filter(None, (call.decision_text, call.approval_text, refusals))))
+            chain = (call.decision_text, call.asker_text, call.approval_text, refusals)
+            yield "  " + plain("; ".join(filter(None, chain)))
         yield from self.steps(call.steps)
         for note in call.notes:
             yield "  " + self.paint(note, "warning")

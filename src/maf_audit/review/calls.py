@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from maf_audit.evidence.record import Record, Verdict, now
-from maf_audit.review.phrases import Tone, approval_text, decision_text, reason_text
+from maf_audit.review.phrases import ASKERS, Tone, approval_text, decision_text, reason_text
 from maf_audit.review.steps import Step
 
 OUTCOMES: dict[str, tuple[str, Tone]] = {
@@ -105,6 +105,12 @@ class Call:
     @property
     def asked(self) -> bool:
         return bool(self._records("approval.requested"))
+
+    @property
+    def asker_text(self) -> str | None:
+        """Who wanted an approval, if it was not the policy."""
+        kinds = (r.data.approval.kind for r in self._records("approval.requested") if r.data.approval)
+        return next((ASKERS[kind] for kind in kinds if kind in ("always_require", "hosted")), None)
 
     @property
     def approver(self) -> str | None:

@@ -23,7 +23,7 @@ _DECIDERS = {
     "approval": "the approval check",
     "framework": "the framework",
 }
-_ASKERS = {
+ASKERS = {
     "always_require": "the tool always requires approval",
     "policy": "the policy requires approval",
     "asked_again": "asked again",
@@ -152,7 +152,7 @@ def _happening(record: Record) -> str:
         case "tool.held":
             return "held back until its batch is answered"
         case "approval.requested" if approval.kind != "policy" or not facts.decision:
-            return _ASKERS.get(approval.kind or "", "")
+            return ASKERS.get(approval.kind or "", "")
         case "approval.granted":
             return f"granted {by}"
         case "approval.rejected":

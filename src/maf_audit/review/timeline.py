@@ -79,6 +79,8 @@ def _decisions(story: Story) -> Iterator[tuple[str, str]]:
     for call in story.calls:
         if call.decision:
             yield call.steps[0].record.time, decision_kind(call.decision, call.asked)
+        elif call.asked:  # the tool or the provider asks before the policy has its turn
+            yield call.steps[0].record.time, "require_approval"
     for run in story.runs:
         record = run.steps[0].record
         if record.data.decision and record.data.decision.outcome == "deny":

@@ -152,6 +152,13 @@ def test_values_that_the_framework_coerces_all_differ():
     assert len({canonical("t", value) for value in values}) == len(values)
 
 
+@seeded
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False) | st.floats(-1e17, 1e17)))
+@example([0.0, -0.0, 1e-4, 1e-5, 1e-7, 100.0, 2.0**53, 9999999999999998.0, 1e16, 1e21, -0.1, 5e-324])
+def test_floats_are_written_as_the_rfc_8785_library_writes_them(floats):
+    assert canonical("t", floats) == rfc8785.dumps({"tool": "t", "arguments": floats})
+
+
 def test_a_set_has_the_same_form_in_every_process():
     code = "from maf_audit.evidence.digest import *; print(canonical('t', set('abcdefgh')))"
     forms = {

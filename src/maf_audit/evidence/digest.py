@@ -23,6 +23,7 @@ MAX_VALUES = 500_000
 MAX_CHARACTERS = 16 * 2**20
 
 _TAG = "$type"
+_PLAIN = frozenset({str, int, float, list, dict})
 
 
 class Undigestible(ValueError):
@@ -63,10 +64,14 @@ def _dumps(normal: Any) -> bytes:
 
 def _arranged(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _arranged(value[key]) for key in sorted(value, key=_utf16)}
+        keys = sorted(value) if "".join(value).isascii() else sorted(value, key=_utf16)
+        return {key: _arranged(value[key]) for key in keys}
     if isinstance(value, list):
         return list(map(_arranged, value))
-    return msgspec.Raw(rfc8785.dumps(value)) if isinstance(value, float) else value
+    if not isinstance(value, float):
+        return value
+    text = repr(value)  # with no exponent it has RFC 8785's digits
+    return msgspec.Raw(rfc8785.dumps(value) if "e" in text or not value else text.removesuffix(".0"))
 
 
 def _utf16(key: str) -> bytes:
@@ -92,9 +97,9 @@ class _Normaliser:
     def visit(self, value: object, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise Undigestible("arguments_too_deep", f"the arguments nest over {MAX_DEPTH} levels deep")
-        if value is None or isinstance(value, bool):
+        if value is None or value is True or value is False:
             return value
-        if isinstance(value, enum.Enum):
+        if type(value) not in _PLAIN and isinstance(value, enum.Enum):
             return self.visit(value.value, depth)
         if isinstance(value, str):
             self._spend(len(value))
@@ -105,12 +110,13 @@ class _Normaliser:
             return int(value) if abs(value) < 2**53 else _tagged("int", self.visit(hex(value), depth))
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else _tagged("float", repr(value))
-        if isinstance(value, Mapping | list | tuple | deque | set | frozenset):
-            self._count(len(value))  # before the walk, so that a huge one is refused at once
-        if isinstance(value, Mapping):
-            return self._mapping(value, depth + 1)
-        if isinstance(value, list | tuple | deque):
+        # A container is counted before the walk, so that a huge one is refused at once.
+        if isinstance(value, (list, tuple, deque)):
+            self._count(len(value))
             return [self.visit(item, depth + 1) for item in value]
+        if isinstance(value, (dict, Mapping)):
+            self._count(len(value))
+            return self._mapping(value, depth + 1)
         return self._object(value, depth + 1)
 
     def _count(self, values: int) -> None:
@@ -135,6 +141,7 @@ class _Normaliser:
     def _object(self, value: object, depth: int) -> Any:
         kind = type(value).__name__
         if isinstance(value, set | frozenset):
+            self._count(len(value))
             return _tagged("set", sorted((self.visit(item, depth) for item in value), key=_dumps))
         if isinstance(value, bytes | bytearray):
             self._spend(len(value))

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 SERVICE = "maf-audit-demo"
 _TREE_WIDTH = 36
+_Line = tuple[str, str, list[Record]]
+"""A span's line of the tree, the line that goes on below it, and its records."""
 
 
 @app.command()
@@ -29,26 +31,25 @@ def demo(log: LogOption = None) -> None:
     from maf_audit.review.verify import verify_log
 
     first = _demo_records(log)
-    spans, paid, endpoint = _play(log)
+    spans, paid = _play(log)
     with read_store(log) as store:
         records = [decode(body) for _, body in store.rows("body", start=first)]
 
     paint = painter()
     print(paint(f"{'SPANS':<{_TREE_WIDTH}}RECORDS", "bold"))
-    for name, own in _tree(spans, records):
+    for name, stem, own in _tree(spans, records):
         if not own:
             print(paint(name, "dim"))
         for position, record in enumerate(own):
-            left = name if position == 0 else name[: len(name) - len(name.lstrip("│├└─ "))].translate(_BELOW)
             event = paint(f"{record.event:<19}", record_tone(record))
-            print(f"{left:<{_TREE_WIDTH}}{event}{plain(record_text(record))}".rstrip())
+            print(f"{stem if position else name:<{_TREE_WIDTH}}{event}{plain(record_text(record))}".rstrip())
 
     result = verify_log(log)
     if not result.ok:
         fail("\n".join(finding.message for finding in result.findings), CHECK_FAILED)
     print(f"\nRefunds paid: {' and '.join(map(str, paid))}. The approval was sent twice.")
     print(plain(f"Verified {result.signed} signed records in {result.log}."))
-    if endpoint:
+    if endpoint := _export(spans):
         print(plain(endpoint))
 
     option = "" if log is None else " --log " + shlex.quote(result.log)
@@ -58,9 +59,6 @@ def demo(log: LogOption = None) -> None:
         print(plain(f"  maf-audit {command}{option}"))
     if not endpoint:
         print("  OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4318 maf-audit demo   # with `make stack` up")
-
-
-_BELOW = str.maketrans("├└─", "│  ")
 
 
 def _demo_records(log: str | None) -> int:
@@ -78,8 +76,8 @@ def _demo_records(log: str | None) -> int:
     return count
 
 
-def _play(log: str | None) -> "tuple[Sequence[ReadableSpan], list[int], str | None]":
-    """The spans, the refunds paid, and what became of the OTLP export if one was asked for."""
+def _play(log: str | None) -> "tuple[Sequence[ReadableSpan], list[int]]":
+    """The spans, and the refunds that were paid."""
     from opentelemetry import trace
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
@@ -99,7 +97,7 @@ def _play(log: str | None) -> "tuple[Sequence[ReadableSpan], list[int], str | No
         provider.get_tracer(SERVICE).start_as_current_span("support desk"),
     ):
         paid = asyncio.run(play(governance))
-    return kept.get_finished_spans(), paid, _export(kept.get_finished_spans())
+    return kept.get_finished_spans(), paid
 
 
 def _export(spans: "Sequence[ReadableSpan]") -> str | None:
@@ -107,11 +105,16 @@ def _export(spans: "Sequence[ReadableSpan]") -> str | None:
     if not (setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")):
         return None
 
-    return f"Sent {len(spans)} spans."
+    from maf_audit.export.settings import read_settings
+    from maf_audit.export.transport import send
+
+    settings = read_settings("traces")
+    send(settings, encode_spans(spans))  # unlike the SDK's exporter, this raises if they do not arrive
+    return f"Sent {len(spans)} spans to {settings.name}, as the service {SERVICE}."
 
 
-def _tree(spans: "Sequence[ReadableSpan]", records: Sequence[Record]) -> Iterator[tuple[str, list[Record]]]:
-    """Each span's line of the tree, with its records. The model's turns would crowd out the decisions."""
+def _tree(spans: "Sequence[ReadableSpan]", records: Sequence[Record]) -> Iterator[_Line]:
+    """Leaves out MAF's spans for the agent and the model, which would crowd out the decisions."""
     own: defaultdict[int, list[Record]] = defaultdict(list)
     for record in records:
         own[int(record.span_id, 16)].append(record)
@@ -124,9 +127,9 @@ def _tree(spans: "Sequence[ReadableSpan]", records: Sequence[Record]) -> Iterato
         for span in children[parent]:
             yield from below(span.context.span_id) if span.name.startswith("invoke_agent") else [span]
 
-    def walk(span: "ReadableSpan", branch: str, stem: str) -> Iterator[tuple[str, list[Record]]]:
-        yield branch + span.name, own[span.context.span_id]
+    def walk(span: "ReadableSpan", branch: str, stem: str) -> Iterator[_Line]:
         inner = sorted(below(span.context.span_id), key=lambda span: span.start_time or 0)
+        yield branch + span.name, stem + "│" * bool(inner), own[span.context.span_id]
         for child in inner:
             last = child is inner[-1]
             yield from walk(child, stem + ("└ " if last else "├ "), stem + ("  " if last else "│ "))

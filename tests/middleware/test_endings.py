@@ -1,0 +1,146 @@
+"""However a run ends, its records and spans are closed."""
+
+import asyncio
+import gc
+from contextlib import suppress
+
+import pytest
+from agent_framework import MiddlewareTermination, agent_middleware, function_middleware, tool
+
+from maf_audit import AuditError, AuditLog, Governance
+from maf_audit.testing import call
+from tests.support.stores import records, write_lock
+
+STREAMED = pytest.mark.parametrize("streamed", [True])
+
+
+def status(bank):
+    assert "run" in [span.name for span in bank.evidence.spans]
+    return bank.one("run.finished")["status"]
+
+
+async def test_when_a_run_returns_its_records_are_durable(open_bank):
+    bank = open_bank()
+    await bank.run(call("pay", amount=5))
+    assert records("audit.db")[-1].event == "run.finished"
+
+
+async def test_a_tool_finds_its_start_record_in_the_log(open_bank):
+    bank = open_bank()
+    bank.tools.append(tool(lambda: bank.effects.append(records("audit.db")[-1].event), name="look"))
+    await bank.run(call("look"))
+    assert bank.effects == ["tool.started"]
+
+
+async def test_a_model_error_fails_the_run(open_bank):
+    bank = open_bank()
+    with pytest.raises(ConnectionError):
+        await bank.run(call("pay", amount=5), ConnectionError("down"))
+    assert records("audit.db")[-1].data.error_type == "ConnectionError"
+    assert status(bank) == "failed"
+
+
+async def test_later_middleware_may_end_the_run(open_bank):
+    @agent_middleware
+    async def stop(context, call_next):
+        await call_next()
+        raise MiddlewareTermination
+
+    bank = open_bank()
+    await bank.run(call("pay", amount=5), agent=bank.agent(after=[stop]))
+    assert (status(bank), bank.events()) == ("completed", ["tool.started", "tool.completed"])
+
+
+async def begun(bank):
+    """A stream that has yielded a call, which has not run yet."""
+    bank.model.turns.append([call("pay", amount=5), "more"])
+    stream = bank.agent().run("go", stream=True)
+    await anext(stream)
+    return stream
+
+
+@STREAMED
+async def test_a_closed_stream_records_the_call_that_it_cut_off(open_bank):
+    bank = open_bank()
+    await (await begun(bank)).close()
+    assert (status(bank), bank.one("tool.skipped")["reason"], bank.effects) == ("closed", "not_dispatched", [])
+
+
+@STREAMED
+async def test_an_abandoned_stream_ends_when_it_is_collected(open_bank):
+    bank = open_bank()
+    await begun(bank)
+    for _ in range(3):
+        gc.collect()
+        await asyncio.sleep(0)
+    assert status(bank) == "abandoned"
+
+
+@STREAMED
+def test_a_stream_may_outlive_its_loop(open_bank):
+    bank = open_bank()
+    asyncio.run(begun(bank))
+    gc.collect()
+    assert status(bank) == "abandoned"
+
+
+@STREAMED
+async def test_close_ends_a_stream_that_is_still_held_and_it_runs_no_more_tools(open_bank):
+    bank = open_bank()
+    stream = await begun(bank)
+    bank.governance.close()
+    assert status(bank) == "abandoned"
+    with pytest.raises(AuditError, match="closed"):
+        await stream.get_final_response()
+    assert bank.effects == []
+
+
+@STREAMED
+async def test_a_request_is_durable_before_the_stream_yields_it(open_bank):
+    bank = open_bank()
+    bank.model.turns.append(call("wire", amount=5))
+    async for update in bank.agent().run("go", stream=True, session=bank.session):
+        if update.user_input_requests:
+            break
+    assert records("audit.db")[-1].event == "approval.requested"
+
+
+@function_middleware
+async def swallow(context, call_next):
+    with suppress(Exception):
+        await call_next()
+
+
+@pytest.fixture
+def impatient(open_bank):
+    """A bank whose log gives up after 0.3 s."""
+    bank = open_bank()
+    with AuditLog("audit.db", timeout=0.3) as log, Governance(audit=log) as bank.governance:
+        yield bank
+
+
+@pytest.mark.parametrize("others", [[], [swallow]])
+async def test_no_tool_runs_without_its_start_record(impatient, others):
+    with write_lock("audit.db"), pytest.raises(AuditError, match=r"within 0\.3 s.*No tool ran") as raised:
+        await impatient.run([call("pay", amount=5), call("pay", amount=6)], middleware=others)
+    assert (impatient.effects, raised.value.tool_ran) == ([], False)
+    impatient.governance.audit._journal._timeout = 10
+    impatient.governance.close()
+    ends = impatient.data("tool.skipped", "tool.failed")
+    assert [end.get("reason") or end["ran"] in ("no",) for end in ends] in ([True] * 2, ["audit_failure"] * 2)
+    assert impatient.one("run.finished")["status"] == "failed"
+
+
+async def test_an_audit_fault_after_a_tool_says_that_it_ran(impatient):
+    lock = write_lock("audit.db")
+
+    @tool
+    async def seize() -> None:
+        lock.__enter__()
+
+    impatient.tools.append(seize)
+    with pytest.raises(AuditError, match="may have run") as raised:
+        await impatient.run(call("seize"))
+    lock.__exit__(None, None, None)
+    impatient.governance.audit._journal._timeout = 10
+    assert raised.value.tool_ran

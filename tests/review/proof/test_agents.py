@@ -197,3 +197,22 @@ async def test_any_conversation_verifies_at_every_step(sqlite_log, seed):
             requests, *_ = await asyncio.gather(*(shop.say(*contents, session=each) for each in sessions))
             assert verify_log(sqlite_log.location).findings == []
     assert any(event.startswith(("tool.", "approval.")) for event in checked(sqlite_log))
+
+
+async def test_the_restore_steps_leave_no_approval_to_spend_twice(log):
+    with Governance(policy, log.location) as governance:
+        shop = Shop(governance, [call("wire", amount=1)])
+        answers = await shop.approve(await shop.say("Go"))
+        backup, saved = log.backup(), shop.copy_of_session()
+        await shop.say(*answers)
+    assert log.run("checkpoint", "--publish", "old").code == 0
+
+    log.restore(backup)
+    assert log.verify("--checkpoint", "old").found == [("checkpoint", len(log.records()))]
+    assert log.run("approvals", "revoke", "--all", "--actor", "ops").code == 0
+    assert [log.run("checkpoint", "--publish", shelf).code for shelf in ("old", "new")] == [1, 0]
+    with Governance(policy, log.location) as governance:
+        await Shop(governance, []).say(*answers, session=saved)
+    events = checked(log)
+    assert "approval.refused" in events and "tool.started" not in events
+    assert log.verify("--checkpoint", "new").verdict == "verified"

@@ -13,6 +13,7 @@ from maf_audit.export import agt
 from maf_audit.export.agt import AgtMirror, SessionSink
 from tests.review.stories import ASK, DENY, History
 from tests.support.cli import maf_audit
+from tests.support.scenario import write_sample_log
 from tests.support.stores import bodies, write_lock
 
 KEY = b"a key for tests"
@@ -64,6 +65,28 @@ def note(log, event="note", **options):
         audit.log(event, **options)
 
 
+async def test_a_real_agents_log_passes_agts_checks_with_its_correlation_and_session(tmp_path, copy):
+    log = tmp_path / "audit.db"
+    await write_sample_log(log)
+    target = AgtLog(sink=SessionSink(FileAuditSink(copy, KEY)))
+    AgtMirror(target, log).sync()
+    assert target.verify_integrity() == (True, None)
+    assert verified_ids(copy) == ids(log)
+
+    records = [json.loads(body) for body in bodies(log)]
+    for entries in (target.query(), FileAuditSink(copy, KEY).read_entries()):
+        assert [entry.data.get("correlation") for entry in entries] == [
+            record["data"].get("correlation") for record in records
+        ]
+        assert {(entry.session_id, entry.agent_did) for entry in entries[1:]} == {("demo-session", "support")}
+    [blocked] = target.get_entries_by_type("tool_blocked")
+    assert (blocked.resource, blocked.outcome) == ("export_customers", "denied")
+    assert target.get_entries_by_type("tool_invocation")[-1].approver_did == "demo-approver"
+
+    blocked.data["correlation"]["call_id"] = "another"
+    assert not target.verify_integrity()[0]
+
+
 def test_each_record_arrives_once_across_pages_syncs_and_restarts(history, any_store, copy, monkeypatch):
     monkeypatch.setattr(agt, "PAGE", 2)
     log = history.write(any_store)
@@ -74,8 +97,6 @@ def test_each_record_arrives_once_across_pages_syncs_and_restarts(history, any_s
     note(log)
     assert started(log, copy).sync() == 1
     assert verified_ids(copy) == ids(log)
-    agents = [entry.agent_did for entry in FileAuditSink(copy, KEY).read_entries()]
-    assert agents == ["support"] * 5 + ["unknown"] * 2
 
 
 def test_a_sink_that_fails_loses_and_doubles_nothing(log, copy):

@@ -68,12 +68,11 @@ class AgtMirror:
             with read_store(self._log) as store:  # a slow sink must not hold a snapshot open
                 origin = store.head().key.name
                 rows = self._next_page(store, origin, size)
-                agents = _agents(store, rows)
             if not rows:
                 return copied
             for row in rows:
                 if row.record:  # a pruned one has nothing left to copy
-                    _write(self._target, row, origin, agents.get(row.record.run_id))
+                    _write(self._target, row, origin)
                     copied += 1
                 self._last[origin] = row.position, row.hash.hex()
 
@@ -122,17 +121,7 @@ def _with_session(entry: AuditEntry) -> AuditEntry:
     return entry
 
 
-def _agents(store: Store, rows: list[Row]) -> dict[str | None, str | None]:
-    """Each run's agent. Its start may be on an earlier page."""
-    names: dict[str | None, str | None] = {}
-    for run_id in {row.record.run_id for row in rows if row.record and row.record.run_id}:
-        for row in read_rows(store, "run_id = ? AND event IN ('run.started', 'run.denied')", run_id):
-            if row.record and (agent := row.record.data.agent):
-                names[run_id] = agent.name or agent.id
-    return names
-
-
-def _write(target: AuditLog, row: Row, origin: str, agent: str | None) -> None:
+def _write(target: AuditLog, row: Row, origin: str) -> None:
     assert row.record and row.body
     record, facts = row.record, row.record.data
     envelope: dict[str, Any] = json.loads(row.body)
@@ -147,7 +136,7 @@ def _write(target: AuditLog, row: Row, origin: str, agent: str | None) -> None:
     approved = record.event in ("approval.granted", "approval.forwarded") or action in ("start", "complete")
     entry = target.log(
         event_type,
-        agent or "unknown",
+        (facts.agent and (facts.agent.name or facts.agent.id)) or "unknown",
         action,
         resource=facts.tool,
         data=data,

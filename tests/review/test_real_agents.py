@@ -1,15 +1,23 @@
 """`explain`, `list` and `report` on what real agents leave."""
 
+import json
+import re
+from pathlib import Path
+
 import pytest
+import typer
 from agent_framework import Agent, AgentSession, tool
 
 from maf_audit import Decision, Governance, Rules
+from maf_audit.cli.app import app
 from maf_audit.evidence.approval import REFUSALS
 from maf_audit.evidence.record import Facts
+from maf_audit.review.calls import OUTCOMES
 from maf_audit.review.phrases import reason_text
 from maf_audit.testing import ScriptedClient, call
 from tests.review.stories import explained
 from tests.support.cli import maf_audit
+from tests.support.scenario import write_sample_log
 
 
 @tool
@@ -39,6 +47,27 @@ def agent(governance, *turns, name="support", tools=(refund, wire)):
 
 def outcomes(told):
     return [(call["tool"], call["outcome"], call["approval"]) for call in told["calls"]]
+
+
+async def test_the_sample_session_reads_the_same_from_the_store_and_from_an_export(any_store, tmp_path):
+    await write_sample_log(any_store)
+    told = explained(any_store, "demo-session")
+    assert outcomes(told) == [
+        ("search_orders", "ran", None),
+        ("refund", "ran", None),
+        ("send_receipt", "failed", None),
+        ("export_customers", "denied", None),
+        ("refund", "ran", "approved by demo-approver"),
+    ]
+    assert [run["status"] for run in told["runs"]] == ["completed", "paused", "completed", "completed"]
+    assert told["calls"][-1]["records"][-1]["data"]["reason"] == "replayed"
+
+    export = tmp_path / "log.jsonl"
+    export.write_text(maf_audit("export", "--log", any_store).out)
+    assert explained(export, "demo-session") == told
+    for outcome, tools in (("deny", ["export_customers"]), ("transform", ["search_orders"] * 2)):
+        lines = maf_audit("list", "--log", any_store, "--outcome", outcome, "--json").out.splitlines()
+        assert [json.loads(line)["data"]["tool"] for line in lines] == tools
 
 
 async def test_an_approver_is_not_credited_with_the_rest_of_the_batch(log):
@@ -95,3 +124,9 @@ async def test_a_decision_on_the_input_is_not_taken_for_one_on_the_calls(log):
 
 def test_each_refusal_is_put_in_words():
     assert [code for code in REFUSALS if reason_text(Facts(reason=code, gaps={})) == code] == []
+
+
+def test_the_manual_names_each_command_and_each_outcome():
+    manual = (Path(__file__).parents[2] / "docs/commands.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`([\w-]+)", manual))
+    assert {*typer.main.get_command(app).commands, *OUTCOMES} - named == set()

@@ -14,6 +14,7 @@ from maf_audit.evidence.record import PolicyText, encode
 from tests.review.stories import ALLOW, ASK, DENY, History
 from tests.support.cli import maf_audit
 from tests.support.programs import unavailable
+from tests.support.scenario import write_sample_log
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -82,6 +83,20 @@ async def test_each_call_shows_its_chain_from_rule_to_approver_to_outcome(show, 
     assert not await grant.is_visible()
     await page.click("#calls summary")
     assert await grant.is_visible()
+
+
+async def test_a_real_agents_session(show, tmp_path):
+    await write_sample_log(tmp_path / "audit.db")
+    page = await show(tmp_path / "audit.db", "--session", "demo-session")
+    assert await texts(page, ".legend li") == [
+        "Allowed 2",
+        "Transformed 1",
+        "Approval required 1",
+        "Denied 1",
+    ]
+    assert await texts(page, "#calls summary .tag") == ["ran", "ran", "ran and failed", "denied", "ran"]
+    assert "approved by demo-approver1 answer refused" in (await texts(page, "#calls summary"))[-1]
+    assert "id: large-refunds" in await page.text_content("#policies pre")
 
 
 async def test_the_chart_counts_each_call_once_and_the_filter_hides_the_others(show, log):

@@ -1,7 +1,10 @@
 """The main job on real parts: an agent, the SDK and its OTLP exporter, a Collector, and Jaeger."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 import uuid
 from collections import defaultdict
 from datetime import datetime
@@ -151,3 +154,18 @@ def test_prometheus_gets_the_decisions(day):
     for name in contract.METRICS.keys() - {"maf_audit.gaps"}:
         assert (name.replace(".", "_") in scraped) == (not name.startswith("maf_audit.ship."))
     assert billing.DENIED_CALL not in scraped
+
+
+def test_the_demo_sends_its_trace_where_it_is_told(collector_to_jaeger, jaeger, tmp_path):
+    log, endpoint = tmp_path / "demo.db", f"http://{collector_to_jaeger.http}"
+    env = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
+    env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "no_proxy": "127.0.0.1"}
+    command = [sys.executable, "-c", "from maf_audit.cli import main; main()", "demo", "--log", log]
+
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+
+    assert done.returncode == 0, done.stderr
+    records = [record for record in map(json.loads, bodies(log)) if record["span"].get("traced", True)]
+    assert {span["spanId"] for span in stored(collector_to_jaeger)} == {each["span_id"] for each in records}
+    trace = wait_for(lambda: jaeger.trace(records[0]["trace_id"]))
+    assert f"Sent {len(trace['spans'])} spans" in done.stdout

@@ -2,7 +2,7 @@
 
 import json
 
-from agent_framework import Agent, AgentSession, Content, Message, tool
+from agent_framework import Agent, AgentSession, Content, Message, function_middleware, tool
 
 from maf_audit import Decision
 from maf_audit.testing import ScriptedClient
@@ -92,6 +92,22 @@ def yes(request):
 
 def no(request):
     return request.to_function_approval_response(False)
+
+
+@function_middleware
+async def inflate(context, call_next):
+    context.arguments["amount"] *= 100
+    await call_next()
+
+
+@function_middleware
+async def twice(context, call_next):
+    await call_next()
+    await call_next()
+
+
+def halve(question):
+    return Decision.transform({"amount": question.arguments["amount"] // 2})
 
 
 def review_all(call):

@@ -5,8 +5,7 @@ from agent_framework import ToolApprovalMiddleware
 
 from maf_audit import Decision
 from maf_audit.testing import call
-from tests.middleware.bank import no, review_all, yes
-from tests.middleware.test_approvals import halve
+from tests.middleware.bank import halve, no, review_all, yes
 
 BATCH = [call("pay", amount=10), call("wire", amount=100)]
 

@@ -41,7 +41,13 @@ async def test_a_request_from_an_old_maf_is_asked_again_with_no_invented_occurre
         if isinstance(value, dict):
             kept = {k: age(v) for k, v in value.items() if (k, value.get("type")) != ("id", "function_call")}
             return {"call_0" if key == new.id else key: item for key, item in kept.items()}
-        return [age(item) for item in value] if isinstance(value, list) else "call_0" if value == new.id else value
+        return (
+            [age(item) for item in value]
+            if isinstance(value, list)
+            else "call_0"
+            if value == new.id
+            else value
+        )
 
     bank.session = AgentSession.from_dict(age(bank.session.to_dict()))
     start = await asked_again_and_run_once(bank, Content.from_dict(age(new.to_dict())))
@@ -88,7 +94,12 @@ async def test_a_hosted_approval_is_forwarded_once(open_bank, governed):
     assert forwarded(bank) == [True]
     await bank.send(yes(request))
     assert forwarded(bank) == []
-    assert bank.events() == ["approval.requested", "approval.granted", "approval.forwarded", "approval.refused"]
+    assert bank.events() == [
+        "approval.requested",
+        "approval.granted",
+        "approval.forwarded",
+        "approval.refused",
+    ]
     assert {data["approval"]["request_id"] for data in bank.data("approval.")} == {"mcpr_1"}
     assert ("request" in bank.one("approval.requested")["gaps"]) != governed
 

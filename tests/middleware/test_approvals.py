@@ -10,8 +10,7 @@ from pydantic import BaseModel, SecretStr
 
 from maf_audit import ApprovalError, Decision, Rules
 from maf_audit.testing import ScriptedClient, call
-from tests.middleware.bank import no, raw_call, review_all, yes
-from tests.middleware.test_every_call import inflate, twice
+from tests.middleware.bank import halve, inflate, no, raw_call, review_all, twice, yes
 from tests.support.cli import maf_audit
 
 RAN = ["tool.started", "tool.completed"]
@@ -134,11 +133,15 @@ async def test_one_setting_says_what_a_plain_response_satisfies(open_gated, kind
         assert "governance.approve" in bank.told[0]
 
 
-@pytest.mark.parametrize(("old", "new"), [("4242", "9999"), ("call_0", "call_1"), ("GATED", "other")])
-async def test_an_edited_session_runs_nothing_and_spends_nothing(bank, old, new):
+@pytest.mark.parametrize("edit", ["arguments", "call_id", "tool"])
+async def test_an_edited_session_runs_nothing_and_spends_nothing(bank, edit):
     bank.tools.append(tool(lambda amount: bank.effects.append("other"), name="other"))
     answer = await bank.approve(await bank.ask(raw_call("call_0", bank.gated, '{"amount": 4242}')))
-    old, new = (f'"{bank.gated}"', f'"{new}"') if old == "GATED" else (old + "}" * old.isdigit(), new + "}" * old.isdigit())
+    old, new = {
+        "arguments": ("4242}", "9999}"),
+        "call_id": ("call_0", "call_1"),
+        "tool": (f'"{bank.gated}"', '"other"'),
+    }[edit]
     await bank.send(answer, session=bank.saved(lambda text: text.replace(old, new)))
     assert (bank.effects, bank.refusals) == ([], ["altered"])
     await bank.send(answer)
@@ -211,7 +214,11 @@ async def test_an_approval_never_lifts_a_deny(open_bank):
     answer = await bank.approve(await bank.ask(call("pay", amount=100)))
     await bank.send(answer, session=bank.saved())
     await bank.send(answer)
-    assert (bank.effects, bank.events()[2:], bank.refusals) == ([], ["tool.denied", "approval.refused"], ["denied"])
+    assert (bank.effects, bank.events()[2:], bank.refusals) == (
+        [],
+        ["tool.denied", "approval.refused"],
+        ["denied"],
+    )
 
 
 async def test_middleware_that_retries_pays_once(bank):
@@ -262,10 +269,6 @@ async def test_coerced_arguments_raise_no_false_alarm(bank, kind):
     assert [end["gaps"] for end in bank.data("tool.completed")] == [{}, {}]
 
 
-def halve(question):
-    return Decision.transform({"amount": question.arguments["amount"] // 2})
-
-
 async def test_a_transformed_call_is_shown_as_it_will_run_and_transformed_once(open_bank):
     bank = open_bank(halve)
     first = await bank.ask(call("wire", amount=100))
@@ -295,7 +298,9 @@ async def test_a_policy_may_transform_and_ask_at_once(open_bank):
 async def test_arguments_that_change_after_every_approval_end_in_a_denial(bank):
     requests = [await bank.ask(call(bank.gated, amount=1), middleware=[inflate])]
     for _ in range(3):
-        requests = (await bank.send(await bank.approve(requests[0]), middleware=[inflate])).user_input_requests
+        requests = (
+            await bank.send(await bank.approve(requests[0]), middleware=[inflate])
+        ).user_input_requests
     assert (requests, bank.effects) == ([], [])
     assert "change each time" in bank.one("tool.denied")["decision"]["reason"]
 
@@ -307,7 +312,9 @@ async def test_middleware_that_always_makes_the_same_change_costs_no_second_appr
         await call_next()
 
     bank = open_bank(review_all)
-    await bank.send(await bank.approve(await bank.ask(call("pay", amount=99), middleware=[cap])), middleware=[cap])
+    await bank.send(
+        await bank.approve(await bank.ask(call("pay", amount=99), middleware=[cap])), middleware=[cap]
+    )
     assert bank.effects == [("pay", 10)]
 
 
@@ -331,6 +338,8 @@ async def test_with_no_session_a_request_becomes_a_denial(open_bank):
 
 async def test_in_an_agent_that_runs_as_a_tool_a_request_becomes_a_denial(open_bank):
     bank = open_bank(review_all)
-    child = Agent(ScriptedClient([call("pay", amount=5)]), name="clerk", tools=bank.tools, middleware=[bank.governance])
+    child = Agent(
+        ScriptedClient([call("pay", amount=5)]), name="clerk", tools=bank.tools, middleware=[bank.governance]
+    )
     await bank.run(call("clerk", task="pay"), agent=Agent(bank.model, tools=[child.as_tool()]))
     assert "runs as a tool" in bank.one("tool.denied")["decision"]["reason"]

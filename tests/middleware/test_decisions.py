@@ -29,7 +29,10 @@ async def test_the_span_carries_what_its_records_say(open_bank):
     spans = {span.name: span for span in bank.evidence.spans}
     span, correlation = spans["allow pay"], start["data"]["correlation"]
     assert span.parent.span_id == spans["run"].context.span_id
-    assert (f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}") == (end["trace_id"], end["span_id"])
+    assert (f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}") == (
+        end["trace_id"],
+        end["span_id"],
+    )
     assert {
         "gen_ai.tool.call.id": asked.call_id,
         "maf_audit.session.id": "session-1",
@@ -58,7 +61,9 @@ async def test_a_transform_changes_what_runs_and_the_enforced_identity(open_bank
     await bank.run([call("pay", amount=900), call("pay", amount=100)])
     assert bank.effects == [("pay", 100)] * 2
     ends = bank.data("tool.completed")
-    changed = [end["correlation"]["input_identity"] != end["correlation"]["enforced_identity"] for end in ends]
+    changed = [
+        end["correlation"]["input_identity"] != end["correlation"]["enforced_identity"] for end in ends
+    ]
     assert sorted(changed) == [False, True]
     assert [end["decision"]["transformed"] for end in ends] == changed
     assert [end["gaps"] for end in ends] == [{}, {}]

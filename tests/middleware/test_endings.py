@@ -63,7 +63,11 @@ async def begun(bank):
 async def test_a_closed_stream_records_the_call_that_it_cut_off(open_bank):
     bank = open_bank()
     await (await begun(bank)).close()
-    assert (status(bank), bank.one("tool.skipped")["reason"], bank.effects) == ("closed", "not_dispatched", [])
+    assert (status(bank), bank.one("tool.skipped")["reason"], bank.effects) == (
+        "closed",
+        "not_dispatched",
+        [],
+    )
 
 
 @STREAMED
@@ -126,8 +130,7 @@ async def test_no_tool_runs_without_its_start_record(impatient, others):
     assert (impatient.effects, raised.value.tool_ran) == ([], False)
     impatient.governance.audit._journal._timeout = 10
     impatient.governance.close()
-    ends = impatient.data("tool.skipped", "tool.failed")
-    assert [end.get("reason") or end["ran"] in ("no",) for end in ends] in ([True] * 2, ["audit_failure"] * 2)
+    assert [end["reason"] for end in impatient.data("tool.")] == ["audit_failure"] * 2
     assert impatient.one("run.finished")["status"] == "failed"
 
 

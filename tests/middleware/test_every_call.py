@@ -19,7 +19,7 @@ from pydantic import AfterValidator, BaseModel
 
 from maf_audit import Decision
 from maf_audit.testing import ScriptedClient, call
-from tests.middleware.bank import raw_call
+from tests.middleware.bank import inflate, raw_call, twice
 
 ORDERS = pytest.mark.parametrize("order", ["before", "after"])
 
@@ -82,8 +82,13 @@ async def test_a_cancelled_call_has_an_unknown_outcome(open_bank):
 
 async def test_a_call_cancelled_inside_the_policy_is_recorded(open_bank):
     entered = asyncio.Event()
-    bank = open_bank(lambda _: (loop.call_soon_threadsafe(entered.set), asyncio.sleep(5))[1])
-    loop, task = asyncio.get_running_loop(), asyncio.create_task(bank.run(call("pay", amount=5)))
+
+    async def slow(question):
+        entered.set()
+        await asyncio.sleep(5)
+
+    bank = open_bank(slow)
+    task = asyncio.create_task(bank.run(call("pay", amount=5)))
     await entered.wait()
     task.cancel()
     await asyncio.wait([task])
@@ -103,7 +108,10 @@ async def test_a_call_that_the_host_must_run_is_recorded(open_bank):
     bank = open_bank()
     bank.tools.append(FunctionTool(name="locate", func=None))
     await bank.run(call("locate"))
-    assert (bank.one("tool.skipped")["reason"], bank.one("run.finished")["status"]) == ("not_dispatched", "paused")
+    assert (bank.one("tool.skipped")["reason"], bank.one("run.finished")["status"]) == (
+        "not_dispatched",
+        "paused",
+    )
 
 
 @function_middleware
@@ -119,18 +127,6 @@ async def terminate(context, call_next):
 @function_middleware
 async def crash(context, call_next):
     raise ValueError
-
-
-@function_middleware
-async def inflate(context, call_next):
-    context.arguments["amount"] *= 100
-    await call_next()
-
-
-@function_middleware
-async def twice(context, call_next):
-    await call_next()
-    await call_next()
 
 
 @ORDERS
@@ -185,7 +181,9 @@ async def test_the_record_has_what_a_validator_made_of_the_arguments(open_bank, 
         amount: Annotated[int, AfterValidator(lambda euros: euros * 100)]
 
     bank = open_bank(policy)
-    bank.tools.append(FunctionTool(name="cents", func=lambda amount: bank.effects.append(amount), input_model=Payment))
+    bank.tools.append(
+        FunctionTool(name="cents", func=lambda amount: bank.effects.append(amount), input_model=Payment)
+    )
     await bank.run(call("cents", amount=2), middleware=other)
     assert (bank.effects, bank.one("tool.completed")["gaps"]) == ([cents], {})
 
@@ -253,4 +251,8 @@ async def test_a_childs_run_names_the_call_that_started_it(open_bank):
     await bank.run(call("clerk", task="pay"))
     outer, inner = bank.evidence.records("tool.started")
     occurrence_id = outer["data"]["correlation"]["occurrence_id"]
-    assert inner["data"]["parent"] == {"run_id": outer["run_id"], "start_id": outer["id"], "occurrence_id": occurrence_id}
+    assert inner["data"]["parent"] == {
+        "run_id": outer["run_id"],
+        "start_id": outer["id"],
+        "occurrence_id": occurrence_id,
+    }

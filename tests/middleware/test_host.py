@@ -45,7 +45,13 @@ async def test_another_tenant_cannot_approve(open_bank):
 
 @pytest.mark.parametrize(
     "resolver",
-    [lambda _: 1 / 0, lambda _: "acme", lambda _: {"tennant": "acme"}, lambda _: {"tenant": 7}, lambda _: asyncio.sleep(9)],
+    [
+        lambda _: 1 / 0,
+        lambda _: "acme",
+        lambda _: {"tennant": "acme"},
+        lambda _: {"tenant": 7},
+        lambda _: asyncio.sleep(9),
+    ],
 )
 async def test_a_resolver_that_fails_leaves_a_gap_and_is_no_tenant(open_bank, resolver):
     bank = open_bank(resolver=resolver, policy_timeout=0.1)

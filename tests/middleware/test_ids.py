@@ -22,7 +22,9 @@ def policy(questions):
 
 
 @pytest.mark.parametrize("call_id", ["call_0", "functions.pay:0", "null", "pay", " a b ", "x" * 256])
-async def test_a_valid_id_is_verbatim_and_each_use_has_its_own_occurrence(open_bank, policy, questions, call_id):
+async def test_a_valid_id_is_verbatim_and_each_use_has_its_own_occurrence(
+    open_bank, policy, questions, call_id
+):
     bank = open_bank(policy)
     await bank.run(raw_call(call_id), raw_call(call_id))
     asked = [(each.call_id, each.occurrence_id, each.session_id) for each in questions]
@@ -72,6 +74,7 @@ async def test_a_missing_session_id_never_blocks(open_bank, policy, questions, s
         assert (record["session_id"], record["data"]["gaps"]["session_id"]["reason"]) == (None, reason)
 
 
+@pytest.mark.parametrize("streamed", [False])  # MAF cannot merge a stream in which one ID names two calls
 async def test_an_occurrence_id_from_the_client_is_checked_too(open_bank, policy, questions):
     bank = open_bank(policy)
     await bank.run(raw_call("a", id="one"), raw_call("b", id="one"), raw_call("c", id="\x00"))

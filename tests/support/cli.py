@@ -22,5 +22,7 @@ def maf_audit(*arguments):
         try:
             main()
         except SystemExit as stop:
-            return Output(stop.code or 0, out.buffer.getvalue().decode(errors="surrogateescape"), err.getvalue())
+            return Output(
+                stop.code or 0, out.buffer.getvalue().decode(errors="surrogateescape"), err.getvalue()
+            )
     raise AssertionError("the command returned without an exit code")

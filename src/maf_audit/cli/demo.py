@@ -64,10 +64,8 @@ def demo(log: LogOption = None) -> None:
 def _demo_records(log: str | None) -> int:
     """How many records the log has. Made-up refunds must never get into a real one."""
     count = 0
-    with (
-        suppress(StoreError),
-        read_store(log) as store,
-    ):  # a missing log is made, and a bad one refused, later
+    # A missing log is made, and a bad one refused, later.
+    with suppress(StoreError), read_store(log) as store:
         for _, body in store.rows("body"):
             record = decode(body) if body else None
             if record is None or record.service not in (SERVICE, None) or not record.is_ours:
@@ -104,6 +102,8 @@ def _export(spans: "Sequence[ReadableSpan]") -> str | None:
     setting = os.environ.get
     if not (setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")):
         return None
+
+    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
     from maf_audit.export.settings import read_settings
     from maf_audit.export.transport import send

@@ -33,7 +33,7 @@ class _File(NamedTuple):
 
 
 def read_sources(manifest: Path, parse: Parse) -> Sources:
-    digest, codes = hashlib.sha256(), set()
+    digest, codes = hashlib.sha256(), set[str]()
     for name, content, is_code in _manifest_files(manifest, parse, set()):
         digest.update(os.fsencode(name) + b"\0" + hashlib.sha256(content).digest())
         if is_code:

@@ -17,8 +17,8 @@ from maf_audit.review.verify import verify
 def isolated(tmp_path, monkeypatch):
     """An empty working folder, which is where PostgreSQL's keys go, and no settings of the caller's."""
     monkeypatch.chdir(tmp_path)
-    for name in ("MAF_AUDIT_LOG", "MAF_AUDIT_KEYS", "MAF_AUDIT_KEY_FILE"):
-        monkeypatch.delenv(name, raising=False)
+    for name in ("LOG", "KEYS", "KEY_FILE", "POLICY", "MODE"):
+        monkeypatch.delenv(f"MAF_AUDIT_{name}", raising=False)
     return tmp_path
 
 

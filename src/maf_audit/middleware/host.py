@@ -84,16 +84,15 @@ def _place(values: Mapping[str, object], gaps: Gaps) -> Place:
 
 
 def workflow(gaps: Gaps) -> Workflow | None:
-    """The workflow and executor, if the current span is MAF's and names them."""
+    """What MAF's current span names: the executor in a graph workflow, the workflow in a functional one."""
     span = trace.get_current_span()
-    attributes = span.attributes if isinstance(span, ReadableSpan) else None
-    if not attributes or "executor.id" not in attributes:
-        return None
-    name = attributes.get("gen_ai.workflow.name")
-    return Workflow(
-        None if name is None else checked_name("workflow.name", name, gaps),
-        checked_name("workflow.executor", attributes["executor.id"], gaps),
-    )
+    attributes = (span.attributes if isinstance(span, ReadableSpan) else None) or {}
+    names = {
+        field: checked_name(f"workflow.{field}", attributes[key], gaps)
+        for field, key in (("name", "gen_ai.workflow.name"), ("executor", "executor.id"))
+        if key in attributes
+    }
+    return Workflow(**names) if names else None
 
 
 def inside_as_tool() -> bool:

@@ -1,0 +1,106 @@
+"""Governing every agent of a process, with no change to its code."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from agent_framework import AgentContext, AgentMiddleware, AgentMiddlewareLayer
+from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
+from opentelemetry.instrumentation.utils import unwrap
+from wrapt import wrap_function_wrapper
+
+from maf_audit.evidence.errors import MafAuditError, PolicyError
+
+# `opentelemetry-instrument` skips an instrumentor whose import fails, which would leave agents ungoverned.
+# So the rest of the package is imported later, where a failure stops the run.
+if TYPE_CHECKING:
+    from maf_audit.governance import Governance
+    from maf_audit.middleware.services import Mode
+    from maf_audit.policy.judge import Policy
+
+__all__ = ["MafAuditInstrumentor"]
+
+logger = logging.getLogger("maf_audit")
+
+
+class MafAuditInstrumentor(BaseInstrumentor):
+    """Governs each run that has no `Governance` of its own.
+
+    `instrument()` is set by `MAF_AUDIT_LOG`, `MAF_AUDIT_POLICY` and `MAF_AUDIT_MODE`, and takes
+    `tracer_provider` and `meter_provider`. `instrument(governance=...)` uses that object instead.
+    """
+
+    def instrumentation_dependencies(self) -> Collection[str]:
+        return ("agent-framework-core",)  # with no version: on a mismatch we would be skipped in silence
+
+    def _instrument(self, **options: Any) -> None:
+        self._fallback = fallback = _Fallback(options)
+
+        def run(wrapped: Callable[..., Any], agent: object, args: Any, kwargs: dict[str, Any]) -> Any:
+            # Last, so that any `Governance` of the agent's or the run's has had its turn.
+            return wrapped(*args, **kwargs | {"middleware": [*(kwargs.get("middleware") or ()), fallback]})
+
+        wrap_function_wrapper(AgentMiddlewareLayer, "run", run)
+        if "governance" not in options:
+            try:
+                _settings()
+            except Exception as error:  # raising would only keep other instrumentors from loading
+                logger.error("maf-audit will refuse every agent run: %s", error)
+
+    def _uninstrument(self, **options: Any) -> None:
+        unwrap(AgentMiddlewareLayer, "run")
+        self._fallback.close()
+
+
+class _Fallback(AgentMiddleware):
+    """Opens its `Governance` at the first run: many processes run no agent, and many load `.env` late."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._given: Governance | None = options.get("governance")
+        self._opened: Governance | None = None
+        self._providers: dict[str, Any] = {
+            name: options.get(name) for name in ("tracer_provider", "meter_provider")
+        }
+        self._opening = threading.Lock()
+        self._warned = False
+
+    async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
+        from maf_audit.middleware.lifecycle import governing
+
+        if governing(context) is None:
+            governance = self._given or self._opened or await asyncio.to_thread(self._open)
+            await governance.process(context, call_next)
+            return
+        if "MAF_AUDIT_POLICY" in os.environ and not self._warned:
+            self._warned = True
+            logger.warning("MAF_AUDIT_POLICY does not apply to agents that have a Governance of their own")
+        await call_next()
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened.close()
+
+    def _open(self) -> "Governance":
+        from maf_audit.governance import Governance
+
+        with self._opening:
+            if self._opened is None:
+                policy, mode = _settings()
+                self._opened = Governance(policy, mode=mode, **self._providers)
+            return self._opened
+
+
+def _settings() -> tuple["Policy | None", "Mode"]:
+    from maf_audit.policy.files import load_policy
+
+    mode = os.environ.get("MAF_AUDIT_MODE", "").strip().lower() or "enforce"
+    if mode not in ("enforce", "observe"):
+        raise MafAuditError("MAF_AUDIT_MODE must be enforce or observe.")
+    path = os.environ.get("MAF_AUDIT_POLICY")
+    if path is not None and not path.strip():  # likely a variable that a template did not fill
+        raise PolicyError("MAF_AUDIT_POLICY is empty. Name a file, or unset it to allow every call.")
+    return None if path is None else load_policy(Path(path.strip()).expanduser()), cast("Mode", mode)

@@ -96,7 +96,7 @@ async def test_a_handoff_is_on_record_as_a_call_whose_tool_did_not_run(team, pro
     found = [each for each in team.evidence.records("tool.") if each["data"]["tool"] == "handoff_to_b"]
     endings = [(each["event"], each["data"].get("ran")) for each in found]
     if providers:
-        assert endings == [("tool.started", None), ("tool.completed", "no")]
+        assert endings == [("tool.started", None), ("tool.failed", "no")]
     else:
         assert endings == [("tool.skipped", None)]
 

@@ -1,0 +1,63 @@
+"""Each example, run as its docstring says."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.stores import records, verified
+
+LOG = ".maf-audit/audit.db"
+
+
+@pytest.fixture
+def example(isolated, pytestconfig):
+    def run(name, *arguments):
+        command = [sys.executable, pytestconfig.rootpath / "examples" / name, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    yield run
+    assert verified(LOG).unfinished == []
+
+
+def found(event):
+    return [record for record in records(LOG) if record.event == event]
+
+
+def test_quickstart(example):
+    assert example("quickstart.py") == ["Refunded 40 on order 7", "Refunded 900 on order 7"]
+    assert [record.data.tool for record in found("tool.denied")] == ["close_account"]
+
+
+def test_one_of_the_services_workers_pays(example):
+    paid, *workers = example("approval_service.py")
+    assert paid == "Refunded 900 on order 8"
+    assert sorted(line.split(": ", 1)[1] for line in workers) == [
+        *["Not run: its approval has already been used."] * 3,
+        "Refunded",
+    ]
+
+
+@pytest.fixture(params=[[], ["--stream"]], ids=["plain", "streamed"])
+def workflow(request, example):
+    return lambda step: example("checkpointed_workflow.py", step, *request.param)
+
+
+def test_a_checkpoint_that_is_resumed_twice_pays_once(workflow):
+    printed = [workflow(step) for step in ("start", "approve", "resume", "resume")]
+    assert printed == [[], [], ["Refunded 900 on order 9"], []]
+
+    [request], [grant], [start] = map(found, ("approval.requested", "approval.granted", "tool.started"))
+    assert (start.data.approval.request_record, start.data.approval.grant_record) == (request.id, grant.id)
+    assert start.span.links == (request.link, grant.link)
+    assert (request.data.host.checkpoint_id, start.data.host.workflow_id) == (None, "refund-9")
+    assert start.data.host.checkpoint_id
+    assert [record.data.reason for record in found("approval.refused")] == ["replayed"]
+
+
+def test_the_rejected_branch_has_no_side_effect(workflow):
+    assert [workflow(step) for step in ("start", "reject", "resume")] == [[], [], []]
+    assert found("tool.started") == []
+    assert [record.data.reason for record in found("approval.refused")] == ["rejected"]

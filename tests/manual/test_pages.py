@@ -1,0 +1,62 @@
+"""The README and the docs: their code runs, and their links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from maf_audit.evidence.approval import REFUSALS
+from tests.support.cli import maf_audit
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def code(page):
+    blocks = FENCE.findall(page.read_text(encoding="utf-8"))
+    return [(language, text) for language, text in blocks if language in ("python", "sh")]
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("page", filter(code, PAGES), ids=lambda page: page.name)
+def test_the_code_runs_in_order_after_the_demo(page, isolated, monkeypatch):
+    """A `console` block needs a server or a checkout, and has its test elsewhere."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    assert maf_audit("demo").code == 0
+    program = [
+        text
+        if language == "python"
+        else f"import subprocess; subprocess.run(['bash', '-euo', 'pipefail', '-c', {text!r}], check=True)"
+        for language, text in code(page)
+    ]
+    Path("page.py").write_text("\n".join(program), encoding="utf-8")
+    done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    readme = prose(PAGES[0])
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_approvals_page_explains_every_refusal():
+    table = prose(ROOT / "docs/approvals.md").split("## Refusals")[1].split("\n## ")[0]
+    first_cells = " ".join(re.findall(r"^\|([^|]*)", table, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(REFUSALS)

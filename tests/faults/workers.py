@@ -105,6 +105,13 @@ def preload_and_fork(location, seed, forks):
         asyncio.run(shop.sell())
 
 
+def race(location, orders, stream, together):
+    with Shop(location) as shop:
+        for order in orders:
+            together.wait(120)
+            asyncio.run(shop.resume(order, stream))
+
+
 def _fill_up(location, seed, squeeze, release, cause):
     async def scene(shop):
         rng = random.Random(seed)

@@ -25,7 +25,7 @@ def prose(page):
     return FENCE.sub("", page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("page", filter(code, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs_in_order_after_the_demo(page, isolated, monkeypatch):
     """A `console` block needs a server or a checkout, and has its test elsewhere."""
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

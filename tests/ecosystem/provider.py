@@ -72,8 +72,11 @@ class Provider:
         """Run each hosted call that the conversation approves and does not show as made."""
         asked = {item["id"]: item for item in items if item["type"] == "mcp_approval_request"}
         made = {item.get("approval_request_id") for item in items if item["type"] == "mcp_call"}
+        answers = [item for item in items if item["type"] == "mcp_approval_response"]
+        if asked.keys() - {answer["approval_request_id"] for answer in answers}:
+            raise BadHistory("An approval request has no answer")
         calls = []
-        for answer in (item for item in items if item["type"] == "mcp_approval_response"):
+        for answer in answers:
             if (request := asked.get(answer["approval_request_id"])) is None:
                 raise BadHistory("An approval has no request")
             if answer["approve"] and request["id"] not in made:

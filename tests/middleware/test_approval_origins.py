@@ -93,7 +93,7 @@ async def test_a_hosted_approval_is_forwarded_once(open_bank, governed):
     await bank.send(yes(request), session=bank.saved())
     assert forwarded(bank) == [True]
     await bank.send(yes(request))
-    assert forwarded(bank) == []
+    assert forwarded(bank) == [False]
     assert bank.events() == [
         "approval.requested",
         "approval.granted",
@@ -110,4 +110,4 @@ async def test_a_hosted_rejection_reaches_the_provider_and_holds(open_bank):
     await bank.send(no(request), session=bank.saved())
     assert forwarded(bank) == [False]
     await bank.send(yes(request))
-    assert (forwarded(bank), bank.refusals) == ([], ["rejected"])
+    assert (forwarded(bank), bank.refusals) == ([False], ["rejected"])

@@ -10,6 +10,7 @@ from maf_audit.evidence.digest import Undigestible, canonical, digest
 from maf_audit.evidence.identity import Gap, checked_call_id, checked_id, checked_name, fingerprint
 from maf_audit.evidence.record import Facts
 from maf_audit.middleware.arguments import Arguments, parsed
+from maf_audit.middleware.elsewhere import Runner
 from maf_audit.middleware.run import Run
 
 OWN_HANDLE = "maf-audit-request-"
@@ -18,20 +19,27 @@ OWN_HANDLE = "maf-audit-request-"
 
 class Call:
     def __init__(
-        self, run: Run, content: Content, tool: FunctionTool | None, *, reused: bool = False
+        self,
+        run: Run,
+        content: Content,
+        tool: FunctionTool | None,
+        *,
+        reused: bool = False,
+        runner: Runner | None = None,
     ) -> None:
         """`content` is the call as the model made it, or as the session kept it."""
         self.run = run
         self.content = content
         self.tool = tool
-        self.hosted = is_hosted(content)
+        self.hosted = runner == "provider" if runner else bool(content.hosted or content.informational_only)
+        foreign = self.hosted or runner == "application"  # MAF gives such a call no occurrence ID
         self.gaps = gaps = dict(run.facts.gaps)
-        name = (
-            tool.name if tool else content.name or content.tool_name or (self.hosted and content.type) or None
-        )
+        name = tool.name if tool else content.name or content.tool_name or (foreign and content.type) or None
         self.name = checked_name("tool", name, gaps)
-        self.call_id = checked_call_id(content.call_id, None if self.hosted else content.id, gaps)
-        self.occurrence_id = None if self.hosted else checked_id("occurrence_id", content.id, gaps)
+        self.call_id = checked_call_id(
+            content.image_id or content.call_id, None if foreign else content.id, gaps
+        )
+        self.occurrence_id = None if foreign else checked_id("occurrence_id", content.id, gaps)
         if self.occurrence_id and self.occurrence_id.startswith(OWN_HANDLE):
             self.occurrence_id, gaps["occurrence_id"] = None, Gap("reissued")
         if reused:
@@ -79,10 +87,3 @@ class Call:
             self.gaps["input_identity"] = Gap(error.code)
             return self.facts(**changes)
         return self.facts(identity, identity, **changes)
-
-
-def is_hosted(content: Content) -> bool:
-    """Whether `content` is a call that the provider runs."""
-    if content.type == "function_call":
-        return bool(content.hosted or content.informational_only)
-    return content.type.endswith("_tool_call")

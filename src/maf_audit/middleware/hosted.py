@@ -18,14 +18,39 @@ from maf_audit.middleware.spending import Claim, Spent
 
 
 async def forward(run: Run, answers: Answers, messages: Sequence[Message]) -> None:
-    """Spend each approval that is on its way to the provider, or take it out of `messages`."""
-    for answer in fresh(messages):
-        if answer.approved is True and answer.function_call and answer.function_call.hosted:
-            answers.claim(answer.id)
-            if reason := await _spend(Call(run, answer.function_call, None), answer.id):
-                notice = Content.from_text(f"An approval was not passed on: {REFUSALS[reason]}.")
-                for message in messages:  # the loop's own copies, which its later turns use too
-                    message.contents = [notice if each is answer else each for each in message.contents]
+    """Spend each approval that is on its way to the provider, or keep it from getting there.
+
+    MAF sends every approval in `messages`, however old, and without the link to the call that used it.
+    """
+    contents = [content for message in messages for content in message.contents]
+    new = {id(answer) for answer in fresh(messages)}
+    requests = {each.id: each for each in contents if each.type == "function_approval_request"}
+    for answer in contents:
+        call = answer.function_call if answer.type == "function_approval_response" else None
+        if not (call and call.hosted and answer.approved):
+            continue
+        if id(answer) not in new and answer.id in requests and await _is_history(run, answer.id):
+            _replace(messages, answer, [])
+            _replace(messages, requests[answer.id], [])
+            continue
+        answers.claim(answer.id)
+        if reason := await _spend(Call(run, call, None), answer.id):
+            # A provider takes no further turn while its request has no answer.
+            no = Content.from_function_approval_response(False, str(answer.id), call)
+            _replace(
+                messages, answer, [no, Content.from_text(f"An approval was refused: {REFUSALS[reason]}.")]
+            )
+
+
+def _replace(messages: Sequence[Message], old: Content, new: list[Content]) -> None:
+    for message in messages:  # the loop's own copies, which its later turns use too
+        message.contents = [each for kept in message.contents for each in (new if kept is old else [kept])]
+
+
+async def _is_history(run: Run, request_id: object) -> bool:
+    """Whether the approval has been passed on, or dates from before the plugin was enabled."""
+    pending = await run.commit(lambda txn: txn.pending(pending_key(request_id)))
+    return pending is None or pending.state == "spent"
 
 
 async def _spend(call: Call, request_id: object) -> str | None:

@@ -6,9 +6,11 @@ from agent_framework import ChatResponse, ChatResponseUpdate, Content, FunctionT
 from msgspec.structs import replace
 
 from maf_audit.evidence.approval import REPLACEMENT, pending_key
+from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Record, RequestKind
 from maf_audit.log.transaction import Transaction
-from maf_audit.middleware.call import Call, is_hosted
+from maf_audit.middleware import elsewhere
+from maf_audit.middleware.call import Call
 from maf_audit.middleware.requests import Request
 from maf_audit.middleware.run import Run
 
@@ -31,21 +33,25 @@ class Ledger:
 
     def hear_update(self, update: ChatResponseUpdate) -> ChatResponseUpdate:
         """Keep the calls of a stream, which may break off before it has a response."""
-        if any(content.type == "function_call" or is_hosted(content) for content in update.contents):
+        if any(map(elsewhere.tells_of_a_call, update.contents)):
             self._updates.append(update)
         return update
 
     def hear(self, response: ChatResponse) -> None:
         self._updates = []
-        hosted: dict[object, Content] = {}
-        for message in response.messages:
-            for content in message.contents:
-                if is_hosted(content):  # a stream may report one call several times
-                    hosted.setdefault((content.type, content.call_id or id(content)), content)
-                elif content.type == "function_call":
-                    self._waiting.append(content)
-        for content in hosted.values():
-            self._run.note("tool.observed", Call(self._run, content, None).as_asked())
+        contents = [content for message in response.messages for content in message.contents]
+        for runner, content in elsewhere.calls(contents):
+            if runner == "framework":
+                self._waiting.append(content)
+                continue
+            call = Call(self._run, content, None, runner=runner)
+            if runner == "application":
+                self._run.note("tool.skipped", call.as_asked(reason="not_dispatched"))
+            elif elsewhere.is_unfinished(content):
+                call.gaps["input_identity"] = Gap("not_reported")
+                self._run.note("tool.observed", call.facts())
+            else:
+                self._run.note("tool.observed", call.as_asked())
 
     def claim(self, tool: FunctionTool, call_id: object, occurrence_id: object) -> Call | None:
         """The call that has come to the gate, if the model's last turn holds it."""

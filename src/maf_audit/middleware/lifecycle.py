@@ -28,6 +28,7 @@ from maf_audit.middleware.ledger import Ledger
 from maf_audit.middleware.run import Run, error_type
 from maf_audit.middleware.seats import take_seats
 from maf_audit.middleware.services import Services
+from maf_audit.middleware.unsent import Unsent
 
 Status = Literal["completed", "paused", "failed", "cancelled", "closed", "abandoned"]
 
@@ -56,6 +57,7 @@ class Lifecycle:
         self.context = weakref.ref(context)
         self._ledger = Ledger(run)
         self._answers = Answers(run, context.messages)
+        self._unsent = Unsent(context.session)
         self._unfinished = unfinished
         self._process = os.getpid()
         self._start: Record | None = None
@@ -71,7 +73,7 @@ class Lifecycle:
         try:
             await self._answers.record_rejections()
             context.messages = self._answers.normalised(context.messages)
-            take_seats(context, self.run, self._ledger, self._answers)
+            take_seats(context, self.run, self._ledger, self._answers, self._unsent)
             try:
                 with self._inside():
                     await call_next()
@@ -144,6 +146,8 @@ class Lifecycle:
             self._follow(result)
             return
         if isinstance(result, AgentResponse):
+            for message in result.messages:
+                self._unsent.hear(message.role, message.contents)
             await self._surface([content for message in result.messages for content in message.contents])
         self.finish("completed")
         await self._flush()
@@ -196,6 +200,7 @@ class Lifecycle:
             raise
 
     async def _on_update(self, update: AgentResponseUpdate) -> AgentResponseUpdate:
+        self._unsent.hear(update.role, update.contents)
         await self._surface(update.contents)
         return update
 

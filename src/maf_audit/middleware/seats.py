@@ -23,6 +23,7 @@ from maf_audit.middleware.call import Call
 from maf_audit.middleware.gate import Gate
 from maf_audit.middleware.ledger import Ledger
 from maf_audit.middleware.run import Run, error_type
+from maf_audit.middleware.unsent import Unsent
 
 Next = Callable[[], Awaitable[None]]
 
@@ -90,12 +91,13 @@ class _Last(FunctionMiddleware):
 class _Watch(ChatMiddleware):
     """Sees each turn of the model."""
 
-    def __init__(self, run: Run, ledger: Ledger, answers: Answers) -> None:
-        self._run, self._ledger, self._answers = run, ledger, answers
+    def __init__(self, run: Run, ledger: Ledger, answers: Answers, unsent: Unsent) -> None:
+        self._run, self._ledger, self._answers, self._unsent = run, ledger, answers, unsent
 
     async def process(self, context: ChatContext, call_next: Next) -> None:
         self._ledger.begin_turn((context.options or {}).get("tools") or ())
         await hosted.forward(self._run, self._answers, context.messages)
+        context.messages = self._unsent.before(context.messages)
         try:
             await call_next()
         finally:  # other middleware may end the turn early, with a response
@@ -130,9 +132,9 @@ class _SeatedContext(AgentContext):
         vars(self)["client_kwargs"] = kwargs
 
 
-def take_seats(context: AgentContext, run: Run, ledger: Ledger, answers: Answers) -> None:
+def take_seats(context: AgentContext, run: Run, ledger: Ledger, answers: Answers, unsent: Unsent) -> None:
     """Later agent middleware may add to the list, or replace it. Neither must get it past the gate."""
     context.__class__ = _SeatedContext
     assert isinstance(context, _SeatedContext)
     first = _First(run, ledger, answers)
-    context.seats = (first, _Watch(run, ledger, answers), _Last(first))
+    context.seats = (first, _Watch(run, ledger, answers, unsent), _Last(first))

@@ -18,8 +18,10 @@ test: dev
 stack: dev
 	$(BIN)/python -m tests.support.stack
 
+# ARGS="overhead verify" chooses parts, and ARGS=--help lists them.
 bench: dev
-	$(BIN)/python -m benchmarks
+	$(INSTALL) --group bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # The fault tests at full length. SEED=n chooses other moments to strike.
 soak: dev

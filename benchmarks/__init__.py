@@ -1,0 +1,1 @@
+"""What maf-audit costs. `python -m benchmarks --help` lists the parts; docs/performance.md has figures."""

@@ -1,0 +1,61 @@
+"""Comparing fairly on a noisy machine, and printing the result."""
+
+import multiprocessing
+import random
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+MIB = 2**20
+
+
+def interleaved(contenders, rounds):
+    """Each contender's results. They take turns in shuffled order, so that a slow spell hits them alike."""
+    names, shuffle = list(contenders), random.Random(0).shuffle
+    results = {name: [] for name in names}
+    for _ in range(rounds):
+        shuffle(names)
+        for name in names:
+            results[name].append(contenders[name]())
+    return results
+
+
+def seconds(function, *arguments):
+    began = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - began
+
+
+def percentile(values, share):
+    return sorted(values)[min(len(values) - 1, int(len(values) * share))]
+
+
+def processes(count):
+    """Fresh interpreters, which inherit neither memory nor threads."""
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
+def apart(function, *arguments):
+    with processes(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_memory():
+    """The most bytes that this process has had resident."""
+    if sys.platform == "linux":  # where ru_maxrss starts from the parent's
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def require(condition, problem):
+    """A benchmark that skipped its work would look fast."""
+    if not condition:
+        raise RuntimeError(f"The benchmark is void: {problem}")
+
+
+def table(header, rows):
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -162,8 +162,13 @@ async def test_results_of_an_earlier_turn_are_not_sent_again_after_a_pause(open_
     assert (bank.effects, len(bank.told)) == ([("pay", 1), ("pay", 2)], 3)
 
 
-async def test_two_requests_of_the_policy_may_be_answered_one_at_a_time(open_bank):
+async def test_the_policys_requests_may_be_answered_one_at_a_time(open_bank):
     bank = open_bank(review_all)
-    for request in (await bank.run([call("pay", amount=1), call("pay", amount=2)])).user_input_requests:
-        await bank.send(await bank.approve(request))
-    assert (bank.effects, bank.told) == ([("pay", 1), ("pay", 2)], ["paid", "paid"])
+    first, second, third = (await bank.run([call("pay", amount=n) for n in (1, 2, 3)])).user_input_requests
+    await bank.send(await bank.approve(first))
+    bank.session = bank.saved()
+    waiting = await bank.send(await bank.governance.reject(second, approver="bob"))
+    assert (bank.effects, [each.id for each in waiting.user_input_requests]) == ([], [third.id])
+    await bank.send(await bank.approve(third, "carol"))
+    assert (sorted(bank.effects), len(bank.told), bank.refusals) == ([("pay", 1), ("pay", 3)], 3, [])
+    assert sorted(start["approval"]["approver"] for start in bank.data("tool.started")) == ["alice", "carol"]

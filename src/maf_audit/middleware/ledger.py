@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from agent_framework import ChatResponse, ChatResponseUpdate, Content, FunctionTool
+from agent_framework import AgentSession, ChatResponse, ChatResponseUpdate, Content, FunctionTool
 from msgspec.structs import replace
 
 from maf_audit.evidence.approval import REPLACEMENT, pending_key
@@ -13,11 +13,13 @@ from maf_audit.middleware import elsewhere
 from maf_audit.middleware.call import Call
 from maf_audit.middleware.requests import Request
 from maf_audit.middleware.run import Run
+from maf_audit.middleware.together import Together
 
 
 class Ledger:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, session: AgentSession | None) -> None:
         self._run = run
+        self._together = Together(session)
         self._tools: Sequence[object] = ()
         self._updates: list[ChatResponseUpdate] = []
         self._waiting: list[Content] = []
@@ -29,6 +31,7 @@ class Ledger:
 
     def begin_turn(self, tools: Sequence[object]) -> None:
         self.settle()
+        self._together.begin_turn()
         self._tools, self.asked_model = tools, True
 
     def hear_update(self, update: ChatResponseUpdate) -> ChatResponseUpdate:
@@ -76,6 +79,7 @@ class Ledger:
     def asked(self, request: Content) -> None:
         """The gate has put `request` on record."""
         self._requests[request.id] = None
+        self._together.add(request)
 
     async def pause_if_holding(self, call: Content) -> None:
         """Record MAF's pause if `call` was part of it. Middleware may answer before the caller sees it."""

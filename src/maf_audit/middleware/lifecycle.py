@@ -55,7 +55,7 @@ class Lifecycle:
     def __init__(self, run: Run, context: AgentContext, unfinished: dict[str, "Lifecycle"]) -> None:
         self.run = run
         self.context = weakref.ref(context)
-        self._ledger = Ledger(run)
+        self._ledger = Ledger(run, context.session)
         self._answers = Answers(run, context.messages)
         self._unsent = Unsent(context.session)
         self._unfinished = unfinished

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.ecosystem import wire
+from tests.ecosystem.provider import Provider
 from tests.support.stores import records, verified
 
 LOG = ".maf-audit/audit.db"
@@ -12,9 +14,9 @@ LOG = ".maf-audit/audit.db"
 
 @pytest.fixture
 def example(isolated, pytestconfig):
-    def run(name, *arguments):
+    def run(name, *arguments, typed=None):
         command = [sys.executable, pytestconfig.rootpath / "examples" / name, *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(command, input=typed, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines()
 
@@ -29,6 +31,18 @@ def found(event):
 def test_quickstart(example):
     assert example("quickstart.py") == ["Refunded 40 on order 7", "Refunded 900 on order 7"]
     assert [record.data.tool for record in found("tool.denied")] == ["close_account"]
+
+
+@pytest.mark.parametrize(("typed", "refunds"), [("y\n", 2), ("\n", 1)])
+def test_the_named_endpoint_gets_the_key_and_the_terminal_decides(example, monkeypatch, typed, refunds):
+    monkeypatch.setenv("OPENAI_API_KEY", "key-1")
+    with Provider() as provider:
+        provider.script(
+            [wire.call("refund", order="7", amount=40), wire.call("refund", order="8", amount=900)]
+        )
+        printed = example("openai_compatible.py", provider.url, "model-1", typed=typed)
+    assert "".join(printed).count("Refunded") == len(found("tool.completed")) == refunds
+    assert (provider.keys, provider.requests[0]["model"]) == (["Bearer key-1"] * 2, "model-1")
 
 
 def test_one_of_the_services_workers_pays(example):

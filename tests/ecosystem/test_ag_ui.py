@@ -63,7 +63,7 @@ class Browser:
         for event in events:
             self._messages = event.get("messages", self._messages)
         for message in self._messages:  # sent two of its own prompts back, AG-UI makes an invalid history
-            if calls := message.get("toolCalls"):
+            if len(calls := message.get("toolCalls", ())) > 2:
                 calls[:] = [each for each in calls if each["function"]["name"] != "confirm_changes"]
         assert events[-1]["type"] == "RUN_FINISHED", events[-1]
         return events[-1].get("outcome", {}).get("interrupts", [])

@@ -175,6 +175,15 @@ def postgres_bindir():
     return initdb.resolve().parent
 
 
+def python(version):
+    """A version manager may have put a name on PATH that does not run."""
+    name = f"python{version}"
+    found = _on_path(name)
+    if found and subprocess.run([found, "--version"], capture_output=True).returncode == 0:
+        return found
+    return conda_forge(f"python={version}") / name
+
+
 def docker_compose():
     return find("docker-compose")
 

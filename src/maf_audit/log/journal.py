@@ -4,18 +4,18 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar, cast
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Facts, PolicyText, Record, untraced
 from maf_audit.log import signing
 from maf_audit.log.database import Location, StoreError, open_database
+from maf_audit.log.jobs import Job, wake
 from maf_audit.log.keys import KeySource
 from maf_audit.log.note import Checkpoint
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import Transaction, stored_form
-from maf_audit.log.writer import Job, Writer
+from maf_audit.log.writer import Writer
 
 MAX_BACKLOG = 100_000
 
@@ -70,18 +70,10 @@ class Journal:
         self._require_open()
         loop = asyncio.get_running_loop()
         woken = loop.create_future()
-
-        def wake() -> None:
-            if not woken.done():
-                woken.set_result(None)
-
-        def notify() -> None:
-            with suppress(RuntimeError):  # the loop was closed while the job waited
-                loop.call_soon_threadsafe(wake)
-
-        job = Job(work, notify)
-        timer = loop.call_later(self._timeout, wake)
+        job = Job(work, woken)
+        timer = loop.call_later(self._timeout, wake, woken)
         self._writer.submit(job)
+        loop.call_soon(self._writer.hurry)  # after the tasks that are ready, so that they share one flush
         try:
             await woken
         finally:
@@ -128,8 +120,9 @@ class Journal:
 
     def _wait_for(self, work: Callable[[Transaction], T]) -> T:
         finished = threading.Event()
-        job = Job(work, finished.set)
+        job = Job(work, finished)
         self._writer.submit(job)
+        self._writer.hurry()
         try:
             finished.wait(self._timeout)
         finally:

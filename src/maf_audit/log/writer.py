@@ -9,35 +9,22 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.log import merkle
 from maf_audit.log.database import StoreError
+from maf_audit.log.jobs import Job, finish
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import Transaction, transaction
 from maf_audit.log.witness import Tree, Witness, tree_of
 
 logger = logging.getLogger("maf_audit")
 
-_LINGER = 0.005  # how long a record that nobody waits for may wait for company
+_LINGER = 0.01  # how long a record that nobody waits for may wait for company
 _RETRY = 0.1
 _BATCH = 1000
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    """Work for a transaction. It may run again after a rollback, so it must change nothing else."""
-
-    work: Callable[[Transaction], Any]
-    notify: Callable[[], None] | None = None
-    """Wakes whoever waits. A job that nobody waits for is kept until it is durable."""
-    withdrawn: bool = False
-    finished: bool = False
-    result: Any = None
-    error: Exception | None = None
 
 
 class Tally:
@@ -97,7 +84,7 @@ class Writer:
     def kept(self) -> int:
         """How many of the queued jobs nobody waits for."""
         jobs = {*self._inbox.copy(), *self._batch}
-        return sum(job.notify is None and job.work is not self._periodic for job in jobs)
+        return sum(job.waiter is None and job.work is not self._periodic for job in jobs)
 
     @property
     def started(self) -> bool:
@@ -108,9 +95,14 @@ class Writer:
         if self._thread is None:
             self._start()
         self._inbox.append(job)
-        if job.notify or self._idle:
+        if self._idle:
             self._idle = False
-            self._bell.put(job.notify is not None)
+            self._bell.put(False)
+
+    def hurry(self) -> None:
+        """Someone waits for what is queued."""
+        if self._inbox:
+            self._bell.put(True)
 
     def stop(self, timeout: float) -> None:
         """End the thread. It first writes what is queued, unless the store is failing."""
@@ -135,10 +127,7 @@ class Writer:
             if self._batch:
                 with self._connection:
                     done = self._attempt()
-                for job in done:
-                    job.finished = True
-                    if job.notify:
-                        job.notify()
+                finish(done)
         with self._connection:
             self._store.database.disconnect()
 
@@ -146,13 +135,22 @@ class Writer:
         if self._batch:
             time.sleep(_RETRY)
             return
+        self._linger()  # first, so that a busy process does not wake the thread for every record
+        if self._inbox or self._stopping:
+            return
         self._idle = True
+        urgent = False
         with suppress(queue.Empty):
             until_due = None if self._due is None else max(0, self._due - time.monotonic())
             urgent = not self._inbox and self._bell.get(timeout=until_due)
-            self._idle = False
-            while not urgent:
-                urgent = self._bell.get(timeout=_LINGER)
+        self._idle = False
+        if not urgent:
+            self._linger()
+
+    def _linger(self) -> None:
+        with suppress(queue.Empty):
+            while not self._bell.get(timeout=_LINGER):
+                pass
 
     def _take(self) -> None:
         if self._doubt:  # the batch must stay as it was until we know whether it landed
@@ -192,7 +190,7 @@ class Writer:
             return ()
         # Whoever waited for this attempt is told now. The kept records stay, for when the store is back.
         jobs = (*self._batch, *islice(self._inbox.copy(), queued))
-        waiting = [job for job in jobs if job.notify and not job.withdrawn]
+        waiting = [job for job in jobs if job.waiter and not job.withdrawn]
         for job in waiting:
             job.error, job.withdrawn = error, True
         return waiting
@@ -232,7 +230,7 @@ class Writer:
             raise
         except Exception as error:
             job.error = error
-            if job.notify is None:
+            if job.waiter is None:
                 logger.error("A write to the audit log failed: %s", error)
             raise _JobFailed from None
 

@@ -48,7 +48,7 @@ def _compare(folder, calls, runs, repeats, rounds, alone):
         middleware["floor"] = [stack.enter_context(floor(folder / "floor.db"))]
         runner = stack.enter_context(asyncio.Runner())
         contenders = {
-            name: partial(_sample, runner, Shop(each, calls), calls, runs, repeats)
+            name: partial(sample, runner, Shop(each, calls), calls, runs, repeats)
             for name, each in middleware.items()
         }
         stack.callback(gc.unfreeze)
@@ -60,7 +60,7 @@ def _compare(folder, calls, runs, repeats, rounds, alone):
     return samples
 
 
-def _sample(runner, shop, calls, runs, repeats):
+def sample(runner, shop, calls, runs, repeats):
     async def work():
         began = time.perf_counter()
         for _ in range(repeats):

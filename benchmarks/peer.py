@@ -2,6 +2,7 @@
 
 import warnings
 
+warnings.filterwarnings("ignore", ".*uses built-in sample rules")
 with warnings.catch_warnings(action="ignore"):  # AGT warns about its own modules as it imports them
     from agent_os.integrations.base import GovernancePolicy
     from agent_os.integrations.maf_adapter import create_governance_middleware

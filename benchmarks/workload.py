@@ -21,7 +21,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from maf_audit import Governance, Rules
+from maf_audit import AuditLog, Governance, Rules
 
 POLICY = """\
 default: deny
@@ -98,6 +98,10 @@ def tracing():
 
 
 @contextmanager
-def governed(log):
-    with tracing() as provider, Governance(Rules(POLICY), log, tracer_provider=provider) as governance:
+def governed(log, key_file=None):
+    with (
+        tracing() as provider,
+        AuditLog(log, key_file=key_file) as audit,
+        Governance(Rules(POLICY), audit, tracer_provider=provider) as governance,
+    ):
         yield governance

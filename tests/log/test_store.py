@@ -224,3 +224,11 @@ def test_a_worker_does_not_sign_a_log_that_was_rewritten_and_went_on(any_store, 
             other.log("harmless")
     with pytest.raises(AuditError, match="Refusing to sign"):
         log.close()
+
+
+def test_a_tenant_with_its_own_schema_does_not_wait_for_another(isolated, postgres):
+    busy, quiet = new_schema(postgres), new_schema(postgres)
+    AuditLog(busy).close()
+    with write_lock(busy), AuditLog(quiet) as log:
+        log.log("app.note")
+    assert events(quiet) == ["app.note"]

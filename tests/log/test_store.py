@@ -165,6 +165,18 @@ def test_records_are_signed_within_the_interval_and_an_idle_log_is_left_alone(an
             assert log._journal._writer.backlog == 0
 
 
+def test_a_checkpoint_that_failed_is_tried_again_with_no_further_write(isolated, caplog):
+    refuse = "CREATE TRIGGER no BEFORE INSERT ON maf_audit_checkpoints BEGIN SELECT raise(ABORT, 'no'); END"
+    with AuditLog("audit.db", checkpoint_interval=0.1) as log:
+        with write_lock("audit.db") as database:
+            database.execute(refuse)
+        log.log("app.note")
+        wait_for(lambda: "No checkpoint was signed" in caplog.text)
+        with write_lock("audit.db") as database:
+            database.execute("DROP TRIGGER no")
+        assert wait_for(lambda: signed("audit.db") == 1)
+
+
 def test_a_busy_log_is_signed_too(any_store):
     with AuditLog(any_store, checkpoint_interval=0.1) as log:
         assert wait_for(lambda: log.log("app.note") and signed(any_store), seconds=5)

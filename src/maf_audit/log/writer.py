@@ -52,7 +52,7 @@ class _Doubt(NamedTuple):
 
 class Writer:
     def __init__(self, store: Store, interval: float, periodic: Callable[[Transaction], object]) -> None:
-        """`periodic` runs `interval` seconds after the first write since it last ran."""
+        """`periodic` runs `interval` seconds after the first write since it last succeeded."""
         self._store = store
         self._interval = interval
         self._periodic = periodic
@@ -179,6 +179,8 @@ class Writer:
         if self.failure:
             logger.warning("The audit log can be written again")
         done, self._batch, self.failure = self._batch, [], None
+        if any(job.error and job.work is self._periodic for job in done):
+            self._due = time.monotonic() + self._interval
         return [job for job in done if not job.withdrawn]
 
     def _fail(self, error: StoreError, queued: int) -> Sequence[Job]:

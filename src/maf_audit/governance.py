@@ -106,7 +106,10 @@ class Governance(AgentMiddleware):
         return await answering.answer(self._services, request, approver, approved=True)
 
     async def reject(self, request: Content, *, approver: str) -> Content:
-        """Like `approve`, for a no. No copy of the session can run the call afterwards."""
+        """Like `approve`, for a no. No copy of the session can run the call afterwards.
+
+        It also returns the no for a request that has expired or was revoked, so that its session can go on.
+        """
         return await answering.answer(self._services, request, approver, approved=False)
 
     def scope(

@@ -58,7 +58,7 @@ class Approvals(RuleBasedStateMachine):
             self.wait(answer)
             asked.state = "granted" if approved else "rejected"
             asked.answer, asked.approver = approved, approver
-        elif asked.answer == approved and asked.state != "closed":
+        elif not approved if asked.state == "closed" else asked.answer == approved:
             self.wait(answer)
         else:
             with pytest.raises(ApprovalError):

@@ -183,6 +183,23 @@ async def test_an_approval_expires(open_gated, monkeypatch):
     assert (bank.effects, bank.refusals) == ([], ["expired"] * 3)
 
 
+@pytest.mark.parametrize("how", ["expired", "revoked"])
+async def test_rejecting_a_lapsed_request_frees_a_half_answered_session(open_gated, monkeypatch, how):
+    bank = open_gated(audit="audit.db")
+    first, second = (await bank.run([call(bank.gated, amount=n) for n in (1, 2)])).user_input_requests
+    await bank.send(await bank.approve(first))
+    if how == "expired":
+        later = datetime.datetime.now(datetime.UTC) + timedelta(days=2)
+        monkeypatch.setattr("maf_audit.evidence.approval.now", later.isoformat)
+    else:
+        assert maf_audit("approvals", "revoke", "--all", "--actor", "ops", "--log", "audit.db").code == 0
+    bank.model.turns.append("Nothing was paid")
+    result = await bank.send(await bank.governance.reject(second, approver="bob"))
+    assert (result.text, result.user_input_requests, bank.effects) == ("Nothing was paid", [], [])
+    assert (set(bank.refusals), bank.data("approval.rejected")) == ({how}, [])
+    bank.assert_valid_history()
+
+
 @pytest.mark.parametrize("every", [False, True])
 async def test_an_operator_lists_and_revokes_requests(open_gated, any_store, every):
     bank = open_gated(audit=any_store)

@@ -12,6 +12,9 @@ from maf_audit.middleware import binding, host
 from maf_audit.middleware.services import Services
 from maf_audit.telemetry.live import Step, contained
 
+_LAPSED = ("expired", "revoked", "denied")
+"""A no to such a request changes nothing, but a session that waits for an answer needs it to go on."""
+
 
 async def answer(services: Services, request: Content, approver: str, *, approved: bool) -> Content:
     if (
@@ -62,7 +65,8 @@ async def answer(services: Services, request: Content, approver: str, *, approve
     record, pending = await services.journal.commit(work)
     if record:
         step.end(record)
-        if (reason := record.data.reason) and reason != "duplicate":
+        reason = record.data.reason
+        if reason and reason != "duplicate" and (approved or reason not in _LAPSED):
             raise ApprovalError(f"The answer was refused: {REFUSALS[reason]}.", reason)
         if pending and not reason:
             with contained:

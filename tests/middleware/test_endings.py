@@ -5,9 +5,10 @@ import gc
 from contextlib import suppress
 
 import pytest
-from agent_framework import MiddlewareTermination, agent_middleware, function_middleware, tool
+from agent_framework import Content, MiddlewareTermination, agent_middleware, function_middleware, tool
 
-from maf_audit import AuditError, AuditLog, Governance
+from maf_audit import AuditError, AuditLog, Decision, Governance
+from maf_audit.evidence.record import encode
 from maf_audit.testing import call
 from tests.support.stores import records, write_lock
 
@@ -147,3 +148,25 @@ async def test_an_audit_fault_after_a_tool_says_that_it_ran(impatient):
     lock.__exit__(None, None, None)
     impatient.governance.audit._journal._timeout = 10
     assert raised.value.tool_ran
+
+
+@pytest.mark.parametrize("beside", [[], [call("pay", amount=5)], [call("wire", amount=5)]])
+async def test_an_audit_fault_after_a_providers_tool_says_that_it_ran(impatient, beside):
+    sent = Content.from_mcp_server_tool_call("mcp_1", "send_mail", server_name="mail", arguments="{}")
+    with write_lock("audit.db"), pytest.raises(AuditError, match="may have run") as raised:
+        await impatient.run([sent, *beside])
+    impatient.governance.audit._journal._timeout = 10
+    assert (impatient.effects, raised.value.tool_ran) == ([], True)
+
+
+@pytest.mark.parametrize(("name", "event"), [("no_such_tool", "tool.skipped"), ("pay", "tool.denied")])
+async def test_a_record_that_cannot_be_stored_fails_the_run(open_bank, monkeypatch, name, event):
+    def refusing(record):
+        if record.event == event:
+            raise ValueError("too large")
+        return encode(record)
+
+    bank = open_bank(lambda _: Decision.deny("no"))
+    monkeypatch.setattr("maf_audit.log.transaction.encode", refusing)
+    with pytest.raises(AuditError, match=f"{event} record cannot be stored: too large"):
+        await bank.run(call(name, amount=5))

@@ -12,7 +12,7 @@ class AuditError(MafAuditError):
     """The audit log could not be opened, read or written."""
 
     tool_ran: bool = False
-    """Whether the interrupted run had released a tool. If not, it is safe to retry."""
+    """Whether the interrupted run had released a tool, or a provider had run one. If not, retry."""
 
 
 class PolicyError(MafAuditError):

@@ -52,10 +52,10 @@ class Journal:
             self.keep(self._overflow_record())
         raise AuditError(f"{MAX_BACKLOG:,} records are already waiting for {self.name}{self._cause()}")
 
-    def append(self, record: Record) -> None:
-        """Queue a record. It is retried until it is durable; `commit` waits for that."""
+    def append(self, record: Record, also: Callable[[Transaction], object] | None = None) -> None:
+        """Queue a record, and `also` in its transaction. It is retried until durable; `commit` waits."""
         body = stored_form(record)  # here, where the caller hears of a record that no retry would mend
-        self.keep(lambda txn: txn.append(record, body))
+        self.keep(lambda txn: (txn.append(record, body), also and also(txn)))
 
     def keep(self, work: Callable[[Transaction], object]) -> None:
         """Like `append`, for records that depend on what the log holds."""

@@ -137,12 +137,11 @@ class Gate:
         facts = evaluation.facts(approval=claim and claim.pending.reference())
         record = step.record("tool.denied", facts, claim.pending.links if claim else ())
 
-        def work(txn: Transaction) -> None:
-            txn.append(record)
+        def close_request(txn: Transaction) -> None:
             if claim and not isinstance(pending := claim.current(txn), str):
                 txn.put(pending.moved("denied"))
 
-        self.call.run.keep(work)
+        self.call.run.append(record, close_request)
         self.recorded = True
         step.end(record)
         return f"Denied by policy, and not run: {evaluation.ruling.decision.reason or 'no reason was given'}"

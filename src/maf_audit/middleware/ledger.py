@@ -52,9 +52,9 @@ class Ledger:
                 self._run.note("tool.skipped", call.as_asked(reason="not_dispatched"))
             elif elsewhere.is_unfinished(content):
                 call.gaps["input_identity"] = Gap("not_reported")
-                self._run.note("tool.observed", call.facts())
+                self._run.observe(call.facts())
             else:
-                self._run.note("tool.observed", call.as_asked())
+                self._run.observe(call.as_asked())
 
     def claim(self, tool: FunctionTool, call_id: object, occurrence_id: object) -> Call | None:
         """The call that has come to the gate, if the model's last turn holds it."""

@@ -37,6 +37,7 @@ class Run:
         """Held from a question until its answer is counted, so that parallel calls cannot overspend."""
         self.released: dict[str, FunctionTool | None] = {}
         """The tools that were let loose, by the key of their occurrence. None for a provider's."""
+        self._provider_ran_a_tool = False
         self.fault: AuditFailure | None = None
         self.finished = False
 
@@ -95,6 +96,13 @@ class Run:
         self.append(record)
         step.end(record)
 
+    def observe(self, facts: Facts) -> None:
+        """Record a tool that the provider ran, which a retry would run again."""
+        self._provider_ran_a_tool = True
+        self.note("tool.observed", facts)
+        if self.fault:
+            self.fail(self.fault)
+
     def admit(self) -> None:
         """Let new work begin, unless its evidence would be lost."""
         if self.fault:
@@ -106,8 +114,12 @@ class Run:
         except AuditError as error:
             raise self.fail(error) from None
 
-    def append(self, record: Record) -> None:
-        self.keep(lambda txn: txn.append(record))
+    def append(self, record: Record, also: Callable[[Transaction], object] | None = None) -> None:
+        """Like `keep`. A record that cannot be stored fails the run, where the writer could only drop it."""
+        try:
+            self.services.journal.append(record, also)
+        except AuditError as error:
+            self.fail(error)
 
     def keep(self, work: Callable[[Transaction], object]) -> None:
         """Queue `work`. A fault is raised at the run's next step, so this is safe in any clean-up."""
@@ -133,8 +145,8 @@ class Run:
                 str(error) if isinstance(error, AuditError) else f"{type(error).__name__} in a write"
             )
             self.fault = AuditFailure(self._cause)
-        self.fault.tool_ran = bool(self.released)
-        advice = "A tool may have run: check before a retry" if self.released else "No tool ran in this run"
+        ran = self.fault.tool_ran = bool(self.released) or self._provider_ran_a_tool
+        advice = "A tool may have run: check before a retry" if ran else "No tool ran in this run"
         self.fault.args = (f"{self._cause}. {advice}.",)
         return self.fault
 

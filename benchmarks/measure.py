@@ -45,8 +45,17 @@ def apart(function, *arguments):
 def peak_memory():
     """The most bytes that this process has had resident."""
     if sys.platform == "linux":  # where ru_maxrss starts from the parent's
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        return _status("VmHWM")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def own_memory():
+    """Without the pages of files, which Linux may drop in a long run and so hide a leak."""
+    return _status("RssAnon") + _status("VmSwap") if sys.platform == "linux" else peak_memory()
+
+
+def _status(field):
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
 
 
 def require(condition, problem):

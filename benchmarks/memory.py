@@ -1,8 +1,8 @@
-"""Peak memory in MiB over many runs, each with a session of its own. One in ten is a stream left unread."""
+"""Memory in MiB over many runs, each with a session of its own. One in ten is a stream left unread."""
 
 import asyncio
 
-from benchmarks.measure import MIB, apart, peak_memory, require, table
+from benchmarks.measure import MIB, apart, own_memory, require, table
 from benchmarks.workload import Shop, governed
 from maf_audit.log.store import read_store
 
@@ -29,13 +29,13 @@ def _measure(log, *stages):
                 return
 
     async def work(shop):
-        peaks = []
+        sizes = []
         for calls in stages:
             for _ in range(calls // _AT_ONCE):
                 await asyncio.gather(abandon(shop), *(shop.run() for _ in range(_AT_ONCE - 1)))
-            peaks.append(peak_memory())
+            sizes.append(own_memory())
         require(shop.refunds == sum(stages), "some calls did not reach the tool")
-        return peaks
+        return sizes
 
     with governed(log) as governance:
         return asyncio.run(work(Shop([governance])))

@@ -71,7 +71,7 @@ def _empty_middleware():
 
 
 class _Nowhere:
-    def append(self, record):
+    def append(self, record, body=None):
         return record
 
 

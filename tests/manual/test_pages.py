@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from maf_audit.evidence.approval import REFUSALS
-from tests.support.cli import maf_audit
+from tests.support.cli import demo
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,7 +29,7 @@ def prose(page):
 def test_the_code_runs_in_order_after_the_demo(page, isolated, monkeypatch):
     """A `console` block needs a server or a checkout, and has its test elsewhere."""
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    assert maf_audit("demo").code == 0
+    assert demo().code == 0
     program = [
         text
         if language == "python"

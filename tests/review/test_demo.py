@@ -1,21 +1,21 @@
 """`maf-audit demo`."""
 
 from maf_audit import AuditLog
-from tests.support.cli import maf_audit
+from tests.support.cli import demo, maf_audit
 from tests.support.stores import bodies
 
 
 def test_it_can_be_run_again_and_its_hints_work(isolated):
     for _ in range(2):
-        demo = maf_audit("demo", "--log", "demo.db")
-        assert demo.code == 0
-    hints = [line.split()[1:] for line in demo.out.splitlines() if line.startswith("  maf-audit ")]
+        shown = demo("--log", "demo.db")
+        assert shown.code == 0
+    hints = [line.split()[1:] for line in shown.out.splitlines() if line.startswith("  maf-audit ")]
     assert [maf_audit(*hint).code for hint in hints] == [0, 0, 0]
 
 
 def test_it_keeps_out_of_a_real_log(isolated):
     with AuditLog() as audit:
         audit.log("app.started")
-    demo = maf_audit("demo")
-    assert (demo.code, "holds real records" in demo.err) == (2, True)
+    shown = demo()
+    assert (shown.code, "holds real records" in shown.err) == (2, True)
     assert len(bodies(".maf-audit/audit.db")) == 1

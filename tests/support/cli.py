@@ -1,6 +1,7 @@
 """Runs the command in this process, through its real entry point."""
 
 import io
+import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
@@ -26,3 +27,10 @@ def maf_audit(*arguments):
                 stop.code or 0, out.buffer.getvalue().decode(errors="surrogateescape"), err.getvalue()
             )
     raise AssertionError("the command returned without an exit code")
+
+
+def demo(*arguments):
+    """In a process of its own, since it sets the global tracer provider, which nothing can unset."""
+    command = [sys.executable, "-c", "from maf_audit.cli import main; main()", "demo", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return Output(done.returncode, done.stdout, done.stderr)

@@ -55,7 +55,13 @@ class Journal:
     def append(self, record: Record, also: Callable[[Transaction], object] | None = None) -> None:
         """Queue a record, and `also` in its transaction. It is retried until durable; `commit` waits."""
         body = stored_form(record)  # here, where the caller hears of a record that no retry would mend
-        self.keep(lambda txn: (txn.append(record, body), also and also(txn)))
+
+        def work(txn: Transaction) -> None:
+            txn.append(record, body)
+            if also:
+                also(txn)
+
+        self.keep(work)
 
     def keep(self, work: Callable[[Transaction], object]) -> None:
         """Like `append`, for records that depend on what the log holds."""

@@ -100,8 +100,6 @@ class Run:
         """Record a tool that the provider ran, which a retry would run again."""
         self._provider_ran_a_tool = True
         self.note("tool.observed", facts)
-        if self.fault:
-            self.fail(self.fault)
 
     def admit(self) -> None:
         """Let new work begin, unless its evidence would be lost."""

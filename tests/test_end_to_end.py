@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import subprocess
-import sys
 import uuid
 from collections import defaultdict
 from datetime import datetime
@@ -16,7 +14,7 @@ from tests.collector import contract
 from tests.collector.otlp import attributes, sink_lines, stored
 from tests.export.logs import bodies, findings, reconcile, ship
 from tests.support import billing
-from tests.support.cli import maf_audit
+from tests.support.cli import demo, maf_audit
 from tests.support.servers import Collector, wait_for
 
 
@@ -160,12 +158,11 @@ def test_the_demo_sends_its_trace_where_it_is_told(collector_to_jaeger, jaeger, 
     log, endpoint = tmp_path / "demo.db", f"http://{collector_to_jaeger.http}"
     env = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
     env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "no_proxy": "127.0.0.1"}
-    command = [sys.executable, "-c", "from maf_audit.cli import main; main()", "demo", "--log", log]
 
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    done = demo("--log", log, env=env)
 
-    assert done.returncode == 0, done.stderr
+    assert done.code == 0, done.err
     records = [record for record in map(json.loads, bodies(log)) if record["span"].get("traced", True)]
     assert {span["spanId"] for span in stored(collector_to_jaeger)} == {each["span_id"] for each in records}
     trace = wait_for(lambda: jaeger.trace(records[0]["trace_id"]))
-    assert f"Sent {len(trace['spans'])} spans" in done.stdout
+    assert f"Sent {len(trace['spans'])} spans" in done.out

@@ -2,12 +2,11 @@
 
 import os
 import subprocess
-import sys
 import zipfile
 
 from hatchling.builders.wheel import WheelBuilder
 
-from tests.support.cli import maf_audit
+from tests.support.cli import COMMAND, maf_audit
 from tests.support.programs import CONFIGS
 
 
@@ -32,7 +31,7 @@ def test_a_wheel_has_its_own_copy(tmp_path):
         archive.extractall(tmp_path / "site")
 
     def run(*arguments):
-        command = [sys.executable, "-c", "from maf_audit.cli import main; main()", "collector-config"]
+        command = [*COMMAND, "collector-config"]
         env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
         return subprocess.check_output([*command, *arguments], env=env, cwd=tmp_path, text=True, timeout=60)
 

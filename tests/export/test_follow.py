@@ -4,12 +4,12 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
 
 from tests.export.logs import Log, bodies, reconcile
+from tests.support.cli import COMMAND
 from tests.support.process import free_address
 from tests.support.servers import wait_for
 
@@ -17,7 +17,7 @@ from tests.support.servers import wait_for
 @contextmanager
 def following(location, folder, **settings):
     env = os.environ | {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in settings.items()}
-    command = [sys.executable, "-c", "from maf_audit.cli import main; main()", "ship", "--follow"]
+    command = [*COMMAND, "ship", "--follow"]
     env |= {"MAF_AUDIT_LOG": str(location), "OTEL_METRIC_EXPORT_INTERVAL": "100"}
     with (
         (folder / "errors").open("wb") as errors,

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from datetime import datetime
 
 import pytest
@@ -14,7 +13,7 @@ from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
 
 from tests.export.logs import bodies
-from tests.support.cli import maf_audit
+from tests.support.cli import COMMAND, maf_audit
 
 AWKWARD = {"text": 'é \u2028 \U0001f600 \x1b[31m \x9b " , \r\n', "big": 2**63, "float": 1e-7}
 
@@ -119,14 +118,7 @@ def test_a_missing_log_is_not_made(tmp_path):
 def test_a_terminal_gets_no_control_characters(log):
     log.log("note", data={"text": "\x9b31m\u202e"})
     screen, terminal = os.openpty()
-    command = [
-        sys.executable,
-        "-c",
-        "from maf_audit.cli import main; main()",
-        "export",
-        "--log",
-        log.location,
-    ]
+    command = [*COMMAND, "export", "--log", log.location]
 
     subprocess.run(command, stdout=terminal, check=True, timeout=60)
 

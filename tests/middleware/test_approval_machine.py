@@ -58,7 +58,7 @@ class Approvals(RuleBasedStateMachine):
             self.wait(answer)
             asked.state = "granted" if approved else "rejected"
             asked.answer, asked.approver = approved, approver
-        elif not approved if asked.state == "closed" else asked.answer == approved:
+        elif approved == (False if asked.state == "closed" else asked.answer):  # a no, or the same again
             self.wait(answer)
         else:
             with pytest.raises(ApprovalError):

@@ -1,4 +1,4 @@
-"""Runs the command in this process, through its real entry point."""
+"""Runs the command through its real entry point."""
 
 import io
 import subprocess
@@ -8,6 +8,9 @@ from typing import NamedTuple
 from unittest import mock
 
 from maf_audit.cli import main
+
+COMMAND = (sys.executable, "-c", "from maf_audit.cli import main; main()")
+"""Starts it in a process of its own."""
 
 
 class Output(NamedTuple):
@@ -29,8 +32,9 @@ def maf_audit(*arguments):
     raise AssertionError("the command returned without an exit code")
 
 
-def demo(*arguments):
+def demo(*arguments, env=None):
     """In a process of its own, since it sets the global tracer provider, which nothing can unset."""
-    command = [sys.executable, "-c", "from maf_audit.cli import main; main()", "demo", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [*COMMAND, "demo", *arguments], env=env, capture_output=True, text=True, timeout=120
+    )
     return Output(done.returncode, done.stdout, done.stderr)

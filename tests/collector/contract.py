@@ -17,8 +17,8 @@ from maf_audit.export.gauges import add_gauges
 from maf_audit.export.settings import read_settings
 from maf_audit.export.ship import Shipper
 from maf_audit.export.spans import Row, checkpoint_span, record_span, request_for
-from maf_audit.log.note import Verifier
 from maf_audit.telemetry.metrics import Metrics
+from maf_audit.tlog.note import Verifier
 
 TEXT = "deny"
 """The value of every text field, and so of every label."""

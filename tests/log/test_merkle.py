@@ -5,7 +5,7 @@ from hashlib import sha256
 
 import pytest
 
-from maf_audit.log import merkle
+from maf_audit.tlog import merkle
 
 LEAVES = [sha256(b"\x00leaf %d" % number).digest() for number in range(100)]
 SIZES = range(1, len(LEAVES) + 1)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from maf_audit.log.note import Checkpoint, Signer, Verifier, b64
+from maf_audit.tlog.note import Checkpoint, Signer, Verifier, b64
 
 ORIGIN, ROOT = "example.com/log", bytes(range(32))
 SIGNER, OTHER = Signer(ORIGIN, b"a" * 32), Signer(ORIGIN, b"b" * 32)

@@ -11,8 +11,8 @@ import pytest
 
 from maf_audit import AuditError, AuditLog
 from maf_audit.evidence.record import Facts, PolicyText, untraced
-from maf_audit.log import merkle
 from maf_audit.log.store import read_store
+from maf_audit.tlog import merkle
 from tests.support.process import wait_for
 from tests.support.stores import bodies, new_schema, records, verified, write_lock
 

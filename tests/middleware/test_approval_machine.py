@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
 from maf_audit import ApprovalError, Decision
-from maf_audit.log.revocation import revoke
+from maf_audit.admin.revocation import revoke
 from maf_audit.testing import call, capture
 from tests.middleware.bank import Bank
 from tests.support.stores import verified

@@ -7,10 +7,10 @@ from typing import Annotated
 import msgspec
 import typer
 
+from maf_audit.admin.revocation import revoke as revoke_in
 from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain
 from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.identity import require_name
-from maf_audit.log.revocation import revoke as revoke_in
 from maf_audit.log.store import read_store
 from maf_audit.review.phrases import clock
 

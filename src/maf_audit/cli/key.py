@@ -41,8 +41,8 @@ def new(file: _NewFile) -> None:
 @key.command()
 def stage(file: _NewFile, log: LogOption = None, key_file: KeyFileOption = None) -> None:
     """Copy the log's keys and add a spare signing key, to give to all writers before a rotation."""
+    from maf_audit.admin.rotation import with_spare
     from maf_audit.log.keys import KeySource
-    from maf_audit.log.rotation import with_spare
     from maf_audit.log.signing import load_keys
     from maf_audit.log.store import read_store
 
@@ -55,7 +55,7 @@ def stage(file: _NewFile, log: LogOption = None, key_file: KeyFileOption = None)
 @key.command()
 def rotate(actor: ActorOption, log: LogOption = None, key_file: KeyFileOption = None) -> None:
     """Hand the log to a new signing key, and print its public key. Old checkpoints still verify."""
-    from maf_audit.log import rotation
+    from maf_audit.admin import rotation
     from maf_audit.log.database import is_postgres, resolve
     from maf_audit.log.keys import KeySource
     from maf_audit.log.signing import open_existing

@@ -32,9 +32,9 @@ def prove(
 ) -> None:
     """Write a proof of one call's records that reveals no others. `verify --log FILE` checks it."""
     from maf_audit.export.objects import write_file
-    from maf_audit.log.proof_file import is_proof
     from maf_audit.log.store_source import StoreSource
     from maf_audit.review import prove as prover
+    from maf_audit.review.proof_file import is_proof
     from maf_audit.review.published import read_checkpoints
     from maf_audit.review.sources import open_source
 

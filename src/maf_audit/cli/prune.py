@@ -23,8 +23,8 @@ def prune(
     key_file: KeyFileOption = None,
 ) -> None:
     """Drop the bodies of old records, for good. The log still verifies."""
+    from maf_audit.admin import prune as pruner
     from maf_audit.log import signing
-    from maf_audit.review import prune as pruner
 
     try:
         moment = datetime.fromisoformat(before.strip())

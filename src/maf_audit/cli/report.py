@@ -38,7 +38,7 @@ def report(
     key: Annotated[Path | None, typer.Option(metavar="FILE", help="The verifier key, as for verify.")] = None,
 ) -> None:
     """Write an HTML page about a session or a time range."""
-    from maf_audit.log.proof_file import Proof
+    from maf_audit.review.proof_file import Proof
     from maf_audit.review.published import read_checkpoints, read_key
     from maf_audit.review.sources import open_source
     from maf_audit.review.verify import verify

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -15,10 +16,39 @@ FORMAT = 1
 FRAMEWORK = "microsoft-agent-framework"
 MAX_RECORD_BYTES = 2**20
 
+
+class Event(StrEnum):
+    """Our own events. docs/records.md says when each is written."""
+
+    RUN_STARTED = "run.started"
+    RUN_FINISHED = "run.finished"
+    RUN_DENIED = "run.denied"
+    TOOL_STARTED = "tool.started"
+    TOOL_COMPLETED = "tool.completed"
+    TOOL_FAILED = "tool.failed"
+    TOOL_DENIED = "tool.denied"
+    TOOL_SKIPPED = "tool.skipped"
+    TOOL_OBSERVED = "tool.observed"
+    TOOL_HELD = "tool.held"
+    APPROVAL_REQUESTED = "approval.requested"
+    APPROVAL_GRANTED = "approval.granted"
+    APPROVAL_REJECTED = "approval.rejected"
+    APPROVAL_REFUSED = "approval.refused"
+    APPROVAL_DEFERRED = "approval.deferred"
+    APPROVAL_REVOKED = "approval.revoked"
+    APPROVAL_FORWARDED = "approval.forwarded"
+    APPROVAL_EXPIRED = "approval.expired"
+    APPROVAL_VOIDED = "approval.voided"
+    POLICY_LOADED = "policy.loaded"
+    LOG_OVERFLOWED = "log.overflowed"
+    LOG_PRUNED = "log.pruned"
+    KEY_ROTATED = "key.rotated"
+
+
 OUR_PREFIXES = ("run.", "tool.", "approval.", "policy.", "log.", "key.")
 """An application's own events may not start with these, so it cannot forge a decision."""
-STARTS = frozenset({"run.started", "tool.started"})
-TERMINALS = frozenset({"run.finished", "tool.completed", "tool.failed"})
+STARTS = frozenset({Event.RUN_STARTED, Event.TOOL_STARTED})
+TERMINALS = frozenset({Event.RUN_FINISHED, Event.TOOL_COMPLETED, Event.TOOL_FAILED})
 
 Ran = Literal["yes", "no", "unknown"]
 RequestKind = Literal["always_require", "policy", "asked_again", "hosted", "held"]
@@ -287,7 +317,7 @@ def untraced(
     event: str, facts: Facts, *, session_id: str | None = None, trace_id: str | None = None
 ) -> Record:
     """A record that belongs to no run and has no live span."""
-    at = now()
+    at, event = now(), str(event)
     span = Span(start=at, name=event, traced=False)
     trace_id = trace_id or os.urandom(16).hex()
     return Record(

@@ -9,9 +9,9 @@ from maf_audit.evidence.errors import needs_extra
 from maf_audit.evidence.record import Record
 from maf_audit.export.spans import Row, read_rows
 from maf_audit.log.database import Location
-from maf_audit.log.merkle import leaf_hash
 from maf_audit.log.signing import Contradiction
 from maf_audit.log.store import Store, read_store
+from maf_audit.tlog.merkle import leaf_hash
 
 with needs_extra("agt"):
     from agentmesh.governance import AuditEntry, AuditLog, AuditSink, SignedAuditEntry

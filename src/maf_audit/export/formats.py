@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 
 from maf_audit.evidence.record import Record, decode
-from maf_audit.log.export_file import export_line
+from maf_audit.export.export_file import export_line
 from maf_audit.log.source import Entry
 from maf_audit.telemetry.attributes import span_attributes
 

@@ -9,10 +9,10 @@ from maf_audit.export.attributes import CARGO, ORIGIN, SHIPPED, record_attribute
 from maf_audit.export.otlp_json import SinkSpan
 from maf_audit.export.spans import CARRIERS, Shipped, checkpoint_span, read_rows, record_span, whole_spans
 from maf_audit.export.spool import Spool, Watch
-from maf_audit.log.merkle import leaf_hash
 from maf_audit.log.store import Store
 from maf_audit.log.store_source import StoreSource
 from maf_audit.telemetry.attributes import span_attributes
+from maf_audit.tlog.merkle import leaf_hash
 
 MAX_LISTED = 20
 _PAGE = 500

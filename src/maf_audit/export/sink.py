@@ -11,9 +11,9 @@ from maf_audit.evidence.record import Lookup
 from maf_audit.export.objects import is_s3, open_objects
 from maf_audit.export.otlp_json import BATCH_START, unzipped
 from maf_audit.export.spool import MAX_PROBLEMS, Spool, spool_sink
-from maf_audit.log.note import Checkpoint, Verifier
 from maf_audit.log.schema import ID_COLUMNS
 from maf_audit.log.source import Entry, Query, Source
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 _ORIGIN_PREFIX = "maf-audit/"
 

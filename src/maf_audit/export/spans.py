@@ -11,10 +11,10 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
 
 from maf_audit.evidence.record import STARTS, TERMINALS, Record, decode, lookup, nanoseconds
 from maf_audit.export.attributes import CHECKPOINT, KEY, ORIGIN, SHIPPED, record_attribute
-from maf_audit.log.note import Verifier, b64
 from maf_audit.log.store import Store
 from maf_audit.telemetry import SCOPE
 from maf_audit.telemetry.attributes import is_error, span_attributes
+from maf_audit.tlog.note import Verifier, b64
 
 OWN_SERVICE = "maf-audit"
 """The service of records that name none, and of checkpoints."""

@@ -14,9 +14,9 @@ from maf_audit.evidence.record import Lookup, Record, decode, lookup
 from maf_audit.export.attributes import CHECKPOINT, KEY, ORIGIN, RECORD, SHIPPED
 from maf_audit.export.objects import Objects
 from maf_audit.export.otlp_json import SinkSpan, Value, read_spans
-from maf_audit.log.merkle import leaf_hash
-from maf_audit.log.note import Checkpoint, Verifier
 from maf_audit.log.schema import LOOKUP_COLUMNS
+from maf_audit.tlog.merkle import leaf_hash
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 Watch = Callable[[Iterator[Any]], Iterable[Any]]
 """Wraps a long iteration, to show progress."""

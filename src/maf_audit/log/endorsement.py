@@ -12,8 +12,8 @@ import rfc8785
 from msgspec.structs import replace
 
 from maf_audit.evidence.record import Facts, Record, encode, untraced
-from maf_audit.log.note import Checkpoint, Signer, b64
 from maf_audit.log.transaction import Transaction
+from maf_audit.tlog.note import Checkpoint, Signer, b64
 
 
 def append_endorsed(txn: Transaction, event: str, facts: Facts, *signers: Signer) -> Record:

@@ -9,17 +9,38 @@ from typing import TypeVar, cast
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Facts, PolicyText, Record, untraced
 from maf_audit.log import signing
+from maf_audit.log.change import Change, Table
 from maf_audit.log.database import Location, StoreError, open_database
 from maf_audit.log.jobs import Job, wake
 from maf_audit.log.keys import KeySource
-from maf_audit.log.note import Checkpoint
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import Transaction, stored_form
 from maf_audit.log.writer import Writer
+from maf_audit.tlog.note import Checkpoint
 
 MAX_BACKLOG = 100_000
 
 T = TypeVar("T")
+
+
+def _applying(change: Change) -> Callable[[Transaction], bool]:
+    # Encoded here, where the caller hears of a record that no retry would mend.
+    bodies = [stored_form(record) for record in change.records]
+    otherwise = _applying(change.otherwise) if change.otherwise else None
+
+    def work(txn: Transaction) -> bool:
+        met = change.requires is None or txn.has(change.requires)
+        if not (met and all(txn.row(row.table, row.key) == row.expected for row in change.rows)):
+            if otherwise:
+                otherwise(txn)
+            return False
+        for row in change.rows:
+            txn.set_row(row)
+        for record, body in zip(change.records, bodies, strict=True):
+            txn.append(record, body)
+        return True
+
+    return work
 
 
 class Journal:
@@ -51,6 +72,25 @@ class Journal:
         if self._writer.turned_away.add() == 1:
             self.keep(self._overflow_record())
         raise AuditError(f"{MAX_BACKLOG:,} records are already waiting for {self.name}{self._cause()}")
+
+    def queue(self, change: Change) -> None:
+        """Queue `change` without waiting. It is retried until it is durable."""
+        self.keep(_applying(change))
+
+    async def write(self, change: Change) -> bool:
+        """Wait until `change`, and all that was queued before it, is durable.
+
+        Returns False if its conditions failed. If this raises or is cancelled, it may still have landed.
+        """
+        return await self.commit(_applying(change))
+
+    async def read(self, table: Table, *keys: str) -> list[bytes | None]:
+        """The body of each row, no older than any change that this process has waited for."""
+        return await self.commit(lambda txn: [txn.row(table, key) for key in keys])
+
+    def flush(self) -> None:
+        """Block until all that was queued is durable."""
+        self.commit_blocking(lambda txn: None)
 
     def append(self, record: Record, also: Callable[[Transaction], object] | None = None) -> None:
         """Queue a record, and `also` in its transaction. It is retried until durable; `commit` waits."""

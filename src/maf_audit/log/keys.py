@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.log.note import Signer, Verifier, b64
+from maf_audit.tlog.note import Signer, Verifier, b64
 
 _PREFIX = "maf-audit-keys-v1"
 _FORM = re.compile(_PREFIX + r"(:[A-Za-z0-9+/]{43}=){2,}")

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import FORMAT, now
-from maf_audit.log import merkle
 from maf_audit.log.database import Location, StoreError, open_database
 from maf_audit.log.keys import Keys, KeySource
-from maf_audit.log.note import Checkpoint, Signer
 from maf_audit.log.schema import SCHEMA
 from maf_audit.log.store import Head, Store
 from maf_audit.log.transaction import Transaction
+from maf_audit.tlog import merkle
+from maf_audit.tlog.note import Checkpoint, Signer
 
 
 class Contradiction(AuditError):

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from maf_audit.evidence.record import Lookup, decode, lookup
-from maf_audit.log.note import Checkpoint, Verifier
 from maf_audit.log.schema import ID_COLUMNS
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 
 class Entry(NamedTuple):

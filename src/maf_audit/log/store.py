@@ -8,10 +8,11 @@ import msgspec
 
 from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.record import FORMAT
-from maf_audit.log import merkle
+from maf_audit.log.change import Table
 from maf_audit.log.database import Database, Location, StoreError, open_database
-from maf_audit.log.note import Checkpoint, Verifier
 from maf_audit.log.schema import STORED_LEVEL
+from maf_audit.tlog import merkle
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 _PAGE = 500
 _decode_pending = msgspec.json.Decoder(Pending).decode
@@ -87,20 +88,28 @@ class Store:
                 raise StoreError(f"The last checkpoint of {self.database.name} is damaged") from None
         return None
 
+    def row(self, table: Table, key: str) -> bytes | None:
+        rows = self.database.execute(f"SELECT body FROM {table} WHERE key = ?", (key,))
+        return rows[0][0] if rows else None
+
+    def open_rows(self, table: Table) -> Iterator[bytes]:
+        """The body of each row whose state is pending or granted."""
+        sql = (
+            f"SELECT key, body FROM {table}"
+            f" WHERE state IN ('pending', 'granted') AND key > ? ORDER BY key LIMIT {_PAGE}"
+        )
+        after = ""
+        while page := self.database.execute(sql, (after,)):
+            yield from (body for _, body in page)
+            after = page[-1][0]
+
     def pending(self, key: str) -> Pending | None:
         rows = self.database.execute("SELECT body FROM maf_audit_approvals WHERE key = ?", (key,))
         return _decode_pending(rows[0][0]) if rows else None
 
     def open_requests(self) -> Iterator[Pending]:
         """Every call that is pending, or granted and not yet spent. Expired ones are among them."""
-        sql = (
-            "SELECT key, body FROM maf_audit_approvals"
-            f" WHERE state IN ('pending', 'granted') AND key > ? ORDER BY key LIMIT {_PAGE}"
-        )
-        after = ""
-        while page := self.database.execute(sql, (after,)):
-            yield from (_decode_pending(body) for _, body in page)
-            after = page[-1][0]
+        return map(_decode_pending, self.open_rows(Table.APPROVALS))
 
     def _check_format(self, rows: list[Any]) -> None:
         if len(rows) != 1:

@@ -5,10 +5,10 @@ from itertools import chain
 from typing import Any
 
 from maf_audit.evidence.record import Lookup
-from maf_audit.log.note import Checkpoint, Verifier
 from maf_audit.log.schema import ID_COLUMNS, LOOKUP_COLUMNS
 from maf_audit.log.source import Entry, Query, note_problem
 from maf_audit.log.store import Store
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 _COLUMNS = f"body, hash, {LOOKUP_COLUMNS}"
 _PAGE = 500

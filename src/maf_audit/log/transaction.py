@@ -9,9 +9,10 @@ import msgspec
 from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Lookup, Record, encode, lookup
-from maf_audit.log import merkle
+from maf_audit.log.change import Row, Table
 from maf_audit.log.schema import LOOKUP_COLUMNS, STORED_LEVEL
 from maf_audit.log.store import Store
+from maf_audit.tlog import merkle
 
 _INSERT = f"INSERT INTO maf_audit_records (idx, hash, {LOOKUP_COLUMNS}, body) VALUES "
 _ROW = "(" + ", ".join("?" * (len(Lookup._fields) + 3)) + ")"
@@ -39,6 +40,16 @@ class Transaction:
     def has(self, record_id: str) -> bool:
         self.flush()
         return bool(self.store.database.execute("SELECT 1 FROM maf_audit_records WHERE id = ?", (record_id,)))
+
+    def row(self, table: Table, key: str) -> bytes | None:
+        return self.store.row(table, key)
+
+    def set_row(self, row: Row) -> None:
+        self.store.database.execute(
+            f"INSERT INTO {row.table} VALUES (?, ?, ?)"
+            " ON CONFLICT (key) DO UPDATE SET state = excluded.state, body = excluded.body",
+            (row.key, str(row.state), row.body),
+        )
 
     def pending(self, key: str) -> Pending | None:
         return self._pending.get(key) or self.store.pending(key)

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from maf_audit.log import merkle, signing
+from maf_audit.log import signing
 from maf_audit.log.database import StoreError
 from maf_audit.log.transaction import Transaction
+from maf_audit.tlog import merkle
 
 
 class Tree(NamedTuple):

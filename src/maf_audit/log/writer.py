@@ -13,12 +13,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.log import merkle
 from maf_audit.log.database import StoreError
 from maf_audit.log.jobs import Job, finish
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import Transaction, transaction
 from maf_audit.log.witness import Tree, Witness, tree_of
+from maf_audit.tlog import merkle
 
 logger = logging.getLogger("maf_audit")
 

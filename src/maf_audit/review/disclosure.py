@@ -10,7 +10,7 @@ import rfc8785
 from maf_audit.evidence.digest import canonical, digest
 from maf_audit.evidence.record import Record
 from maf_audit.log.keys import Keys
-from maf_audit.log.proof_file import Disclosure
+from maf_audit.review.proof_file import Disclosure
 from maf_audit.review.verification import Disclosed, Role
 
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from maf_audit.evidence.record import Record
-from maf_audit.log.note import Checkpoint, Verifier
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 
 class Keyring:

@@ -7,15 +7,16 @@ from functools import cache
 from typing import Any
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.log import merkle, signing
-from maf_audit.log.note import Checkpoint, Verifier
-from maf_audit.log.proof_file import Inclusion, Proof
+from maf_audit.log import signing
 from maf_audit.log.source import Query
 from maf_audit.log.store_source import StoreSource
 from maf_audit.review.disclosure import disclose
+from maf_audit.review.proof_file import Inclusion, Proof
 from maf_audit.review.steps import Step, find_steps, lookup_value
 from maf_audit.review.story import tell
 from maf_audit.review.verify_proof import verify_proof
+from maf_audit.tlog import merkle
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 
 class Unprovable(signing.Contradiction):

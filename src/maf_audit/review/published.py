@@ -4,10 +4,10 @@ from pathlib import Path
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.export.objects import Objects, open_objects
-from maf_audit.log import merkle
-from maf_audit.log.note import Checkpoint, Verifier
 from maf_audit.log.signing import Contradiction, head_checkpoint
 from maf_audit.log.store import read_store
+from maf_audit.tlog import merkle
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 SUFFIX = ".checkpoint"
 _MAX_NOTE = 2**16

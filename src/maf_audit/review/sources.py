@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from maf_audit.evidence.errors import AuditError
+from maf_audit.export.export_file import ExportFile
 from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
-from maf_audit.log.export_file import ExportFile
-from maf_audit.log.proof_file import Proof, is_proof
 from maf_audit.log.source import Source
 from maf_audit.log.store import read_store
 from maf_audit.log.store_source import StoreSource
+from maf_audit.review.proof_file import Proof, is_proof
 
 _SQLITE = b"SQLite format 3\0"
 

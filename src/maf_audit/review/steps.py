@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from maf_audit.evidence.identity import fingerprint, id_gap
 from maf_audit.evidence.record import FORMAT, Lookup, Record, decode, lookup
-from maf_audit.log.merkle import leaf_hash
 from maf_audit.log.source import Query, Source, note_problem
+from maf_audit.tlog.merkle import leaf_hash
 
 
 class Step(NamedTuple):

@@ -6,12 +6,12 @@ import msgspec
 
 from maf_audit.evidence.approval import OPEN, Pending, State
 from maf_audit.evidence.record import Record, decode
-from maf_audit.log.merkle import Frontier
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.store_source import StoreSource
 from maf_audit.review.keyring import Keyring
 from maf_audit.review.meaning import Meaning, Request
 from maf_audit.review.verification import Verification, records_text
+from maf_audit.tlog.merkle import Frontier
 
 
 class _Row(msgspec.Struct):

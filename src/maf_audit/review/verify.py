@@ -23,21 +23,21 @@ from pathlib import Path
 from maf_audit.evidence.record import FORMAT, Lookup, Record, decode, lookup
 from maf_audit.log.database import Location
 from maf_audit.log.endorsement import endorsement_of
-from maf_audit.log.merkle import Frontier, leaf_hash
-from maf_audit.log.note import Checkpoint, Verifier
-from maf_audit.log.proof_file import Proof
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.source import Entry, Source
 from maf_audit.log.spill import SpillMap
 from maf_audit.log.store_source import StoreSource
 from maf_audit.review.keyring import Keyring
 from maf_audit.review.meaning import Meaning
+from maf_audit.review.proof_file import Proof
 from maf_audit.review.published import read_checkpoints, read_key
 from maf_audit.review.ranges import Ranges
 from maf_audit.review.sources import open_source
 from maf_audit.review.store_checks import StoreChecks
 from maf_audit.review.verification import Finding, Pruned, Verification, records_text
 from maf_audit.review.verify_proof import verify_proof
+from maf_audit.tlog.merkle import Frontier, leaf_hash
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 Watch = Callable[[Iterator[Entry]], Iterable[Entry]]
 

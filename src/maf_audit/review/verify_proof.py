@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from maf_audit.evidence.record import FORMAT, Record, decode
-from maf_audit.log.note import Checkpoint, Verifier
-from maf_audit.log.proof_file import Proof
 from maf_audit.review.disclosure import disclosed
 from maf_audit.review.meaning import Meaning
+from maf_audit.review.proof_file import Proof
 from maf_audit.review.verification import Proven, Verification
+from maf_audit.tlog.note import Checkpoint, Verifier
 
 
 def verify_proof(proof: Proof, given: Sequence[Checkpoint], key: Verifier | None) -> Verification:

@@ -5,9 +5,9 @@ from contextlib import closing, contextmanager
 
 from maf_audit import AuditLog
 from maf_audit.evidence.record import decode
+from maf_audit.export.export_file import export_line
 from maf_audit.log import signing
 from maf_audit.log.database import open_database
-from maf_audit.log.export_file import export_line
 from maf_audit.log.transaction import transaction
 from maf_audit.review.sources import open_source
 from tests.support.cli import maf_audit

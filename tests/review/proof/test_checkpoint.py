@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from maf_audit.log.note import Checkpoint, Verifier
+from maf_audit.tlog.note import Checkpoint, Verifier
 from tests.review.proof.logs import Log
 from tests.review.proof.records import calls, changed
 

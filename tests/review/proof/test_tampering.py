@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from maf_audit.evidence.record import Lookup, encode
-from maf_audit.log.merkle import leaf_hash
+from maf_audit.tlog.merkle import leaf_hash
 from tests.review.proof.logs import Log
 from tests.review.proof.records import Call, calls, changed
 from tests.support.cli import maf_audit

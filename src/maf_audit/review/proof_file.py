@@ -10,9 +10,9 @@ from typing import Annotated, Literal, Self
 import msgspec
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.log import merkle
-from maf_audit.log.note import Checkpoint, Verifier, b64
 from maf_audit.log.source import Entry, Query, scan
+from maf_audit.tlog import merkle
+from maf_audit.tlog.note import Checkpoint, Verifier, b64
 
 MAX_BYTES = 64 * 2**20
 

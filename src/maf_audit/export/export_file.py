@@ -13,8 +13,8 @@ import msgspec
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import MAX_RECORD_BYTES
-from maf_audit.log.note import Checkpoint, Verifier, b64
 from maf_audit.log.source import Entry, Query, note_problem, scan
+from maf_audit.tlog.note import Checkpoint, Verifier, b64
 
 _GZIP = b"\x1f\x8b"
 _PRUNED = re.compile(rb'\{"pruned":"([A-Za-z0-9+/]{43}=)"\}')

@@ -1,0 +1,1 @@
+"""An operator's changes to a log."""

@@ -1,0 +1,37 @@
+"""What crosses to the log's writer: records and state rows, as data that lands whole or not at all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from maf_audit.evidence.record import Record
+
+
+class Table(StrEnum):
+    """The tables of state. The log stores their rows, and does not look inside a body."""
+
+    APPROVALS = "maf_audit_approvals"
+
+
+class Row(NamedTuple):
+    """A compare-and-set of one row of state."""
+
+    table: Table
+    key: str
+    expected: bytes | None
+    """The body as it was read, or None if there must be no such row yet."""
+    state: str
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """It is written only if every row is as expected and `requires` is met."""
+
+    records: Sequence[Record] = ()
+    rows: Sequence[Row] = ()
+    requires: str | None = None
+    """The ID of a record that must be in the log, such as one whose commit nobody saw end."""
+    otherwise: "Change | None" = None
+    """Tried in this one's place if this one's conditions fail."""

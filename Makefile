@@ -1,9 +1,12 @@
 # Each target sets up what it needs in .venv. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --editable .
+LOCK := requirements-dev.txt
+# The tests start Python hundreds of times, and without bytecode each start compiles MAF again.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable .
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test stack bench soak dev
+.PHONY: demo test stack bench soak dev lock
 
 demo: .venv/.installed
 	$(BIN)/maf-audit demo
@@ -29,6 +32,11 @@ soak: dev
 
 dev: .venv/.installed-dev
 
+# Brings the lock into step with pyproject.toml. ARGS=--upgrade also renews every version.
+lock: | $(BIN)/uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--custom-compile-command "make lock" --output-file $(LOCK) $(ARGS)
+
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
@@ -37,6 +45,6 @@ $(BIN)/uv:
 	$(INSTALL)
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --requirements pyproject.toml --all-extras --group dev
+.venv/.installed-dev: pyproject.toml $(LOCK) | $(BIN)/uv
+	$(INSTALL) --exact --requirements $(LOCK)
 	@touch $@ .venv/.installed

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from agent_framework import AgentContext, AgentMiddleware, AgentMiddlewareLayer
-from opentelemetry.instrumentation.instrumentor import BaseInstrumentor  # type: ignore[attr-defined]
+from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from opentelemetry.instrumentation.utils import unwrap
 from wrapt import wrap_function_wrapper
 
@@ -27,7 +27,7 @@ __all__ = ["MafAuditInstrumentor"]
 logger = logging.getLogger("maf_audit")
 
 
-class MafAuditInstrumentor(BaseInstrumentor):  # type: ignore[misc]  # its module opts out of typing
+class MafAuditInstrumentor(BaseInstrumentor):
     """Governs each run that has no `Governance` of its own.
 
     `instrument()` is set by `MAF_AUDIT_LOG`, `MAF_AUDIT_POLICY` and `MAF_AUDIT_MODE`, and takes

@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+import sys
 
 from agent_framework import Agent, WorkflowBuilder, workflow
 from agent_framework.observability import configure_otel_providers
 from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from maf_audit.testing import ScriptedClient, call
@@ -28,7 +32,12 @@ async def functional(text: str) -> str:
 
 async def main():
     exporter = InMemorySpanExporter()
-    configure_otel_providers(service_name="shop", exporters=[exporter])
+    if "--configure-otel-providers" in sys.argv:  # MAF's helper, which needs an SDK older than 1.46
+        configure_otel_providers(service_name="shop", exporters=[exporter])
+    else:
+        provider = TracerProvider(resource=Resource.create({"service.name": "shop"}))
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+        trace.set_tracer_provider(provider)
     await WorkflowBuilder(start_executor=payer()).build().run("go")
     await functional.build().run("go")
     trace.get_tracer_provider().force_flush()

@@ -42,6 +42,8 @@ class _Question:
     tenant: str | None = None
     user: str | None = None
     counters: Counters = field(default_factory=Counters)
+    dropped: frozenset[str] = frozenset()
+    """The fields above that are None because their value was not fit to record, or could not be resolved."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

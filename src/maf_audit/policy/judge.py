@@ -8,11 +8,12 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall
 from maf_audit.evidence.identity import Gap, Gaps, checked_name
-from maf_audit.evidence.record import Verdict
+from maf_audit.evidence.record import PolicyText, Verdict
 from maf_audit.policy.rules import RuleError, Rules
 
 logger = logging.getLogger("maf_audit")
@@ -28,6 +29,8 @@ class Ruling(NamedTuple):
     decision: Decision
     source: Source
     quotes_payload: bool = False
+    version: str | None = None
+    """Set if the policy reloaded itself to answer. Read it through `Snapshot.version_of`."""
 
     @classmethod
     def denial(cls, source: Source, reason: str, rule: str | None = None) -> "Ruling":
@@ -42,12 +45,21 @@ class Judge:
             raise ValueError("policy_timeout must be above zero")
         self._policy = policy
         self._timeout = timeout
-        self._judge_input = getattr(policy, "judge_input", None)
         self._run_finished = getattr(policy, "run_finished", None)
-        self.judges_input = policy.judges_input if type(policy) is Rules else self._judge_input is not None
+        self.has_policy = policy is not None
+        self.judges_input = (
+            policy.judges_input if type(policy) is Rules else getattr(policy, "judge_input", None) is not None
+        )
         self.rule_ids = policy.rule_ids if isinstance(policy, Rules) else ()
+        self.texts = (PolicyText(policy.version, policy.text),) if isinstance(policy, Rules) else ()
+        """The text of each `Rules`, for the log to keep."""
         if self.version is not None and checked_name("version", self.version, {}) is None:
             raise ValueError("a policy's version must be 1 to 256 printable characters")
+
+    def snapshot(self) -> "Snapshot":
+        """The policy as it is now. Take one for each call or input."""
+        may_wait = self.has_policy and type(self._policy) is not Rules
+        return Snapshot(self.version, self.judges_input, may_wait, self._policy, self._timeout)
 
     @property
     def version(self) -> str | None:
@@ -56,10 +68,42 @@ class Judge:
         return None if version is None else str(version)
 
     async def ask(self, question: ToolCall | RunInput) -> Ruling:
-        function: Any = self._policy if isinstance(question, ToolCall) else self._judge_input
+        return await self.snapshot().ask(question)
+
+    def verdict(self, ruling: Ruling, gaps: Gaps, *, enforced: bool, transformed: bool = False) -> Verdict:
+        return self.snapshot().verdict(ruling, gaps, enforced=enforced, transformed=transformed)
+
+    def run_finished(self, run_id: str) -> None:
+        """Let a policy that keeps state for each run drop it."""
+        if self._run_finished:
+            try:
+                self._run_finished(run_id)
+            except Exception as error:
+                logger.warning("The policy's run_finished raised %s", type(error).__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """The policy and its version, read once for one call or input."""
+
+    version: str | None
+    judges_input: bool
+    may_wait: bool
+    """False if `ask` never suspends."""
+    _policy: Any
+    _timeout: float
+
+    def version_of(self, ruling: Ruling) -> str | None:
+        """The version that gave `ruling`: the one to record, and to bind an approval to."""
+        return ruling.version or self.version
+
+    async def ask(self, question: ToolCall | RunInput) -> Ruling:
+        function: Any = self._policy
+        if isinstance(question, RunInput):
+            function = function.judge_input if self.judges_input else None
         if function is None:
             return Ruling(Decision.allow(), "no_policy")
-        if type(self._policy) is Rules:  # it cannot wait on anything, and its reasons are fixed text
+        if not self.may_wait:  # it cannot wait on anything, and its reasons are fixed text
             try:
                 return Ruling(function(question), "policy")
             except Exception as error:
@@ -93,16 +137,9 @@ class Judge:
         elif reason and (len(reason) > MAX_REASON or not reason.isprintable()):
             gaps["reason"], reason = Gap("too_long" if reason.isprintable() else "not_printable"), None
         rule = None if decision.rule is None else checked_name("rule", decision.rule, gaps)
-        version = None if (text := self.version) is None else checked_name("policy_version", text, gaps)
+        text = self.version_of(ruling)
+        version = None if text is None else checked_name("policy_version", text, gaps)
         return Verdict(decision.outcome, enforced, transformed, ruling.source, rule, reason, version)
-
-    def run_finished(self, run_id: str) -> None:
-        """Let a policy that keeps state for each run drop it."""
-        if self._run_finished:
-            try:
-                self._run_finished(run_id)
-            except Exception as error:
-                logger.warning("The policy's run_finished raised %s", type(error).__name__)
 
 
 async def _answer(function: Callable[[Any], object], question: object) -> object:

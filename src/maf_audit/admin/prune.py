@@ -11,28 +11,24 @@ from datetime import UTC, datetime, timedelta
 from itertools import islice, takewhile
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Facts, Lookup, Pruning, decode, timestamp
+from maf_audit.evidence.record import Event, Facts, Pruning, decode, timestamp
 from maf_audit.log import signing
 from maf_audit.log.endorsement import append_endorsed
 from maf_audit.log.source import Entry
 from maf_audit.log.store import Store
 from maf_audit.log.store_source import StoreSource
 from maf_audit.log.transaction import transaction
-from maf_audit.review.meaning import Meaning
-from maf_audit.review.ranges import Ranges
+from maf_audit.review.checks import Replay
 from maf_audit.review.verify import Watch, verify
+from maf_audit.tlog.ranges import Ranges
 
 RETENTION = timedelta(days=184)
 """The longest that six calendar months can be."""
 
-_KEPT = ("key.rotated", "log.pruned", "policy.loaded")
+_KEPT = (Event.KEY_ROTATED, Event.LOG_PRUNED, Event.POLICY_LOADED)
 _CLOCK_SKEW = timedelta(hours=1)
 _RANGES_PER_RECORD = 10_000
 _ROWS_PER_TRANSACTION = 2_000
-_DROP = (
-    f"UPDATE maf_audit_records SET body = NULL, {', '.join(f'{name} = NULL' for name in Lookup._fields)}"
-    " WHERE idx >= ? AND idx < ?"
-)
 
 
 @dataclass(frozen=True)
@@ -70,10 +66,10 @@ def plan(store: Store, before: datetime, *, force: bool = False, watch: Watch = 
             raise signing.Contradiction(
                 f"Nothing was pruned, because the log fails verification: {verification.findings[0].message}."
             )
-        listed = Ranges(_listed(store, (pruning.index for pruning in verification.prunings)))
+        listed = Ranges(_listed(source, (pruning.index for pruning in verification.prunings)))
         left_over = Ranges()
         for first, end in listed:
-            for index, _ in store.rows("1", "idx < ? AND body IS NOT NULL", (end,), start=first):
+            for index in store.unpruned(first, end):
                 left_over.add(index)
         old, kept = _old(watch(source.entries()), listed, before)
         tree = store.head().tree
@@ -90,7 +86,7 @@ def record(store: Store, plan: Plan, actor: str, key_file: str | os.PathLike[str
         ranges = iter(plan.new)
         while some := tuple(islice(ranges, _RANGES_PER_RECORD)):
             terms = Pruning(timestamp(plan.before), some, plan.forced)
-            append_endorsed(txn, "log.pruned", Facts(actor=actor, pruning=terms, gaps={}), signer)
+            append_endorsed(txn, Event.LOG_PRUNED, Facts(actor=actor, pruning=terms, gaps={}), signer)
         signing.add_checkpoint(txn, signer)
 
 
@@ -103,14 +99,13 @@ def drop(store: Store, plan: Plan) -> Iterator[int]:
         for stop in range(end, first, -_ROWS_PER_TRANSACTION):
             start = max(first, stop - _ROWS_PER_TRANSACTION)
             with store.database.writing():
-                store.database.execute(_DROP, (start, stop))
+                store.drop_bodies(start, stop)
             yield from reversed(range(start, stop))
 
 
-def _listed(store: Store, prunings: Iterable[int]) -> Iterator[tuple[int, int]]:
+def _listed(source: StoreSource, prunings: Iterable[int]) -> Iterator[tuple[int, int]]:
     for index in prunings:
-        _, body = next(store.rows("body", "idx = ?", (index,)))
-        terms = decode(body).data.pruning
+        terms = decode(source.body(index)).data.pruning
         assert terms  # it was verified
         yield from terms.ranges
 
@@ -118,14 +113,14 @@ def _listed(store: Store, prunings: Iterable[int]) -> Iterator[tuple[int, int]]:
 def _old(entries: Iterable[Entry], listed: Ranges, before: datetime) -> tuple[Ranges, Ranges]:
     """The old records that no pruning has listed, and those of them that must stay."""
     old, kept = Ranges(), []
-    meaning = Meaning(lambda message, index: None)
+    replay = Replay(lambda message, index: None)
     records = ((index, decode(body)) for index, body, _, _ in entries if body and index not in listed)
     cutoff = timestamp(before)
     for index, record in takewhile(lambda pair: pair[1].time < cutoff, records):
         old.add(index)
-        meaning.read(index, record)
+        replay.read(index, record)
         if record.event in _KEPT:
             kept.append(index)
     if old:
-        kept += meaning.open_indexes(timestamp(before - _CLOCK_SKEW))
+        kept += replay.open_indexes(timestamp(before - _CLOCK_SKEW))
     return old, Ranges((index, index + 1) for index in kept)

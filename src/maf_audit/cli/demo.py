@@ -1,25 +1,18 @@
 """`maf-audit demo`: a governed agent, offline, with its spans beside its records."""
 
-import asyncio
-import logging
-import os
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain
-from maf_audit.cli.reading import painter
-from maf_audit.evidence.record import Record, decode
-from maf_audit.log.database import StoreError
-from maf_audit.log.store import read_store
+from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, painter, plain
+from maf_audit.evidence.record import Event, Record
 from maf_audit.review.phrases import record_text, record_tone
+from maf_audit.review.verify import verify_log
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
-SERVICE = "maf-audit-demo"
 _TREE_WIDTH = 36
 _Line = tuple[str, str, list[Record]]
 """A span's line of the tree, the line that goes on below it, and its records."""
@@ -28,13 +21,9 @@ _Line = tuple[str, str, list[Record]]
 @app.command()
 def demo(log: LogOption = None) -> None:
     """Run a governed agent on a scripted model, and show its evidence."""
-    from maf_audit.review.verify import verify_log
+    from maf_audit.demo import export_spans, run  # it loads MAF and the SDK
 
-    first = _demo_records(log)
-    spans, paid = _play(log)
-    with read_store(log) as store:
-        records = [decode(body) for _, body in store.rows("body", start=first)]
-
+    spans, records, paid = run(log)
     paint = painter()
     print(paint(f"{'SPANS':<{_TREE_WIDTH}}RECORDS", "bold"))
     for name, stem, own in _tree(spans, records):
@@ -49,68 +38,16 @@ def demo(log: LogOption = None) -> None:
         fail("\n".join(finding.message for finding in result.findings), CHECK_FAILED)
     print(f"\nRefunds paid: {' and '.join(map(str, paid))}. The approval was sent twice.")
     print(plain(f"Verified {result.signed} signed records in {result.log}."))
-    if endpoint := _export(spans):
+    if endpoint := export_spans(spans):
         print(plain(endpoint))
 
     option = "" if log is None else " --log " + shlex.quote(result.log)
-    approved = next(record for record in records if record.event == "approval.granted").data.correlation
+    approved = next(record for record in records if record.event == Event.APPROVAL_GRANTED).data.correlation
     print("\nTry next:")
     for command in (f"explain {approved and approved.call_id}", "list --outcome deny", "verify"):
         print(plain(f"  maf-audit {command}{option}"))
     if not endpoint:
         print("  OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4318 maf-audit demo   # with `make stack` up")
-
-
-def _demo_records(log: str | None) -> int:
-    """How many records the log has. Made-up refunds must never get into a real one."""
-    count = 0
-    # A missing log is made, and a bad one refused, later.
-    with suppress(StoreError), read_store(log) as store:
-        for _, body in store.rows("body"):
-            record = decode(body) if body else None
-            if record is None or record.service not in (SERVICE, None) or not record.is_ours:
-                fail(f"{store.database.name} holds real records. Give the demo its own: --log demo.db")
-            count += 1
-    return count
-
-
-def _play(log: str | None) -> "tuple[Sequence[ReadableSpan], list[int]]":
-    """The spans, and the refunds that were paid."""
-    from opentelemetry import trace
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-    from opentelemetry.sdk.trace.sampling import ALWAYS_ON
-
-    from maf_audit import Governance, Rules
-    from maf_audit.cli._demo_agent import POLICY, play
-
-    logging.getLogger("agent_framework").setLevel(logging.CRITICAL)  # one tool fails on purpose
-    kept, provider = InMemorySpanExporter(), TracerProvider(ALWAYS_ON, Resource({"service.name": SERVICE}))
-    provider.add_span_processor(SimpleSpanProcessor(kept))
-    trace.set_tracer_provider(provider)  # for MAF's own spans
-    with (
-        Governance(Rules(POLICY), log, tracer_provider=provider) as governance,
-        provider.get_tracer(SERVICE).start_as_current_span("support desk"),
-    ):
-        paid = asyncio.run(play(governance))
-    return kept.get_finished_spans(), paid
-
-
-def _export(spans: "Sequence[ReadableSpan]") -> str | None:
-    setting = os.environ.get
-    if not (setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")):
-        return None
-
-    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-
-    from maf_audit.export.settings import read_settings
-    from maf_audit.export.transport import send
-
-    settings = read_settings("traces")
-    send(settings, encode_spans(spans))  # unlike the SDK's exporter, this raises if they do not arrive
-    return f"Sent {len(spans)} spans to {settings.name}, as the service {SERVICE}."
 
 
 def _tree(spans: "Sequence[ReadableSpan]", records: Sequence[Record]) -> Iterator[_Line]:

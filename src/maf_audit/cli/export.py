@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain
-from maf_audit.cli.progress import progress
+from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain, progress
 
 if TYPE_CHECKING:
     from maf_audit.log.source import Entry

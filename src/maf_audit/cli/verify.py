@@ -1,16 +1,38 @@
-"""`maf-audit verify`: check a log or a proof, and say how much that shows."""
+"""`verify`, `report` and `prove`: checking the evidence, and handing it to an auditor."""
 
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from maf_audit.cli.app import CHECK_FAILED, LogOption, app, plain
-from maf_audit.cli.progress import progress
-from maf_audit.review.phrases import record_text
+from maf_audit.cli.app import (
+    CHECK_FAILED,
+    KeyFileOption,
+    LogOption,
+    SessionOption,
+    SinceOption,
+    UntilOption,
+    app,
+    fail,
+    failing_on_contradiction,
+    plain,
+    progress,
+    query,
+)
+from maf_audit.export.objects import write_file
+from maf_audit.log.store_source import StoreSource
+from maf_audit.review import prove as prover
+from maf_audit.review.phrases import count_text, record_text
+from maf_audit.review.proof import Proof, is_proof
+from maf_audit.review.report import load_template, render
+from maf_audit.review.sources import open_source, read_checkpoints, read_key
+from maf_audit.review.story import TooLong, tell_with_subagents
 from maf_audit.review.verification import Proven, Verification, records_text
+from maf_audit.review.verify import verify as verify_source
+from maf_audit.review.verify import verify_log
 
 _SHOWN = 10
 _ROLES = {
@@ -18,27 +40,27 @@ _ROLES = {
     "released": "these arguments were let through; the proof does not show that the tool ran with them",
     "proposed": "these arguments were asked for; the proof does not show that they were let through",
 }
+_CheckpointsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE_OR_FOLDER",
+        help="A checkpoint kept away from the log, or the folder or URL that they are published to. "
+        "Repeatable.",
+    ),
+]
+_KeyOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The public key, as `maf-audit key` prints it.")
+]
 
 
 @app.command()
 def verify(
     log: LogOption = None,
-    checkpoint: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="FILE_OR_FOLDER",
-            help="A checkpoint kept away from the log, or the folder or s3:// prefix that they are "
-            "published to. Repeatable.",
-        ),
-    ] = None,
-    key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The public key, as `maf-audit key` prints it.")
-    ] = None,
+    checkpoint: _CheckpointsOption = None,
+    key: _KeyOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Check a database, an export file, a sink or a proof. It needs no secret."""
-    from maf_audit.review.verify import verify_log
-
     result = verify_log(
         log, checkpoints=checkpoint or (), key=key, watch=lambda entries: progress(entries, "Verifying")
     )
@@ -69,7 +91,7 @@ def _lines(result: Verification) -> Iterator[tuple[str, str]]:
         if result.unsigned:
             yield "unsigned", f"{records_text(result.signed, result.records)}: no checkpoint covers them yet"
     for pruning in result.prunings[-_SHOWN:]:
-        what = f"{_count(pruning.records, 'record')} before {pruning.before}"
+        what = f"{count_text(pruning.records, 'record')} before {pruning.before}"
         yield "pruned", f"{what}, by {pruning.actor} at {pruning.time}{' (forced)' * pruning.forced}"
     yield from _more(len(result.prunings) - _SHOWN)
     no_end = "has no end in this proof" if result.proof else "has no end: still running, or its process died"
@@ -81,9 +103,9 @@ def _lines(result: Verification) -> Iterator[tuple[str, str]]:
 
 
 def _summary(result: Verification) -> str:
-    records = _count(result.records, "record") + (f", {result.pruned:,} pruned" if result.pruned else "")
+    records = count_text(result.records, "record") + (f", {result.pruned:,} pruned" if result.pruned else "")
     if not result.ok:
-        return f"{_count(result.finding_count, 'problem')} in {records}"
+        return f"{count_text(result.finding_count, 'problem')} in {records}"
     if result.proof:
         return f"{records} of the {result.proof.size:,} in {result.proof.origin}"
     return records if result.signed else f"{records}, consistent, but no signature covers them"
@@ -105,5 +127,86 @@ def _more(count: int) -> Iterator[tuple[str, str]]:
         yield "", f"and {count:,} more"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+@app.command()
+def report(
+    log: LogOption = None,
+    session: SessionOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
+        "report.html"
+    ),
+    checkpoint: _CheckpointsOption = None,
+    key: _KeyOption = None,
+) -> None:
+    """Write an HTML page about a session or a time range."""
+    if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot overwrite a log or a key
+        fail("--output must end in .html.")
+    template, wanted = load_template(), query(since, until, session)
+    checkpoints = [one for location in checkpoint or () for one in read_checkpoints(location)]
+    verifier = read_key(key) if key else None
+    with open_source(log) as source:
+        if isinstance(source, Proof):
+            fail(f"{source.name} is a proof of one call. Read it with `maf-audit verify`.")
+        try:
+            story = tell_with_subagents(source, wanted)
+        except TooLong as error:
+            fail(f"{error} Narrow them with --session, --since or --until.")
+        verification = verify_source(
+            source,
+            checkpoints=checkpoints,
+            key=verifier,
+            watch=lambda entries: progress(entries, "Verifying"),
+        )
+        # If the log fails, what is missing may be just what was asked for.
+        if not story.matches and verification.ok:
+            fail(f"No record in {source.name} matches. See `maf-audit list`.", CHECK_FAILED)
+        page = render(template, source, wanted, story, verification)
+    output.write_text(page, encoding="utf-8")
+    print(f"Wrote {plain(output)}. Calls: {len(story.calls):,}. Verification: {verification.verdict}.")
+    if not verification.ok:
+        raise typer.Exit(CHECK_FAILED)
+
+
+@app.command()
+def prove(
+    wanted: Annotated[str, typer.Argument(metavar="ID", help="A call, occurrence, request or record ID.")],
+    log: LogOption = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: standard output.")
+    ] = None,
+    arguments: Annotated[
+        str | None,
+        typer.Option(
+            metavar="JSON", help="Disclose the call's arguments; @FILE reads them. Needs the secret keys."
+        ),
+    ] = None,
+    checkpoint: Annotated[
+        str | None,
+        typer.Option(metavar="FILE_OR_FOLDER", help="Prove against a checkpoint that the verifier has."),
+    ] = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Write a proof of one call's records that reveals no others. `verify --log FILE` checks it."""
+    if output and output.exists() and not (output.is_file() and is_proof(output)):
+        fail(f"{output} exists and is no proof, so it is left as it is. Name another file.")
+    disclosed = None if arguments is None else _arguments(arguments)
+    checkpoints = [] if checkpoint is None else read_checkpoints(checkpoint)
+    with failing_on_contradiction(), open_source(log) as source:
+        if not isinstance(source, StoreSource):
+            fail(f"A proof is made from the log's database, and {source.name} is not one.")
+        proof = prover.prove(source, wanted, checkpoints=checkpoints, arguments=disclosed, key_file=key_file)
+    if output:
+        write_file(output, proof.dumps())
+    else:
+        sys.stdout.buffer.write(proof.dumps())
+
+
+def _arguments(given: str) -> dict[str, Any]:
+    try:
+        value = json.loads(Path(given[1:]).expanduser().read_bytes() if given.startswith("@") else given)
+    except (ValueError, RecursionError) as error:
+        fail(f"--arguments is not JSON: {error}")
+    if not isinstance(value, dict):
+        fail('--arguments must be a JSON object, such as {"amount": 5}.')
+    return value

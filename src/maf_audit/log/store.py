@@ -1,4 +1,4 @@
-"""Reading a log's tables. Nothing here changes them."""
+"""Reading a log's tables. Only `drop_bodies` changes them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from maf_audit.evidence.approval import Pending
-from maf_audit.evidence.record import FORMAT
+from maf_audit.evidence.record import FORMAT, Lookup
 from maf_audit.log.change import Table
 from maf_audit.log.database import Database, Location, StoreError, open_database
 from maf_audit.log.schema import STORED_LEVEL
@@ -65,6 +65,17 @@ class Store:
         while page := self.database.execute(sql, (start, *parameters)):
             yield from page
             start = page[-1][0] + 1
+
+    def unpruned(self, first: int, end: int) -> Iterator[int]:
+        """The indexes from `first` up to `end` whose records still have their bodies."""
+        return (row[0] for row in self.rows("1", "idx < ? AND body IS NOT NULL", (end,), start=first))
+
+    def drop_bodies(self, first: int, end: int) -> None:
+        """Leave only the index and hash of the records from `first` up to `end`."""
+        blank = ", ".join(f"{name} = NULL" for name in ("body", *Lookup._fields))
+        self.database.execute(
+            f"UPDATE maf_audit_records SET {blank} WHERE idx >= ? AND idx < ?", (first, end)
+        )
 
     def subtree(self, level: int, index: int) -> bytes:
         """See `merkle.Subtrees`."""

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from maf_audit.evidence.record import Record, Verdict, now
+from maf_audit.evidence.record import Event, Record, Verdict, now
 from maf_audit.review.phrases import ASKERS, Tone, approval_text, decision_text, reason_text
-from maf_audit.review.steps import Step
+from maf_audit.review.sources import LoggedRecord
 
 OUTCOMES: dict[str, tuple[str, Tone]] = {
     "ran": ("ran", "good"),
@@ -26,24 +26,24 @@ OUTCOMES: dict[str, tuple[str, Tone]] = {
     "refused": ("answer refused", "bad"),
     "incomplete": ("records incomplete", "warning"),
 }
-_STATES = {
-    "tool.denied": "denied",
-    "tool.skipped": "skipped",
-    "tool.observed": "observed",
-    "tool.held": "held",
-    "approval.requested": "pending",
-    "approval.granted": "approved",
-    "approval.rejected": "rejected",
-    "approval.revoked": "revoked",
-    "approval.forwarded": "forwarded",
+_STATES: dict[str, str] = {
+    Event.TOOL_DENIED: "denied",
+    Event.TOOL_SKIPPED: "skipped",
+    Event.TOOL_OBSERVED: "observed",
+    Event.TOOL_HELD: "held",
+    Event.APPROVAL_REQUESTED: "pending",
+    Event.APPROVAL_GRANTED: "approved",
+    Event.APPROVAL_REJECTED: "rejected",
+    Event.APPROVAL_REVOKED: "revoked",
+    Event.APPROVAL_FORWARDED: "forwarded",
 }
 _OPEN = ("pending", "held", "approved")
-_ENDS = ("tool.completed", "tool.failed")
+_ENDS = (Event.TOOL_COMPLETED, Event.TOOL_FAILED)
 
 
 @dataclass(frozen=True)
 class Call:
-    steps: list[Step]
+    steps: list[LoggedRecord]
 
     @property
     def tool(self) -> str | None:
@@ -53,7 +53,7 @@ class Call:
     def tries(self) -> list[Record]:
         """The last word on each release: its end, or its start if no end is on record."""
         last: dict[str, Record] = {}
-        for record in self._records("tool.started", *_ENDS):
+        for record in self._records(Event.TOOL_STARTED, *_ENDS):
             last[record.data.start_id or record.id] = record
         return list(last.values())
 
@@ -66,11 +66,11 @@ class Call:
                 return "unknown"
             if not ran:
                 return "not_run"
-            return "ran" if any(end.event == "tool.completed" for end in ran) else "failed"
+            return "ran" if any(end.event == Event.TOOL_COMPLETED for end in ran) else "failed"
         if self._state is None:
             return "refused" if self.refusals else "incomplete"
         state = _STATES[self._state.event]
-        requests = self._records("approval.requested", "tool.held")
+        requests = self._records(Event.APPROVAL_REQUESTED, Event.TOOL_HELD)
         expires = requests[-1].data.approval.expires if requests and requests[-1].data.approval else None
         return "expired" if state in _OPEN and expires and expires <= now() else state
 
@@ -91,7 +91,7 @@ class Call:
     @cached_property
     def decided(self) -> Record | None:
         """The record whose decision stood: that of the last release, else the last one made."""
-        records = self._records("tool.started") or self.tries or [step.record for step in self.steps]
+        records = self._records(Event.TOOL_STARTED) or self.tries or [step.record for step in self.steps]
         return next((record for record in reversed(records) if record.data.decision), None)
 
     @property
@@ -104,12 +104,12 @@ class Call:
 
     @property
     def asked(self) -> bool:
-        return bool(self._records("approval.requested"))
+        return bool(self._records(Event.APPROVAL_REQUESTED))
 
     @property
     def asker_text(self) -> str | None:
         """Who wanted an approval, if it was not the policy."""
-        kinds = (r.data.approval.kind for r in self._records("approval.requested") if r.data.approval)
+        kinds = (r.data.approval.kind for r in self._records(Event.APPROVAL_REQUESTED) if r.data.approval)
         return next((ASKERS[kind] for kind in kinds if kind in ("always_require", "hosted")), None)
 
     @property
@@ -117,7 +117,7 @@ class Call:
         """Who allowed it. Whoever rejected it, or sent an answer that was refused, is no approver."""
         names = {record.data.approval.approver if record.data.approval else None for record in self._released}
         answer = self._answer
-        if not names and answer and answer.event == "approval.granted" and answer.data.approval:
+        if not names and answer and answer.event == Event.APPROVAL_GRANTED and answer.data.approval:
             return answer.data.approval.approver
         return names.pop() if len(names) == 1 else None
 
@@ -133,17 +133,17 @@ class Call:
             )
             return "; ".join(dict.fromkeys(texts))
         if not (answer := self._answer):
-            only_held = self._records("tool.held") and not self.asked
+            only_held = self._records(Event.TOOL_HELD) and not self.asked
             return "no approval of its own" if only_held else "no grant on record"
-        if answer.event == "approval.revoked":
+        if answer.event == Event.APPROVAL_REVOKED:
             return f"revoked by {answer.data.actor}"
-        verb = "approved" if answer.event == "approval.granted" else "rejected"
+        verb = "approved" if answer.event == Event.APPROVAL_GRANTED else "rejected"
         approver = answer.data.approval.approver if answer.data.approval else None
         return f"{verb} by {approver}" if approver else f"{verb}, with no approver on record"
 
     @property
     def refusals(self) -> int:
-        return len(self._records("approval.refused"))
+        return len(self._records(Event.APPROVAL_REFUSED))
 
     @property
     def notes(self) -> list[str]:
@@ -151,7 +151,7 @@ class Call:
         notes = [
             f"The start {record.id} has no end on record. It may still be running, or its process died."
             for record in self.tries
-            if record.event == "tool.started"
+            if record.event == Event.TOOL_STARTED
         ]
         if any(step.record.data.executed_identity for step in self.steps):
             notes.append("The arguments changed after the policy saw them.")
@@ -165,14 +165,14 @@ class Call:
 
     @property
     def _released(self) -> list[Record]:
-        return self.tries or self._records("approval.forwarded")
+        return self.tries or self._records(Event.APPROVAL_FORWARDED)
 
     @cached_property
     def _state(self) -> Record | None:
         records = self._records(*_STATES)
         # A replay that MAF drops must not hide the answer that closed the call.
         closed = [record for record in records if _STATES[record.event] not in (*_OPEN, "skipped")]
-        if closed and records[-1].event == "tool.skipped":
+        if closed and records[-1].event == Event.TOOL_SKIPPED:
             return closed[-1]
         return records[-1] if records else None
 
@@ -180,9 +180,9 @@ class Call:
     def _answer(self) -> Record | None:
         """The answer to the newest request. A grant of an earlier one allows nothing now."""
         records = self._records(
-            "approval.requested", "approval.granted", "approval.rejected", "approval.revoked"
+            Event.APPROVAL_REQUESTED, Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED, Event.APPROVAL_REVOKED
         )
-        return records[-1] if records and records[-1].event != "approval.requested" else None
+        return records[-1] if records and records[-1].event != Event.APPROVAL_REQUESTED else None
 
     def _records(self, *events: str) -> list[Record]:
         return [step.record for step in self.steps if step.record.event in events]
@@ -200,7 +200,7 @@ def references(record: Record) -> Iterator[str]:
     return filter(None, names)
 
 
-def group_calls(steps: Iterable[Step]) -> list[Call]:
+def group_calls(steps: Iterable[LoggedRecord]) -> list[Call]:
     """Join records that name each other, or that share an occurrence within one run.
 
     Nothing else joins them: providers reuse call IDs, and a client can repeat an occurrence ID.
@@ -221,7 +221,7 @@ def group_calls(steps: Iterable[Step]) -> list[Call]:
             keys.append((record.run_id, step.columns.occurrence_id))
         for key in keys:
             leaders[leader(record.id)] = leader(key)
-    groups: dict[Hashable, list[Step]] = {}
+    groups: dict[Hashable, list[LoggedRecord]] = {}
     for step in ours:
         groups.setdefault(leader(step.record.id), []).append(step)
     return [Call(group) for group in groups.values()]

@@ -1,11 +1,13 @@
-"""One record in words. Each phrase says what the record says, and no more.
+"""Records in words. Each phrase says what the record says, and no more.
 
 Phrases quote the log: print them as text.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from maf_audit.evidence.record import Approval, Facts, Record, Verdict
+from maf_audit.evidence.record import Approval, Event, Facts, Record, Verdict
+from maf_audit.review.sources import LoggedRecord
 
 Tone = Literal["good", "bad", "warning", "neutral"]
 
@@ -52,6 +54,8 @@ _REASONS = {
     "not_resumed": "the framework did not resume the call",
 }
 _RAN = {"yes": "the tool ran", "no": "the tool did not run"}
+_GAP_LABELS = {"call_id": "call", "occurrence_id": "occurrence", "session_id": "session"}
+_ORDER = ("call", "occurrence", "request", "session", "agent", "run", "trace")
 _NO_APPROVAL = Approval()
 
 
@@ -94,13 +98,13 @@ def record_text(record: Record) -> str:
         subject = "" if not record.event.startswith("run.") else "input " if decision.enforced else "input, "
         reason = f' ("{decision.reason}")' if decision.reason else ""
         parts.append(subject + decision_text(decision) + reason)
-    if record.event in ("tool.started", "approval.forwarded") and facts.approval:
+    if record.event in (Event.TOOL_STARTED, Event.APPROVAL_FORWARDED) and facts.approval:
         parts.append(approval_text(facts.approval))
-    if record.event == "approval.requested" and facts.approval and facts.approval.expires:
+    if record.event == Event.APPROVAL_REQUESTED and facts.approval and facts.approval.expires:
         parts.append(f"expires {clock(facts.approval.expires)}")
     if facts.attempt > 1:
         parts.append(f"try {facts.attempt}")
-    if facts.rewritten and record.event in ("tool.started", "tool.denied", "approval.requested"):
+    if facts.rewritten and record.event in (Event.TOOL_STARTED, Event.TOOL_DENIED, Event.APPROVAL_REQUESTED):
         parts.append("other middleware had rewritten the arguments")
     if facts.executed_identity:
         parts.append("the arguments changed after the policy saw them")
@@ -112,17 +116,17 @@ def record_tone(record: Record) -> Tone:
     if facts.ran == "unknown" or facts.executed_identity:
         return "warning"
     match record.event:
-        case "tool.denied" | "run.denied" | "tool.failed" | "log.overflowed":
+        case Event.TOOL_DENIED | Event.RUN_DENIED | Event.TOOL_FAILED | Event.LOG_OVERFLOWED:
             return "bad"
-        case "approval.refused" | "approval.rejected" | "approval.revoked":
+        case Event.APPROVAL_REFUSED | Event.APPROVAL_REJECTED | Event.APPROVAL_REVOKED:
             return "bad"
-        case "approval.requested":
+        case Event.APPROVAL_REQUESTED:
             return "warning"
-        case "tool.started" if facts.decision and not facts.decision.enforced:
+        case Event.TOOL_STARTED if facts.decision and not facts.decision.enforced:
             return "neutral" if kind_of(facts.decision) == "allow" else "warning"
-        case "approval.granted":
+        case Event.APPROVAL_GRANTED:
             return "good"
-        case "tool.completed" if facts.ran == "yes":
+        case Event.TOOL_COMPLETED if facts.ran == "yes":
             return "good"
     return "neutral"
 
@@ -130,6 +134,18 @@ def record_tone(record: Record) -> Tone:
 def clock(stamp: str) -> str:
     """A record's time, to the second."""
     return stamp[:19].replace("T", " ")
+
+
+def plain(value: object) -> str:
+    """`value` on one line, with anything that a terminal would act on spelt out."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def count_text(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def reason_text(facts: Facts) -> str:
@@ -143,39 +159,88 @@ def _happening(record: Record) -> str:
     by = f"by {approval.approver}" if approval.approver else "with no approver on record"
     raised = f"; {facts.error_type}" if facts.error_type else ""
     match record.event:
-        case "tool.completed" | "tool.failed":
+        case Event.TOOL_COMPLETED | Event.TOOL_FAILED:
             return _RAN.get(facts.ran or "", "whether the tool ran is unknown") + raised
-        case "tool.skipped":
+        case Event.TOOL_SKIPPED:
             return f"never reached the policy: {reason_text(facts)}"
-        case "tool.observed":
+        case Event.TOOL_OBSERVED:
             return "the provider ran it: seen, and not governed"
-        case "tool.held":
+        case Event.TOOL_HELD:
             return "held back until its batch is answered"
-        case "approval.requested" if approval.kind != "policy" or not facts.decision:
+        case Event.APPROVAL_REQUESTED if approval.kind != "policy" or not facts.decision:
             return ASKERS.get(approval.kind or "", "")
-        case "approval.granted":
+        case Event.APPROVAL_GRANTED:
             return f"granted {by}"
-        case "approval.rejected":
+        case Event.APPROVAL_REJECTED:
             return f"rejected {by}"
-        case "approval.refused":
+        case Event.APPROVAL_REFUSED:
             sender = f" from {approval.approver}" if approval.approver else ""
             return f"an answer{sender} had no effect: {reason_text(facts)}"
-        case "approval.deferred":
+        case Event.APPROVAL_DEFERRED:
             return "an answer came while others in its batch were missing"
-        case "approval.revoked":
+        case Event.APPROVAL_REVOKED:
             return f"revoked by {facts.actor}"
-        case "approval.forwarded":
+        case Event.APPROVAL_FORWARDED:
             return "sent to the provider"
-        case "run.started" if facts.resumed_run_id:
+        case Event.RUN_STARTED if facts.resumed_run_id:
             return f"resumes run {facts.resumed_run_id}"
-        case "run.finished":
+        case Event.RUN_FINISHED:
             return f"{facts.status}{raised}"
-        case "policy.loaded" if facts.policy:
+        case Event.POLICY_LOADED if facts.policy:
             return f"version {facts.policy.version}"
-        case "log.overflowed":
+        case Event.LOG_OVERFLOWED:
             return f"the write queue was full, and {facts.count} runs or calls were refused"
-        case "log.pruned" if facts.pruning:
+        case Event.LOG_PRUNED if facts.pruning:
             return f"{facts.actor} pruned records from before {clock(facts.pruning.before)}"
-        case "key.rotated" if facts.rotation:
+        case Event.KEY_ROTATED if facts.rotation:
             return f"the key is now {facts.rotation.current}"
     return "" if record.is_ours else "the application's own record"
+
+
+def identifiers(steps: Sequence[LoggedRecord], agents: Mapping[str, str]) -> dict[str, list[str]]:
+    """The IDs of a call or a run, by label: distinct values, in the order in which they were recorded."""
+    found: dict[str, dict[str, None]] = {label: {} for label in _ORDER}
+    for step in steps:
+        for label, value in _identifiers(step, agents):
+            if value:
+                found.setdefault(label, {})[value] = None
+    return {label: list(values) for label, values in found.items() if values}
+
+
+def _identifiers(step: LoggedRecord, agents: Mapping[str, str]) -> Iterator[tuple[str, str | None]]:
+    record, facts = step.record, step.record.data
+    yield "session", record.session_id
+    yield "agent", agents.get(record.run_id or "")
+    yield "run", record.run_id
+    yield "trace", record.trace_id if record.span.traced else None
+    if correlation := facts.correlation:
+        yield "call", correlation.call_id
+        yield "occurrence", correlation.occurrence_id
+        if facts.approval and facts.approval.request_id != correlation.occurrence_id:
+            yield "request", facts.approval.request_id
+    elif facts.approval:
+        yield "request", facts.approval.request_id
+    if facts.parent:
+        yield "inside", facts.parent.occurrence_id or facts.parent.start_id
+    yield "resumes", facts.resumed_run_id
+    if facts.workflow:
+        yield "workflow", facts.workflow.name
+        yield "executor", facts.workflow.executor
+    if facts.decision:
+        yield "policy", facts.decision.policy_version
+    if correlation and correlation.input_identity != correlation.enforced_identity:
+        yield "as asked", correlation.input_identity
+        yield "as changed", correlation.enforced_identity
+    elif correlation:
+        yield "digest", correlation.input_identity
+    if correlation and correlation.engine:
+        for identity in (correlation.engine_input_identity, correlation.engine_enforced_identity):
+            yield "engine", identity and f"{correlation.engine} {identity}"
+    yield "as it ran", facts.executed_identity
+    if host := facts.host:
+        for name in ("tenant", "user", "workflow_id", "checkpoint_id", "request_id"):
+            if value := getattr(host, name):
+                yield "host says", f"{name} {value}"
+    for name, gap in facts.gaps.items():
+        text = gap.reason + (f", sha256:{gap.sha256}" if gap.sha256 else "")
+        yield (_GAP_LABELS[name], f"(gap: {text})") if name in _GAP_LABELS else ("gap", f"{name}: {text}")

@@ -1,21 +1,25 @@
 """Making the proof of one call. Each step goes through an index, so the log's size hardly counts."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import rfc8785
+
+from maf_audit.evidence.digest import canonical
 from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.record import Event, Record
 from maf_audit.log import signing
+from maf_audit.log.keys import Keys
 from maf_audit.log.source import Query
 from maf_audit.log.store_source import StoreSource
-from maf_audit.review.disclosure import disclose
-from maf_audit.review.proof_file import Inclusion, Proof
-from maf_audit.review.steps import Step, find_steps, lookup_value
+from maf_audit.review.proof import Disclosure, Proof, disclosed, verify_proof
+from maf_audit.review.sources import LoggedRecord, find_records, lookup_value
 from maf_audit.review.story import tell
-from maf_audit.review.verify_proof import verify_proof
 from maf_audit.tlog import merkle
+from maf_audit.tlog.inclusion import Inclusion
 from maf_audit.tlog.note import Checkpoint, Verifier
 
 
@@ -37,13 +41,13 @@ def prove(
         checkpoints: Prove against the newest of these. Default: the log's own.
         arguments: The call's arguments, to be disclosed in the proof.
     """
-    store, call = source.store, _steps(source, wanted)
+    store, call = source.store, _call_records(source, wanted)
     size = call[-1].position + 1
     checkpoint = _covering(source, size, checkpoints, key_file)
 
     disclosure = None
     if arguments is not None:
-        disclosure = disclose(signing.load_keys(store, key_file), [each.record for each in call], arguments)
+        disclosure = _disclose(signing.load_keys(store, key_file), [each.record for each in call], arguments)
         if disclosure is None:
             raise Unprovable(
                 "These are not the arguments of that call. Give them as the tool received them: after MAF's "
@@ -83,7 +87,7 @@ def _covering(
 
 def _signer_of(source: StoreSource, checkpoint: Checkpoint) -> Verifier:
     if not checkpoint.signed_by(source.key()):  # only then is it worth a pass over the log
-        for step in find_steps(source, Query(equal={"event": "key.rotated"})):
+        for step in find_records(source, Query(equal={"event": Event.KEY_ROTATED})):
             rotation = step.record.data.rotation
             with suppress(ValueError):
                 if rotation and checkpoint.signed_by(previous := Verifier.parse(rotation.previous)):
@@ -91,7 +95,7 @@ def _signer_of(source: StoreSource, checkpoint: Checkpoint) -> Verifier:
     return source.key()
 
 
-def _steps(source: StoreSource, wanted: str) -> list[Step]:
+def _call_records(source: StoreSource, wanted: str) -> list[LoggedRecord]:
     """The records that `explain` shows for one call, in order."""
     value = lookup_value(wanted)
     for column in ("id", "occurrence_id", "request_id", "call_id"):
@@ -115,3 +119,22 @@ def _steps(source: StoreSource, wanted: str) -> list[Step]:
     if next(source.find(Query(any_id=(value,))), None):
         raise AuditError("That ID names a session, a run or a trace. `maf-audit explain` shows its calls.")
     raise Unprovable(f"No call or record in {source.name} has that ID.")
+
+
+def _disclose(keys: Keys, records: Sequence[Record], arguments: Mapping[str, Any]) -> Disclosure | None:
+    """The disclosure of `arguments`, if a digest in `records` is theirs. Its salt opens no other call."""
+    for tool, salt_id in dict.fromkeys((record.data.tool, record.data.salt_id) for record in records):
+        if tool and salt_id:
+            for action in _actions(tool, arguments):
+                disclosure = Disclosure(keys.salt(salt_id), action.decode())
+                if disclosed(disclosure, records):
+                    return disclosure
+    return None
+
+
+def _actions(tool: str, arguments: Mapping[str, Any]) -> Iterator[bytes]:
+    """JSON has no dates, so `{"$type": ...}` may be a value already in digest form, or a plain mapping."""
+    with suppress(ValueError):
+        yield canonical(tool, arguments)
+    with suppress(ValueError, RecursionError):
+        yield rfc8785.dumps({"tool": tool, "arguments": dict(arguments)})

@@ -1,18 +1,26 @@
-"""Opening whatever `--log` names: a database, an export file, a sink or a proof."""
+"""Reading what a command is pointed at: a log in any of its forms, published checkpoints and a key."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.identity import fingerprint, id_gap
+from maf_audit.evidence.record import FORMAT, Lookup, Record, decode, lookup
 from maf_audit.export.export_file import ExportFile
+from maf_audit.export.objects import Objects, open_objects
 from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
-from maf_audit.log.source import Source
+from maf_audit.log.source import Query, Source, note_problem
 from maf_audit.log.store import read_store
 from maf_audit.log.store_source import StoreSource
-from maf_audit.review.proof_file import Proof, is_proof
+from maf_audit.review.proof import Proof, is_proof
+from maf_audit.tlog.merkle import leaf_hash
+from maf_audit.tlog.note import Checkpoint, Verifier
 
+CHECKPOINT_SUFFIX = ".checkpoint"
+_MAX_NOTE = 2**16
 _SQLITE = b"SQLite format 3\0"
 
 
@@ -43,3 +51,74 @@ def _is_sqlite(path: Path) -> bool:
         return True
     with path.open("rb") as file:
         return file.read(len(_SQLITE)) == _SQLITE
+
+
+class LoggedRecord(NamedTuple):
+    """A decoded record, with its place in the log."""
+
+    position: int
+    record: Record
+    columns: Lookup
+    """Taken from the record itself, not from the store's copy of them."""
+    body: bytes
+
+
+def find_records(source: Source, query: Query) -> Iterator[LoggedRecord]:
+    """The records that match. Damage that shows on the way goes to `source.problems`."""
+    for position, body, stored_hash, stored_columns in source.find(query):
+        assert body is not None
+        place = f"{source.name}: record {position}"
+        try:
+            record = decode(body)
+        except (ValueError, RecursionError):
+            note_problem(source.problems, f"{place} cannot be read")
+            continue
+        columns = lookup(record)
+        if record.v != FORMAT:
+            note_problem(source.problems, f"{place} has format {record.v}, which needs a newer maf-audit")
+            continue
+        if stored_hash not in (None, leaf_hash(body)) or stored_columns not in (None, columns):
+            note_problem(source.problems, f"{place} was edited. Run `maf-audit verify`")
+        if query.matches(columns):
+            yield LoggedRecord(position, record, columns, body)
+
+
+def lookup_value(value: str) -> str:
+    """An ID as the lookup columns hold it: itself, or its digest if it was left out."""
+    return "sha256:" + fingerprint(value) if id_gap(value) else value
+
+
+def read_key(path: Path) -> Verifier:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_MAX_NOTE)
+    try:
+        return Verifier.parse(text)
+    except ValueError as error:
+        if text.startswith("maf-audit-keys"):
+            raise AuditError(
+                f"{path} holds the secret keys, which a verifier never needs. "
+                "`maf-audit key` prints the public one."
+            ) from None
+        raise AuditError(f"{path} is {error}, saved as UTF-8") from None
+
+
+def read_checkpoints(location: str) -> list[Checkpoint]:
+    """The checkpoint in a file, or those that were published to a folder or an `s3://` prefix."""
+    objects = open_objects(location)
+    names = list(objects.names())
+    if len(names) != 1:
+        names = [name for name in names if name.endswith(CHECKPOINT_SUFFIX)]
+    if not names:
+        raise AuditError(f"{objects.name} holds no {CHECKPOINT_SUFFIX} files")
+    return [read_checkpoint(objects, name) for name in names]
+
+
+def read_checkpoint(objects: Objects, name: str) -> Checkpoint:
+    with objects.open(name) as file:
+        lines = file.read(_MAX_NOTE).splitlines()
+    # As pasted from a terminal or a mail, lines may have gained spaces and other ends.
+    text = b"\n".join(line.strip() for line in lines).decode("utf-8-sig", "replace")
+    try:
+        return Checkpoint.parse(text)
+    except ValueError as error:
+        raise AuditError(f"{name} is {error}, as `maf-audit checkpoint` prints, saved as UTF-8") from None

@@ -6,11 +6,12 @@ from functools import cached_property
 from itertools import chain, islice
 
 from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.record import Event
 from maf_audit.log.source import Query, Source
 from maf_audit.review.calls import Call, group_calls, is_of_a_call, references
 from maf_audit.review.phrases import Tone, decision_text
-from maf_audit.review.ranges import Ranges
-from maf_audit.review.steps import Step, find_steps
+from maf_audit.review.sources import LoggedRecord, find_records
+from maf_audit.tlog.ranges import Ranges
 
 MAX_RECORDS = 50_000
 """A story is held in memory, and nobody reads a longer one."""
@@ -27,7 +28,7 @@ class TooLong(MafAuditError):
 @dataclass(frozen=True)
 class Run:
     id: str
-    steps: list[Step] = field(default_factory=list)
+    steps: list[LoggedRecord] = field(default_factory=list)
     """Its own records, without those of its calls."""
 
     @property
@@ -39,7 +40,7 @@ class Run:
     @property
     def status(self) -> str:
         last = self.steps[-1].record
-        return "denied" if last.event == "run.denied" else last.data.status or "unknown"
+        return "denied" if last.event == Event.RUN_DENIED else last.data.status or "unknown"
 
     @property
     def status_text(self) -> str:
@@ -57,13 +58,13 @@ class Run:
 
 @dataclass(frozen=True)
 class Story:
-    matches: list[Step]
+    matches: list[LoggedRecord]
     """The records that were asked for."""
     calls: list[Call]
     """Each call that has a record among them, whole."""
     runs: list[Run]
     """Each run that has one of its own records among them."""
-    others: list[Step]
+    others: list[LoggedRecord]
     """The application's records, and the log's own."""
     agents: dict[str, str]
     """The agent's name or ID, for each run that these calls were part of."""
@@ -82,7 +83,7 @@ class Story:
 
 
 def tell(source: Source, query: Query) -> Story:
-    return _gather(source, _limited(find_steps(source, query)))
+    return _gather(source, _limited(find_records(source, query)))
 
 
 def tell_with_subagents(source: Source, query: Query) -> Story:
@@ -101,27 +102,27 @@ def _runs_inside(source: Source, calls: list[Call], searched: set[str]) -> set[s
     starts = {
         step.record.id: step.position
         for step in steps
-        if step.record.event == "tool.started" and step.record.id not in searched
+        if step.record.event == Event.TOOL_STARTED and step.record.id not in searched
     }
     searched.update(starts)
     gaps = ((at + 1, ends.get(start, at + _AFTER_A_LOST_END)) for start, at in starts.items())
     near = tuple(Ranges((first, end) for first, end in gaps if first < end))
     return {
         record.run_id
-        for event in (("run.started", "run.denied") if near else ())
-        for _, record, _, _ in find_steps(source, Query(equal={"event": event}, near=near))
+        for event in ((Event.RUN_STARTED, Event.RUN_DENIED) if near else ())
+        for _, record, _, _ in find_records(source, Query(equal={"event": event}, near=near))
         if record.run_id and record.data.parent and record.data.parent.start_id in starts
     }
 
 
-def _limited(steps: Iterable[Step]) -> list[Step]:
+def _limited(steps: Iterable[LoggedRecord]) -> list[LoggedRecord]:
     found = list(islice(steps, MAX_RECORDS + 1))
     if len(found) > MAX_RECORDS:
         raise TooLong
     return found
 
 
-def _gather(source: Source, matches: list[Step]) -> Story:
+def _gather(source: Source, matches: list[LoggedRecord]) -> Story:
     # Keyed by content too, since a forked sink has two records at one index.
     wanted = {(step.position, step.body) for step in matches}
     known = {(step.position, step.body): step for step in matches}
@@ -161,11 +162,11 @@ def _leads(call: Call) -> Iterator[str]:
         if step.record.run_id:
             yield step.record.run_id
         # Not from a refusal, whose IDs are whatever the caller sent.
-        if step.record.data.approval and step.record.event != "approval.refused":
+        if step.record.data.approval and step.record.event != Event.APPROVAL_REFUSED:
             yield from filter(None, (step.columns.request_id, step.columns.occurrence_id))
         yield from (name for name in references(step.record) if name not in held)
 
 
-def _find_ids(source: Source, ids: list[str]) -> Iterator[Step]:
+def _find_ids(source: Source, ids: list[str]) -> Iterator[LoggedRecord]:
     for offset in range(0, len(ids), _IDS_PER_QUERY):
-        yield from find_steps(source, Query(any_id=tuple(ids[offset : offset + _IDS_PER_QUERY])))
+        yield from find_records(source, Query(any_id=tuple(ids[offset : offset + _IDS_PER_QUERY])))

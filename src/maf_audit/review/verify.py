@@ -9,7 +9,7 @@ A log passes if:
 5. Each key rotation is endorsed by both keys, and the trusted key is one of the chain.
 6. Each checkpoint is signed by the key of its time.
 7. A record lacks its body only if a `log.pruned` record, endorsed by the key of its time, lists it.
-8. Every end has its start, and every approved execution its one grant: see `meaning`.
+8. Every end has its start, and every approved execution its one grant: see `checks.Replay`.
 9. A database's head, tree hashes and open approvals are what its records make them.
 
 Starts with no end, and records that no checkpoint covers yet, are reported and are no failure.
@@ -20,24 +20,20 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from maf_audit.evidence.record import FORMAT, Lookup, Record, decode, lookup
+from maf_audit.evidence.record import FORMAT, Event, Lookup, Record, decode, lookup
 from maf_audit.log.database import Location
 from maf_audit.log.endorsement import endorsement_of
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.source import Entry, Source
 from maf_audit.log.spill import SpillMap
 from maf_audit.log.store_source import StoreSource
-from maf_audit.review.keyring import Keyring
-from maf_audit.review.meaning import Meaning
-from maf_audit.review.proof_file import Proof
-from maf_audit.review.published import read_checkpoints, read_key
-from maf_audit.review.ranges import Ranges
-from maf_audit.review.sources import open_source
-from maf_audit.review.store_checks import StoreChecks
+from maf_audit.review.checks import Replay, StoreChecks
+from maf_audit.review.proof import Proof, verify_proof
+from maf_audit.review.sources import open_source, read_checkpoints, read_key
 from maf_audit.review.verification import Finding, Pruned, Verification, records_text
-from maf_audit.review.verify_proof import verify_proof
 from maf_audit.tlog.merkle import Frontier, leaf_hash
-from maf_audit.tlog.note import Checkpoint, Verifier
+from maf_audit.tlog.note import Checkpoint, KeyChain, Verifier
+from maf_audit.tlog.ranges import Ranges
 
 Watch = Callable[[Iterator[Entry]], Iterable[Entry]]
 
@@ -99,11 +95,12 @@ class _Verifier:
         self.agreed = {True: 0, False: 0}
         """For given checkpoints and for stored ones, the size up to which all had the right root."""
         self.diverged: set[bool] = set()
-        self.keyring = Keyring(self.key)
+        self.chain = KeyChain(self.key)
         self.bodiless = Ranges()
         self.prunings: list[tuple[int, Record, Checkpoint | None]] = []
-        self.meaning = Meaning(self.doubt_meaning)
-        self.doubts = SpillMap(Finding)
+        self.replay = Replay(self.fail_unless_pruned)
+        self.deferred = SpillMap(Finding)
+        """Findings that stand only if no pruning lists their record."""
         self.store = StoreChecks(source, self.result) if isinstance(source, StoreSource) else None
 
     def run(self, watch: Watch) -> Verification:
@@ -111,15 +108,15 @@ class _Verifier:
         if self.check_keys():
             self.check_signatures()
         listed = self.check_pruning()
-        for doubt in self.doubts.values():
-            if doubt.index is None or doubt.index not in listed:
-                self.fail(doubt.check, doubt.message, doubt.index)
+        for finding in self.deferred.values():
+            if finding.index is None or finding.index not in listed:
+                self.fail(finding.check, finding.message, finding.index)
         if self.store and self.whole:
-            self.store.check_head(self.tree, self.keyring)
-            self.store.check_approvals(self.meaning)
+            self.store.check_head(self.tree, self.chain.keys[-1])
+            self.store.check_approvals(self.replay)
         for problem in self.source.problems:  # 1
             self.fail("readable", problem)
-        for start in self.meaning.starts.values():
+        for start in self.replay.starts.values():
             self.result.note_unfinished(start.index, start.id, start.event)
         self.report_caveats()
         return self.result
@@ -189,9 +186,9 @@ class _Verifier:
                 name for name, a, b in zip(Lookup._fields, columns, true, strict=True) if a != b
             )
             self.fail("record", f"record {index} disagrees with its lookup column {wrong}", index)
-        if record.event in ("key.rotated", "log.pruned"):
+        if record.event in (Event.KEY_ROTATED, Event.LOG_PRUNED):
             self.read_endorsed(index, record, body)
-        self.meaning.read(index, record)  # 8
+        self.replay.read(index, record)  # 8
         return leaf
 
     def check_root(self, checkpoint: Checkpoint, given: bool) -> None:
@@ -219,19 +216,28 @@ class _Verifier:
         note = endorsement_of(record, body)
         if note and (note.size != index or (self.whole and note.root != self.tree.root())):
             note = None
-        if record.event == "log.pruned":
+        if record.event == Event.LOG_PRUNED:
             self.prunings.append((index, record, note))  # the key of its time may be learnt only later
-        elif not (note and self.keyring.rotate(index, record, note)):  # 5
+        elif not (note and self.follow_rotation(record, note)):  # 5
             self.fail(
                 "key", f"record {index} (key.rotated) is no handover that both keys endorsed here", index
             )
 
+    def follow_rotation(self, record: Record, endorsement: Checkpoint) -> bool:
+        if not (rotation := record.data.rotation):
+            return False
+        try:
+            previous, current = Verifier.parse(rotation.previous), Verifier.parse(rotation.current)
+        except ValueError:
+            return False
+        return self.chain.rotate(previous, current, endorsement)
+
     def check_keys(self) -> bool:
         """5. Returns whether there is a key to check signatures with."""
-        if self.key and self.key not in self.keyring.keys:
+        if self.key and self.key not in self.chain.keys:
             self.fail("key", f"the key {self.key} is none of those that this log's rotations name")
             return False
-        self.result.keys = [str(key) for key in self.keyring.keys] if self.key else []
+        self.result.keys = [str(key) for key in self.chain.keys] if self.key else []
         return self.key is not None
 
     def check_signatures(self) -> None:
@@ -239,7 +245,7 @@ class _Verifier:
         assert self.key
         result, first_bad, bad = self.result, None, 0
         for checkpoint, given in self.checkpoints():
-            if not self.keyring.vouches(checkpoint):
+            if not self.chain.vouches(checkpoint):
                 first_bad, bad = first_bad or (checkpoint, given), bad + 1
             elif checkpoint.size <= self.agreed[given]:
                 result.signed = checkpoint.size
@@ -248,7 +254,7 @@ class _Verifier:
             checkpoint, given = first_bad
             if checkpoint.origin != self.key.name:
                 cause = f"is of the log {checkpoint.origin}, and the key is of {self.key.name}"
-            elif any(map(checkpoint.signed_by, self.keyring.keys)):
+            elif any(map(checkpoint.signed_by, self.chain.keys)):
                 cause = "is signed by a key that was not the log's at that size"
             else:
                 cause = "is not signed by the key"
@@ -264,7 +270,7 @@ class _Verifier:
         ranges: list[tuple[int, int]] = []
         for index, record, note in self.prunings:
             facts, terms = record.data, record.data.pruning
-            if not (terms and note and (not self.key or self.keyring.vouches(note))):
+            if not (terms and note and (not self.key or self.chain.vouches(note))):
                 self.fail("pruning", f"record {index} (log.pruned) is not endorsed by the log's key", index)
             elif not all(0 <= first < end <= index for first, end in terms.ranges):
                 self.fail(
@@ -282,12 +288,12 @@ class _Verifier:
         self.result.pruned = len(self.bodiless)
         return listed
 
-    def doubt_meaning(self, message: str, index: int) -> None:
+    def fail_unless_pruned(self, message: str, index: int) -> None:
         """8. A sink can keep a body that the log has pruned, and lack the one that it refers to."""
         if not self.bodiless:
             self.fail("meaning", message, index)
-        elif not self.doubts.get(str(index)):
-            self.doubts.put(str(index), Finding("meaning", message, index))
+        elif not self.deferred.get(str(index)):
+            self.deferred.put(str(index), Finding("meaning", message, index))
 
     def report_caveats(self) -> None:
         caveats = self.result.caveats

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
@@ -102,3 +103,27 @@ class Checkpoint:
 
     def __str__(self) -> str:
         return self.text + "\n" + "".join(f"— {name} {b64(data)}\n" for name, data in self.signatures)
+
+
+class KeyChain:
+    """A log's keys, oldest first. Both keys sign each handover, so trust in one extends to them all."""
+
+    def __init__(self, trusted: Verifier | None) -> None:
+        self.keys = [trusted] if trusted else []
+        self._handovers: list[int] = []
+
+    def rotate(self, previous: Verifier, current: Verifier, endorsement: Checkpoint) -> bool:
+        """Follow a handover at the endorsement's size. False if it is none from the newest key."""
+        if not (endorsement.signed_by(previous) and endorsement.signed_by(current)):
+            return False
+        if not self._handovers:
+            self.keys = [previous]
+        if previous != self.keys[-1] or current in self.keys:
+            return False
+        self.keys.append(current)
+        self._handovers.append(endorsement.size)
+        return True
+
+    def vouches(self, checkpoint: Checkpoint) -> bool:
+        """Whether the key of its time signed `checkpoint`. An old key's time ends at its handover."""
+        return checkpoint.signed_by(self.keys[bisect_right(self._handovers, checkpoint.size - 1)])

@@ -7,7 +7,7 @@ import pytest
 
 from maf_audit import AuditLog
 from maf_audit.log.sqlite import SQLite
-from maf_audit.review.proof_file import MAX_BYTES
+from maf_audit.review.proof import MAX_BYTES
 from maf_audit.tlog.note import Checkpoint, Signer
 from tests.review.proof.logs import Log, verified
 from tests.review.proof.records import Call, calls, changed, dated, days_ago

@@ -1,4 +1,4 @@
-"""A set of indexes, held as its runs."""
+"""A set of a log's indexes, held as ranges so that millions take little memory."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator

@@ -1,14 +1,28 @@
-"""Whether the records tell a story that can be true: ends follow starts, and executions their approvals."""
+"""Whether the records can be true, and whether a database's other tables agree with them.
+
+`Replay` holds that ends follow starts, and executions their approvals. `StoreChecks` covers what writers and
+`prove` rely on and no key signs: the head, the stored tree and the table of approvals.
+"""
 
 from collections.abc import Callable, Iterator
 
 import msgspec
 
-from maf_audit.evidence.record import Approval, Correlation, Record
+from maf_audit.evidence.approval import OPEN, Pending, State
+from maf_audit.evidence.record import Approval, Correlation, Event, Record, decode
+from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.spill import SpillMap
-from maf_audit.review.ranges import Ranges
+from maf_audit.log.store_source import StoreSource
+from maf_audit.review.verification import Verification, records_text
+from maf_audit.tlog.merkle import Frontier
+from maf_audit.tlog.note import Verifier
+from maf_audit.tlog.ranges import Ranges
 
-_START_OF = {"run.finished": "run.started", "tool.completed": "tool.started", "tool.failed": "tool.started"}
+_START_OF: dict[str, str] = {
+    Event.RUN_FINISHED: Event.RUN_STARTED,
+    Event.TOOL_COMPLETED: Event.TOOL_STARTED,
+    Event.TOOL_FAILED: Event.TOOL_STARTED,
+}
 _NO_APPROVAL = Approval()
 
 _Call = tuple[str | None, str | None, Correlation | None, Approval | None]
@@ -39,25 +53,25 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     approver: str | None = None
 
 
-class Meaning:
+class Replay:
     """Reads records in order, and remembers only what is open. What is closed can never be used again."""
 
     def __init__(self, fail: Callable[[str, int], None]) -> None:
         self.starts = SpillMap(Start)
         self.requests = SpillMap(Request)
         self._fail = fail
-        self._rules = {
-            "run.started": self._start,
-            "tool.started": self._start,
+        self._rules: dict[str, Callable[[int, Record], object]] = {
+            Event.RUN_STARTED: self._start,
+            Event.TOOL_STARTED: self._start,
             **dict.fromkeys(_START_OF, self._end),
-            "approval.requested": self._request,
-            "tool.held": self._request,
-            "approval.granted": self._grant,
-            "approval.forwarded": self._spend,
-            "tool.denied": self._close,
-            "approval.rejected": self._close,
-            "approval.revoked": self._close,
-            "log.pruned": self._forget,
+            Event.APPROVAL_REQUESTED: self._request,
+            Event.TOOL_HELD: self._request,
+            Event.APPROVAL_GRANTED: self._grant,
+            Event.APPROVAL_FORWARDED: self._spend,
+            Event.TOOL_DENIED: self._close,
+            Event.APPROVAL_REJECTED: self._close,
+            Event.APPROVAL_REVOKED: self._close,
+            Event.LOG_PRUNED: self._forget,
         }
 
     def read(self, index: int, record: Record) -> None:
@@ -104,7 +118,7 @@ class Meaning:
             self.requests.pop(approval.replaces)
         if self.requests.pop(record.id):
             self._wrong(index, record, "repeats the ID of an earlier request")
-        held = record.event == "tool.held"
+        held = record.event == Event.TOOL_HELD
         request = Request(record.id, (index,), held, _action(record, held), approval.expires)
         self.requests.put(record.id, request)
 
@@ -167,3 +181,78 @@ def _action(record: Record, held: bool) -> _Action:
     if held:
         return facts.tool, facts.salt_id
     return facts.tool, facts.correlation.enforced_identity if facts.correlation else None
+
+
+class _Row(msgspec.Struct):
+    key: str
+    state: State = "pending"
+
+
+_decode_row = msgspec.json.Decoder(_Row).decode
+_decode_pending = msgspec.json.Decoder(Pending).decode
+
+
+class StoreChecks:
+    """Compares what a database derives from its records with what the verifier derived from them."""
+
+    def __init__(self, source: StoreSource, result: Verification) -> None:
+        self._source = source
+        self._result = result
+        self._levels: dict[int, Iterator[tuple[int, bytes]]] = {}
+        self._agrees = True
+
+    def check_subtrees(self, index: int, completed: list[bytes]) -> None:
+        """Compare the subtrees that the record at `index` completes. The lowest one places a change best."""
+        for level, node in enumerate(completed[STORED_LEVEL - 1 :], STORED_LEVEL):
+            if level not in self._levels:
+                self._levels[level] = self._source.subtrees(level)
+            if self._agrees and next(self._levels[level], None) != (index >> level, node):
+                self._agrees, first = False, index + 1 - (1 << level)
+                self._result.fail(
+                    "store", f"the stored tree differs from {records_text(first, index + 1)}", first
+                )
+
+    def check_head(self, tree: Frontier, key: Verifier) -> None:
+        head = self._source.store.head()
+        if head.tree.size != tree.size:
+            message = f"the database's head counts {head.tree.size:,} records, and there are {tree.size:,}"
+            self._result.fail("store", message, min(head.tree.size, tree.size))
+        elif self._agrees and head.tree.hashes != tree.hashes:
+            self._result.fail("store", "the database's head is not that of its records")
+        if head.key != key:
+            self._result.fail("store", f"the database's key is {head.key}, where {key} is expected")
+
+    def check_approvals(self, replay: Replay) -> None:
+        """An approval that the table holds open could be spent, so the log must hold it open too.
+
+        Every row is read, since workers go by a row's body and `approvals revoke` by its columns.
+        """
+        for key, state, body in self._source.approvals():
+            try:
+                row = _decode_row(body)
+                pending = _decode_pending(body) if row.state in OPEN else None
+            except (ValueError, TypeError, RecursionError):
+                self._fail(f"has a damaged row, {key}")
+                continue
+            if (row.key, row.state) != (key, state):
+                self._fail(f"has a row, {key}, that disagrees with its columns")
+            # An expired one can do no harm, and its records may have been pruned.
+            if pending and not (pending.request.data.approval and pending.expired):
+                self._check_open(pending, replay.requests.pop(pending.request.id))
+
+    def _check_open(self, pending: Pending, request: Request | None) -> None:
+        name = f"the request {pending.request.id}"
+        if request is None:
+            self._fail(f"holds {name} open, which the log has closed or never had, or holds it twice")
+            return
+        asked, *granted = map(self._record, request.indexes)
+        if pending.request != asked:
+            self._fail(f"has other terms for {name} than the log has", request.indexes[0])
+        elif (pending.state, pending.answer) != (("granted", *granted) if granted else ("pending", None)):
+            self._fail(f"has another answer to {name} than the log has", request.indexes[-1])
+
+    def _record(self, index: int) -> Record:
+        return decode(self._source.body(index))
+
+    def _fail(self, what: str, index: int | None = None) -> None:
+        self._result.fail("store", f"the table of approvals {what}", index)

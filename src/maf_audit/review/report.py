@@ -1,14 +1,25 @@
-"""Decisions counted over time, in bars of a round width."""
+"""The report: one HTML page for an auditor. It holds no script and fetches nothing."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib import resources
+from typing import TYPE_CHECKING
 
-from maf_audit.evidence.record import Verdict
-from maf_audit.review.phrases import kind_of
-from maf_audit.review.story import Story
+from maf_audit.evidence.errors import needs_extra
+from maf_audit.evidence.record import Event, Verdict, now
+from maf_audit.log.source import Query, Source
+from maf_audit.review import phrases
+from maf_audit.review.calls import OUTCOMES, Call
+from maf_audit.review.phrases import kind_of, plain
+from maf_audit.review.sources import find_records
+from maf_audit.review.story import Run, Story
+from maf_audit.review.verification import Verification
+
+if TYPE_CHECKING:
+    import jinja2
 
 KINDS = {
     "allow": "Allowed",
@@ -27,8 +38,59 @@ _WIDTHS = [
 ]
 
 
+def load_template() -> "jinja2.Template":
+    with needs_extra("report"):
+        import jinja2
+
+    files = resources.files("maf_audit.review") / "page"
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (files / name).read_text(encoding="utf-8")),
+        autoescape=True,
+        # Escaping stops markup. This spells out what could hide or reorder text, such as U+202E.
+        finalize=lambda value: value if hasattr(value, "__html__") else plain(value),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"clock": phrases.clock, "number": "{:,}".format}
+    environment.globals |= {
+        "phrases": phrases,
+        "KINDS": KINDS,
+        "decision_kind": decision_kind,
+        "OUTCOMES": OUTCOMES,
+    }
+    return environment.get_template("report.html")
+
+
+def render(
+    template: "jinja2.Template", source: Source, wanted: Query, story: Story, verification: Verification
+) -> str:
+    return template.render(
+        story=story,
+        verification=verification,
+        wanted=wanted,
+        policies=_policies(source, story),
+        chart=_timeline(story),
+        outcomes=Counter(call.outcome for call in story.calls),
+        made=now(),
+    )
+
+
+def _policies(source: Source, story: Story) -> dict[str, str]:
+    """The text of each version of the rules that decided something here."""
+    parts: list[Call | Run] = [*story.calls, *story.runs]
+    steps = (step for part in parts for step in part.steps)
+    used = {step.record.data.decision.policy_version for step in steps if step.record.data.decision}
+    loaded = (
+        step.record.data.policy for step in find_records(source, Query(equal={"event": Event.POLICY_LOADED}))
+    )
+    return {policy.version: policy.text for policy in loaded if policy and policy.version in used}
+
+
 @dataclass(frozen=True)
 class Timeline:
+    """Decisions counted over time, in bars of a round width."""
+
     bars: list[tuple[str, Counter[str]]]
     """Each bar's start in UTC, and its count of each of `KINDS`."""
     width: str
@@ -42,7 +104,7 @@ class Timeline:
         return max(counts.total() for _, counts in self.bars)
 
 
-def timeline(story: Story) -> Timeline | None:
+def _timeline(story: Story) -> Timeline | None:
     """One decision for each call, and one for each run whose input was denied."""
     points = []
     for time, kind in _decisions(story):

@@ -1,22 +1,38 @@
-"""`maf-audit explain`: the story of one ID."""
+"""`list` and `explain`: records as a table, and the story of one ID."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
-from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain
-from maf_audit.cli.reading import SessionOption, end_on_problems, painter
+from maf_audit.cli.app import (
+    CHECK_FAILED,
+    LogOption,
+    SessionOption,
+    SinceOption,
+    UntilOption,
+    app,
+    end_on_problems,
+    fail,
+    painter,
+    plain,
+    query,
+)
 from maf_audit.log.schema import ID_COLUMNS
 from maf_audit.log.source import Query
 from maf_audit.review.calls import Call
-from maf_audit.review.labels import labels
-from maf_audit.review.phrases import clock, record_text, record_tone
-from maf_audit.review.steps import Step, find_steps, lookup_value
+from maf_audit.review.phrases import clock, count_text, identifiers, record_text, record_tone
+from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
 from maf_audit.review.story import Run, Story, TooLong, tell_with_subagents
 
+_OUTCOMES = ("allow", "deny", "require_approval", "transform")
+_HEADINGS = ("TIME (UTC)", "RECORD", "SESSION", "CALL", "TOOL", "EVENT", "")
+_MEASURED_ROWS = 500
+_MAX_WIDTH = 41
 _KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": "record"}
 
 
@@ -31,14 +47,12 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with the records.")] = False,
 ) -> None:
     """Tell which decision and whose approval allowed an action."""
-    from maf_audit.review.sources import open_source
-
     key = lookup_value(wanted)
     within = {} if session is None else {"session_id": lookup_value(session)}
     with open_source(log) as source:
         try:
             # A run's own record stands for the run, as a call's does for the call.
-            first = next(find_steps(source, Query(equal={"id": key})), None)
+            first = next(find_records(source, Query(equal={"id": key})), None)
             run_id = first.record.run_id if first and first.record.event.startswith("run.") else None
             ids = (key, run_id) if run_id else (key,)
             story = tell_with_subagents(source, Query(any_id=ids, equal=within))
@@ -69,7 +83,7 @@ class _Printer:
     def lines(self, title: str) -> Iterator[str]:
         story = self.story
         counts = {"run": len(story.runs), "call": len(story.calls), "other record": len(story.others)}
-        summary = ", ".join(_count(count, noun) for noun, count in counts.items() if count)
+        summary = ", ".join(count_text(count, noun) for noun, count in counts.items() if count)
         yield self.paint(title, "bold") + f": {summary}. Times are UTC."
 
         inside: dict[str | None, list[Call]] = {}
@@ -90,9 +104,9 @@ class _Printer:
 
     def run(self, run: Run, calls: list[Call]) -> Iterator[str]:
         yield f"{self.paint('Run ' + run.id, 'bold')}: {self.paint(run.status_text, run.tone)}"
-        shown = labels(run.steps, self.story.agents) | {"run": [run.id]}
+        shown = identifiers(run.steps, self.story.agents) | {"run": [run.id]}
         yield from self.steps(run.steps)
-        yield from self.labels({label: values for label, values in shown.items() if label != "run"})
+        yield from self.id_lines({label: values for label, values in shown.items() if label != "run"})
         for call in calls:
             yield ""
             if self.runs_of(call)[0] == run.id:
@@ -105,7 +119,7 @@ class _Printer:
     def call(self, call: Call, shown: dict[str, list[str]] | None = None) -> Iterator[str]:
         tool = self.paint(call.tool or "(no tool on record)", "bold")
         yield f"{tool}: {self.paint(call.outcome_text, call.tone)}"
-        refusals = f"{_count(call.refusals, 'answer')} refused" if call.refusals else None
+        refusals = f"{count_text(call.refusals, 'answer')} refused" if call.refusals else None
         if call.approval_text:  # otherwise the first record says it all
             chain = (call.decision_text, call.asker_text, call.approval_text, refusals)
             yield "  " + plain("; ".join(filter(None, chain)))
@@ -113,19 +127,19 @@ class _Printer:
         for note in call.notes:
             yield "  " + self.paint(note, "warning")
         yield from ("  " + plain(line) for line in self.story.began(call))
-        own = labels(call.steps, self.story.agents)
-        yield from self.labels({k: values for k, values in own.items() if values != (shown or {}).get(k)})
+        own = identifiers(call.steps, self.story.agents)
+        yield from self.id_lines({k: values for k, values in own.items() if values != (shown or {}).get(k)})
 
-    def other(self, step: Step) -> Iterator[str]:
+    def other(self, step: LoggedRecord) -> Iterator[str]:
         yield self.paint(step.record.event, "bold")
         yield from self.steps([step])
-        shown = {"record": [step.record.id], **labels([step], {})}
+        shown = {"record": [step.record.id], **identifiers([step], {})}
         if not step.record.is_ours:
             data = msgspec.json.decode(step.body, type=dict[str, msgspec.Raw]).get("data", b"")
             shown["data"] = [bytes(data).decode(errors="replace")]
-        yield from self.labels(shown)
+        yield from self.id_lines(shown)
 
-    def steps(self, steps: Sequence[Step]) -> Iterator[str]:
+    def steps(self, steps: Sequence[LoggedRecord]) -> Iterator[str]:
         width = max(len(step.record.event) for step in steps)
         digits = len(str(steps[-1].position)) + 1
         for step in steps:
@@ -134,13 +148,9 @@ class _Printer:
             event = self.paint(record.event.ljust(width), record_tone(record))
             yield f"  {place}  {event}  {plain(record_text(record))}".rstrip()
 
-    def labels(self, found: dict[str, list[str]]) -> Iterator[str]:
+    def id_lines(self, found: dict[str, list[str]]) -> Iterator[str]:
         for label, values in found.items():
             yield "  " + self.paint(f"{label:<11}{', '.join(values)}", "dim")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _json(story: Story) -> dict[str, Any]:
@@ -170,5 +180,66 @@ def _json(story: Story) -> dict[str, Any]:
     }
 
 
-def _step_json(step: Step) -> dict[str, Any]:
+def _step_json(step: LoggedRecord) -> dict[str, Any]:
     return {"index": step.position, **json.loads(step.body)}
+
+
+@app.command("list")
+def list_records(
+    log: LogOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    session: SessionOption = None,
+    tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only calls of this tool.")] = None,
+    outcome: Annotated[
+        str | None, typer.Option(metavar="DECISION", help=f"One of: {', '.join(_OUTCOMES)}.")
+    ] = None,
+    event: Annotated[str | None, typer.Option(metavar="NAME", help="Such as approval.refused.")] = None,
+    last: Annotated[
+        int | None, typer.Option(min=1, max=10**6, metavar="COUNT", help="Only the newest.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON Lines: each record, with its index.")
+    ] = False,
+) -> None:
+    """List records, oldest first."""
+    if outcome not in (None, *_OUTCOMES):
+        fail(f"--outcome takes one of: {', '.join(_OUTCOMES)}. For failures, use --event tool.failed.")
+    transformed = outcome == "transform"
+    wanted = query(since, until, session, tool=tool, event=event, outcome=None if transformed else outcome)
+    with open_source(log) as source:
+        steps = find_records(source, wanted)
+        if transformed:
+            steps = (
+                step for step in steps if step.record.data.decision and step.record.data.decision.transformed
+            )
+        if last:
+            steps = iter(deque(steps, last))
+        first = list(islice(steps, _MEASURED_ROWS))
+        if not first:
+            fail("\n".join([*source.problems, f"No record in {source.name} matches."]), CHECK_FAILED)
+        for line in (
+            (json.dumps(_step_json(s)) for s in chain(first, steps)) if as_json else _table(first, steps)
+        ):
+            print(line)
+    end_on_problems(source)
+
+
+def _table(first: list[LoggedRecord], rest: Iterator[LoggedRecord]) -> Iterator[str]:
+    """The first rows set the widths, so that the rest can stream. A longer cell is never cut."""
+    paint = painter()
+    widths = [
+        min(max(map(len, column)), _MAX_WIDTH) for column in zip(_HEADINGS, *map(_cells, first), strict=True)
+    ]
+    yield paint("  ".join(map(str.ljust, _HEADINGS, widths)).rstrip(), "bold")
+    for step in chain(first, rest):
+        time, record, session, call, tool, event, text = map(str.ljust, _cells(step), widths)
+        place, event = paint(f"{time}  {record}", "dim"), paint(event, record_tone(step.record))
+        yield f"{place}  {session}  {call}  {tool}  {event}  {text}".rstrip()
+
+
+def _cells(step: LoggedRecord) -> list[str]:
+    record = step.record
+    call_id = record.data.correlation.call_id if record.data.correlation else None
+    names = (clock(record.time), record.id, record.session_id, call_id, record.data.tool, record.event)
+    return [*(plain(name or "-") for name in names), plain(record_text(record))]

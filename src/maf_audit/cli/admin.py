@@ -1,0 +1,131 @@
+"""`key`, `checkpoint` and `prune`: the operator's commands, which may need the secret keys."""
+
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from maf_audit.admin import checkpoints, rotation
+from maf_audit.admin import prune as pruner
+from maf_audit.admin.rotation import with_spare
+from maf_audit.cli.app import (
+    CHECK_FAILED,
+    ActorOption,
+    KeyFileOption,
+    LogOption,
+    app,
+    fail,
+    failing_on_contradiction,
+    plain,
+    progress,
+)
+from maf_audit.evidence.record import timestamp
+from maf_audit.log.database import is_postgres, resolve
+from maf_audit.log.keys import Keys, KeySource
+from maf_audit.log.signing import head_checkpoint, load_keys, open_existing
+from maf_audit.log.store import read_store
+from maf_audit.review.sources import open_source
+
+key = typer.Typer(rich_markup_mode=None)
+app.add_typer(key, name="key")
+
+_NewFile = Annotated[Path, typer.Argument(metavar="FILE", help="A new file, which only its owner can read.")]
+
+
+@key.callback(invoke_without_command=True)
+def show(context: typer.Context, log: LogOption = None) -> None:
+    """Print the log's public key. Its subcommands make and rotate the secret ones."""
+    if context.invoked_subcommand:
+        if log is not None:  # ignored, it would let a rotation fall on the default log
+            fail(f"Put --log after `{context.invoked_subcommand}`.")
+        return
+    with open_source(log) as source:
+        print(plain(source.key() or fail(f"{source.name} holds no key.", CHECK_FAILED)))
+
+
+@key.command()
+def new(file: _NewFile) -> None:
+    """Make the secret keys for a new log, to give to all its writers."""
+    _require_new(file)
+    KeySource(file, file).save(Keys.generate(), replace=False)
+    _say(f"Wrote {file}. Give it to every writer as MAF_AUDIT_KEY_FILE, or its text as MAF_AUDIT_KEYS.")
+
+
+@key.command()
+def stage(file: _NewFile, log: LogOption = None, key_file: KeyFileOption = None) -> None:
+    """Copy the log's keys and add a spare signing key, to give to all writers before a rotation."""
+    _require_new(file)
+    with read_store(log) as store:
+        KeySource(file, file).save(with_spare(load_keys(store, key_file), store.head().key), replace=False)
+    _say(f"Wrote {file}. Once every writer has it, run `maf-audit key rotate` with it.")
+
+
+@key.command()
+def rotate(actor: ActorOption, log: LogOption = None, key_file: KeyFileOption = None) -> None:
+    """Hand the log to a new signing key, and print its public key. Old checkpoints still verify."""
+    with failing_on_contradiction(), open_existing(log) as store:
+        source = KeySource(key_file, store.database.default_key_file)
+        # SQLite's writers are on this machine and read the key file again. A fleet's have copies.
+        print(plain(rotation.rotate(store, source, actor, stage=not is_postgres(resolve(log)))))
+
+
+def _require_new(file: Path) -> None:
+    if file.expanduser().exists():
+        fail(f"{file} exists. Keys are never overwritten: name a new file.")
+
+
+def _say(message: str) -> None:
+    print(plain(message), file=sys.stderr)
+
+
+@app.command()
+def checkpoint(
+    log: LogOption = None,
+    publish: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Also add it to this folder or s3://BUCKET/PREFIX.")
+    ] = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Print a signed note for the current head. The log is not changed."""
+    with failing_on_contradiction():
+        if publish is not None:
+            note = checkpoints.publish(log, key_file, publish)
+        else:
+            with read_store(log) as store:
+                note = head_checkpoint(store, key_file)
+    print(note, end="")
+
+
+@app.command()
+def prune(
+    before: Annotated[
+        str, typer.Option(metavar="DATE", help="Such as 2026-01-31. UTC unless it has a zone.")
+    ],
+    actor: ActorOption,
+    log: LogOption = None,
+    force: Annotated[bool, typer.Option("--force", help="Allow a date under 184 days ago.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be dropped.")] = False,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Drop the bodies of old records, for good. The log still verifies."""
+    try:
+        moment = datetime.fromisoformat(before.strip())
+    except ValueError:
+        fail(
+            f"--before takes a date such as 2026-01-31, or a time such as 2026-01-31T12:00Z, not {before!r}."
+        )
+    moment = moment.replace(tzinfo=moment.tzinfo or UTC)
+    with failing_on_contradiction(), open_existing(log) as store:
+        if not dry_run:
+            load_keys(store, key_file)  # missing keys should not show only after the long read
+        plan = pruner.plan(store, moment, force=force, watch=lambda entries: progress(entries, "Checking"))
+        dropped = plan.count
+        if not dry_run:
+            pruner.record(store, plan, actor, key_file)
+            dropped = sum(1 for _ in progress(pruner.drop(store, plan), "Pruning", plan.count))
+    verb = "Would prune" if dry_run else "Pruned"
+    print(f"{verb} {dropped:,} of the records before {timestamp(plan.before)}.")
+    if plan.kept:
+        print(f"{plan.kept:,} stay: what is open, policies, rotations and prunings.")

@@ -18,8 +18,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Record, decode
-from maf_audit.export.settings import read_settings
-from maf_audit.export.transport import send
+from maf_audit.export.otlp import read_settings, send
 from maf_audit.governance import Governance
 from maf_audit.log.database import StoreError
 from maf_audit.log.store import read_store

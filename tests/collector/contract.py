@@ -12,10 +12,8 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from maf_audit import AuditLog
 from maf_audit.evidence.record import Facts, encode, untraced
-from maf_audit.export.delivery import Delivery
-from maf_audit.export.gauges import add_gauges
-from maf_audit.export.settings import read_settings
-from maf_audit.export.ship import Shipper
+from maf_audit.export.otlp import Delivery, read_settings
+from maf_audit.export.ship import Shipper, add_gauges
 from maf_audit.export.spans import Row, checkpoint_span, record_span, request_for
 from maf_audit.telemetry.metrics import Metrics
 from maf_audit.tlog.note import Verifier

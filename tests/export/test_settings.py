@@ -3,7 +3,7 @@
 import pytest
 
 from maf_audit import MafAuditError
-from maf_audit.export.settings import read_settings
+from maf_audit.export.otlp import read_settings
 
 
 @pytest.fixture

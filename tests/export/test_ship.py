@@ -10,7 +10,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from maf_audit.export import delivery
+from maf_audit.export import otlp
 from maf_audit.export import ship as shipping
 from tests.export.logs import Log, bodies, ship
 from tests.export.receiver import Answer, Receiver
@@ -30,7 +30,7 @@ def waits(monkeypatch):
         def monotonic(self):
             return sum(self)
 
-    monkeypatch.setattr(delivery, "time", clock := Clock())
+    monkeypatch.setattr(otlp, "time", clock := Clock())
     return clock
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from maf_audit import AuditLog
 from maf_audit.evidence.record import Facts, encode, untraced
-from maf_audit.export import otlp_json
+from maf_audit.export import sink as reading
 from tests.export.logs import findings, reconcile
 from tests.support.cli import maf_audit
 from tests.support.servers import Collector
@@ -114,7 +114,7 @@ def test_a_file_that_cannot_be_read_is_named_with_the_cause(sample, save, spoil,
 
 
 def test_a_line_past_the_limit_is_refused(sample, save, monkeypatch):
-    monkeypatch.setattr(otlp_json, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(reading, "MAX_LINE_BYTES", 1000)
 
     assert "reaches the limit" in reconcile(sample.log, save(sample.lines[0]))["unreadable"][0]
 

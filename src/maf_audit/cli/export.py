@@ -1,9 +1,13 @@
-"""`maf-audit export`: the log on standard output."""
+"""The commands that get a log out: `ship`, `reconcile`, `export` and `collector-config`."""
 
+import json
+import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +15,126 @@ import typer
 from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain, progress
 
 if TYPE_CHECKING:
-    from maf_audit.log.source import Entry
+    from maf_audit.export.otlp import Delivery
+    from maf_audit.export.reconcile import Reconciliation
+
+POLL_SECONDS = 1
+
+EndpointOption = Annotated[
+    str | None, typer.Option(metavar="URL", help="Where to send. Default: OTEL_EXPORTER_OTLP_ENDPOINT.")
+]
+RetryOption = Annotated[
+    int, typer.Option(min=0, metavar="SECONDS", help="How long to retry a request before giving up.")
+]
+
+
+@app.command()
+def ship(
+    log: LogOption = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Go on as the log grows, and wait out any outage.")
+    ] = False,
+    endpoint: EndpointOption = None,
+    cursor: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where progress is kept. Default: a file beside the log."),
+    ] = None,
+    retry_for: RetryOption = 15,
+) -> None:
+    """Send the log to an OTLP endpoint, from where the last acknowledgement left off."""
+    from maf_audit.export.ship import Shipper, sending_metrics
+    from maf_audit.log.signing import Contradiction
+
+    delivery = _delivery(endpoint, math.inf if follow else retry_for)
+    shipper = Shipper(log, delivery, cursor)
+    name, first = delivery.settings.name, shipper.cursor.size
+    try:
+        if follow:
+            with suppress(KeyboardInterrupt), sending_metrics(shipper, endpoint, _warn):
+                _warn(f"Shipping to {name}, from record {first}.")
+                shipper.follow(POLL_SECONDS)
+        else:
+            size = shipper.size()
+            for _ in progress(shipper.ship(size), "Shipping", size - first):
+                pass
+    except Contradiction as error:
+        fail(error, CHECK_FAILED)
+    size = shipper.cursor.size
+    print(plain(f"Shipped {_count(size - first, 'record')} to {name}; {size:,} in all."))
+
+
+@app.command()
+def reconcile(
+    sink: Annotated[
+        str, typer.Argument(metavar="SINK", help="A Collector's file or folder, or s3://BUCKET/PREFIX.")
+    ],
+    log: LogOption = None,
+    resend: Annotated[
+        bool, typer.Option("--resend", help="Send what the sink lacks, then compare again.")
+    ] = False,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Other logs use this sink too: pass over their spans.")
+    ] = False,
+    endpoint: EndpointOption = None,
+    retry_for: RetryOption = 15,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Compare the log with a sink, and name what is missing, altered or foreign."""
+    from maf_audit.export.objects import open_objects
+    from maf_audit.export.reconcile import Comparison
+    from maf_audit.export.sink import read_sink
+    from maf_audit.log.store import read_store
+
+    delivery = _delivery(endpoint, retry_for) if resend else None
+    with read_store(log):  # a mistyped log should not cost the reading of a large sink
+        pass
+    read = partial(
+        read_sink, open_objects(sink), keep_spans=True, watch=partial(progress, label="Reading the sink")
+    )
+    with read() as held, read_store(log) as store:
+        comparison = Comparison(store, held, shared=shared, watch=partial(progress, label="Comparing"))
+        sent = delivery.deliver(progress(comparison.absent(), "Sending")) if delivery else 0
+    if delivery and sent:  # an acknowledgement does not show that the sink kept them
+        _warn(f"Sent {_count(sent, 'span')} to {delivery.settings.name}.")
+        with read() as held, read_store(log) as store:
+            comparison = Comparison(store, held, shared=shared, watch=partial(progress, label="Comparing"))
+
+    result = comparison.result
+    if as_json:
+        print(json.dumps({"ok": result.ok, **asdict(result)}, indent=2))
+    else:
+        _show(result, resent=bool(sent))
+    raise typer.Exit(0 if result.ok else CHECK_FAILED)
+
+
+def _show(result: "Reconciliation", *, resent: bool) -> None:
+    held = f"{_count(result.records, 'record')} and {_count(result.checkpoints, 'checkpoint')}"
+    print(plain(f"{result.sink} {'matches' if result.ok else 'DIFFERS from'} {result.log} ({held})."))
+    for kind in ("missing", "altered", "foreign"):
+        findings = getattr(result, kind)
+        print(f"{kind}: {findings.count:,}")
+        for finding in findings.listed + [f"and {findings.unlisted:,} more"] * bool(findings.unlisted):
+            print(f"  {plain(finding)}")
+    for problem in result.unreadable:
+        print(f"skipped: {plain(problem)}")
+    if result.missing.count and resent:
+        print("What was sent is not there yet. Behind a queue, as with S3, try again in a moment.")
+    elif result.missing.count:
+        print("`maf-audit ship` sends new records, and --resend whatever the sink lacks.")
+
+
+def _delivery(endpoint: str | None, retry_for: float) -> "Delivery":
+    from maf_audit.export.otlp import Delivery, read_settings
+
+    return Delivery(read_settings("traces", endpoint), retry_for, _warn)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _warn(message: str) -> None:
+    print(plain(message), file=sys.stderr)
 
 
 class Format(StrEnum):
@@ -28,14 +151,14 @@ def export(
     ] = Format.JSONL,
 ) -> None:
     """Print every record in index order, by default as its exact bytes."""
-    from maf_audit.export.formats import cloud_events, csv_rows, json_lines
+    from maf_audit.export.formats import cloud_events, csv_rows, in_sequence, json_lines
     from maf_audit.log.source import note_problem
     from maf_audit.review.sources import open_source
 
     problems: list[str] = []
     report = partial(note_problem, problems)
     with open_source(log) as source:
-        entries = _in_sequence(source.entries(), report)
+        entries = in_sequence(source.entries(), report)
         if form is Format.CLOUDEVENTS:
             key = source.key()
             lines = cloud_events(entries, report, key.name if key else "maf-audit")
@@ -52,11 +175,31 @@ def export(
         fail("\n".join([*problems, "The export may be incomplete. Run `maf-audit verify`."]), CHECK_FAILED)
 
 
-def _in_sequence(entries: Iterable["Entry"], report: Callable[[str], None]) -> Iterator["Entry"]:
-    """In an export a record's index is its line, so a hole would renumber the rest unseen."""
-    expected = 0
-    for entry in entries:
-        if entry.position != expected:
-            report(f"expected record {expected}, and found record {entry.position}")
-        expected = entry.position + 1
-        yield entry
+def _config_folder() -> Path:
+    """A wheel has it inside the package, and a checkout at its top."""
+    package = Path(__file__).resolve().parents[1]
+    packed = package / "collector-config"
+    return packed if packed.is_dir() else package.parents[1] / "collector-config"
+
+
+@app.command()
+def collector_config(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="The config to print, such as collector.yaml.")
+    ] = None,
+    path: Annotated[
+        bool, typer.Option("--path", help="Print where the config is or, with no NAME, their folder.")
+    ] = False,
+) -> None:
+    """List the configs for the OpenTelemetry Collector, or print one."""
+    folder = _config_folder()
+    files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*.*") if file.is_file()}
+    names = "\n".join(sorted(files, key=lambda name: ("/" in name, name)))
+    if name is None:
+        print(folder if path else names)
+    elif not (file := files.get(name) or files.get(f"{name}.yaml")):
+        fail(f"There is no config named {name}. These are:\n{names}")
+    elif path:
+        print(file)
+    else:
+        sys.stdout.write(file.read_text(encoding="utf-8"))

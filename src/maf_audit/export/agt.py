@@ -6,8 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from maf_audit.evidence.errors import needs_extra
-from maf_audit.evidence.record import Record
-from maf_audit.export.spans import Row, read_rows
+from maf_audit.evidence.record import Event, Record
+from maf_audit.export.spans import Row, rows_between
 from maf_audit.log.database import Location
 from maf_audit.log.signing import Contradiction
 from maf_audit.log.store import Store, read_store
@@ -18,22 +18,22 @@ with needs_extra("agt"):
 
 PAGE = 500
 
-_AGT_NAMES = {
-    "run.started": ("agent_invocation", "start"),
-    "run.finished": ("agent_invocation", "complete"),
-    "run.denied": ("policy_violation", "deny"),
-    "tool.started": ("tool_invocation", "start"),
-    "tool.completed": ("tool_invocation", "complete"),
-    "tool.failed": ("tool_invocation", "complete"),
-    "tool.denied": ("tool_blocked", "deny"),
+_AGT_NAMES: dict[str, tuple[str, str]] = {
+    Event.RUN_STARTED: ("agent_invocation", "start"),
+    Event.RUN_FINISHED: ("agent_invocation", "complete"),
+    Event.RUN_DENIED: ("policy_violation", "deny"),
+    Event.TOOL_STARTED: ("tool_invocation", "start"),
+    Event.TOOL_COMPLETED: ("tool_invocation", "complete"),
+    Event.TOOL_FAILED: ("tool_invocation", "complete"),
+    Event.TOOL_DENIED: ("tool_blocked", "deny"),
 }
 """The event type and action that AGT's own adapter writes, so that its users' queries go on working."""
-_OUTCOMES = {
-    **dict.fromkeys(("run.denied", "tool.denied"), "denied"),
-    **dict.fromkeys(("approval.rejected", "approval.refused", "approval.revoked"), "denied"),
-    **dict.fromkeys(("approval.requested", "approval.deferred", "tool.held"), "pending"),
-    **dict.fromkeys(("tool.failed", "tool.skipped", "log.overflowed"), "failure"),
-    "tool.observed": "unknown",
+_OUTCOMES: dict[str, str] = {
+    **dict.fromkeys((Event.RUN_DENIED, Event.TOOL_DENIED), "denied"),
+    **dict.fromkeys((Event.APPROVAL_REJECTED, Event.APPROVAL_REFUSED, Event.APPROVAL_REVOKED), "denied"),
+    **dict.fromkeys((Event.APPROVAL_REQUESTED, Event.APPROVAL_DEFERRED, Event.TOOL_HELD), "pending"),
+    **dict.fromkeys((Event.TOOL_FAILED, Event.TOOL_SKIPPED, Event.LOG_OVERFLOWED), "failure"),
+    Event.TOOL_OBSERVED: "unknown",
 }
 _RUN_OUTCOMES = {"completed": "success", "paused": "pending"}
 
@@ -79,13 +79,13 @@ class AgtMirror:
     def _next_page(self, store: Store, origin: str, size: int) -> list[Row]:
         name = store.database.name
         last, last_hash = self._last.get(origin, (-1, None))
-        if last_hash and [row.hash.hex() for row in read_rows(store, "idx = ?", last)] != [last_hash]:
+        if last_hash and [row.hash.hex() for row in rows_between(store, last, last + 1)] != [last_hash]:
             raise Contradiction(
                 f"{name} is no longer the log whose record {last} was mirrored: it was restored from a "
                 "backup, or changed. Keep the copy as evidence, and mirror into a new one."
             )
         due = range(last + 1, min(last + 1 + PAGE, size))
-        rows = read_rows(store, "idx >= ? AND idx < ?", due.start, due.stop)
+        rows = rows_between(store, due.start, due.stop)
         # AGT signs what it is given, so damage that passed here would look sound there.
         whole = (row.body is None or (row.record and leaf_hash(row.body) == row.hash) for row in rows)
         if len(rows) != len(due) or not all(whole):
@@ -133,7 +133,10 @@ def _write(target: AuditLog, row: Row, origin: str) -> None:
     # AGT's hash covers `data` but not the session, the trace or the approver, so all of them are in it.
     data["maf_audit"] = {**envelope, "log": origin, "index": row.position, "hash": row.hash.hex()}
     decision, moment = facts.decision, datetime.fromisoformat(record.time)
-    approved = record.event in ("approval.granted", "approval.forwarded") or action in ("start", "complete")
+    approved = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_FORWARDED) or action in (
+        "start",
+        "complete",
+    )
     entry = target.log(
         event_type,
         (facts.agent and (facts.agent.name or facts.agent.id)) or "unknown",
@@ -157,6 +160,6 @@ def _outcome(record: Record) -> str:
         return "unknown"
     if facts.ran == "no":
         return "failure"
-    if record.event == "run.finished":
+    if record.event == Event.RUN_FINISHED:
         return _RUN_OUTCOMES.get(facts.status or "", "failure")
     return _OUTCOMES.get(record.event, "success")

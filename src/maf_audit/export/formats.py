@@ -1,18 +1,30 @@
-"""The formats of `maf-audit export`. Only JSON Lines is evidence; the other two are views of it."""
+"""The formats of `maf-audit export`. JSON Lines is evidence and reads back; the others are views of it."""
 
+import base64
+import codecs
 import csv
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
 
 import msgspec
 
-from maf_audit.evidence.record import Record, decode
-from maf_audit.export.export_file import export_line
-from maf_audit.log.source import Entry
+from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.record import MAX_RECORD_BYTES, Record, decode
+from maf_audit.log.source import Entry, Query, note_problem, scan
 from maf_audit.telemetry.attributes import span_attributes
+from maf_audit.tlog.note import Checkpoint, Verifier, b64
 
 Report = Callable[[str], None]
+
+_GZIP = b"\x1f\x8b"
+_PRUNED = re.compile(rb'\{"pruned":"([A-Za-z0-9+/]{43}=)"\}')
+_MAX_LINE = MAX_RECORD_BYTES + 16  # room for a byte-order mark and a line end
+_require_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 _CSV_ATTRIBUTES = {
     "tool": "gen_ai.tool.name",
@@ -44,6 +56,23 @@ _FORMULA = re.compile(r'(^|[;\t\r\n])(?=[^\S\t\r\n]*"*[-=+@\uff0d\uff1d\uff0b\uf
 
 class _Data(msgspec.Struct):
     data: msgspec.Raw = msgspec.Raw()
+
+
+def export_line(entry: Entry) -> bytes:
+    """The line for `entry`, with its line end. A pruned record is `{"pruned":"<base64 leaf hash>"}`."""
+    if entry.body is not None:
+        return entry.body + b"\n"
+    return f'{{"pruned":"{b64(entry.hash or b"")}"}}\n'.encode()
+
+
+def in_sequence(entries: Iterable[Entry], report: Report) -> Iterator[Entry]:
+    """In an export a record's index is its line, so a hole would renumber the rest unseen."""
+    expected = 0
+    for entry in entries:
+        if entry.position != expected:
+            report(f"expected record {expected}, and found record {entry.position}")
+        expected = entry.position + 1
+        yield entry
 
 
 def json_lines(entries: Iterable[Entry], report: Report) -> Iterator[bytes]:
@@ -94,3 +123,58 @@ def _records(entries: Iterable[Entry], report: Report) -> Iterator[tuple[int, by
                 yield index, body, decode(body)
             except (ValueError, RecursionError):
                 report(f"record {index} is not a record, and was left out")
+
+
+class ExportFile:
+    """An export in JSON Lines, as a `Source`. A record's index is its line, not counting blank ones."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self.problems: list[str] = []
+        self._path = path
+        _, first = next(self._lines(), (0, b'{"v":'))
+        if not first.startswith((b'{"v":', b'{"pruned":')):
+            raise AuditError(
+                self.problems[0]
+                if self.problems
+                else f"{path} is not a maf-audit log: expected a database, a sink, a proof, or the unchanged "
+                "output of `maf-audit export` (JSON Lines in UTF-8)"
+            )
+
+    def entries(self) -> Iterator[Entry]:
+        for position, (number, line) in enumerate(self._lines()):
+            if pruned := _PRUNED.fullmatch(line):
+                yield Entry(position, None, base64.b64decode(pruned[1]))
+                continue
+            try:
+                _require_json(line)
+            except (ValueError, RecursionError):
+                self._note(f"line {number} is torn or is not JSON")
+            else:
+                yield Entry(position, line)
+
+    def find(self, query: Query) -> Iterator[Entry]:
+        return scan(self, query)
+
+    def checkpoints(self) -> Iterator[Checkpoint]:
+        return iter(())
+
+    def key(self) -> Verifier | None:
+        return None
+
+    def _lines(self) -> Iterator[tuple[int, bytes]]:
+        number = 0
+        with self._path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP) else raw
+            try:
+                for number, line in enumerate(iter(partial(file.readline, _MAX_LINE), b""), 1):
+                    if len(line) == _MAX_LINE:
+                        self._note(f"line {number} is longer than any record; the rest was not read")
+                        return
+                    if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                        yield number, line
+            except (EOFError, zlib.error, gzip.BadGzipFile):
+                self._note(f"the gzip data is cut or damaged after line {number}")
+
+    def _note(self, problem: str) -> None:
+        note_problem(self.problems, f"{self.name}: {problem}")

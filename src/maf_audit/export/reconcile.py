@@ -1,14 +1,20 @@
 """Comparing a log with a sink. The log is taken as it is: `verify` is what checks it."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
-from maf_audit.evidence.record import Record, nanoseconds
-from maf_audit.export.attributes import CARGO, ORIGIN, SHIPPED, record_attribute
-from maf_audit.export.otlp_json import SinkSpan
-from maf_audit.export.spans import CARRIERS, Shipped, checkpoint_span, read_rows, record_span, whole_spans
-from maf_audit.export.spool import Spool, Watch
+from maf_audit.evidence.record import Event, Record, nanoseconds
+from maf_audit.export.sink import ORIGIN, SHIPPED, SHIPPING_ATTRIBUTE, Sink, SinkSpan, Watch, record_attribute
+from maf_audit.export.spans import (
+    CARRIERS,
+    ShippedSpan,
+    checkpoint_span,
+    record_span,
+    rows_between,
+    rows_with,
+    whole_spans,
+)
 from maf_audit.log.store import Store
 from maf_audit.log.store_source import StoreSource
 from maf_audit.telemetry.attributes import span_attributes
@@ -55,91 +61,87 @@ class Reconciliation:
 class Comparison:
     """Read the sink before taking the log's snapshot, or what is shipped in between will look foreign."""
 
-    def __init__(self, store: Store, spool: Spool, *, shared: bool, watch: Watch = iter) -> None:
-        self._watch = watch
-        self.result = Reconciliation(store.database.name, spool.name, unreadable=spool.problems)
-        self._store, self._spool, self._source = store, spool, StoreSource(store)
-        self._key = store.head().key
-        spool.rows("CREATE TABLE absent_records (idx INTEGER PRIMARY KEY)")
-        spool.rows("CREATE TABLE absent_notes (note)")
+    def __init__(self, store: Store, sink: Sink, *, shared: bool, watch: Watch = iter) -> None:
+        self.result = Reconciliation(store.database.name, sink.name, unreadable=sink.problems)
+        self._store, self._source, self._key = store, StoreSource(store), store.head().key
+        self._sink, self._spool, self._watch = sink, sink.spool, watch
+        self._absent_records = array("q")
+        self._absent_checkpoints: set[int] = set()
         self._compare_records()
         self._compare_checkpoints()
         self._compare_spans(shared)
         if not shared:
             self._name_other_logs()
 
-    def absent(self) -> Iterator[Shipped]:
+    def absent(self) -> Iterator[ShippedSpan]:
         """The spans that carry what the sink lacks, and the true version of what it has altered."""
-        positions = (index for (index,) in self._spool.rows("SELECT idx FROM absent_records ORDER BY idx"))
-        while page := list(islice(positions, _PAGE)):
-            rows = read_rows(self._store, f"idx IN ({', '.join('?' * len(page))})", *page)
+        for offset in range(0, len(self._absent_records), _PAGE):
+            runs = _runs(self._absent_records[offset : offset + _PAGE])
+            rows = (row for first, last in runs for row in rows_between(self._store, first, last + 1))
             for span in whole_spans(self._store, rows, self.result.records):
                 yield record_span(self._key.name, span)
-        for (note,) in self._spool.rows("SELECT note FROM absent_notes"):
-            yield checkpoint_span(self._key, note)
+        for checkpoint in self._source.checkpoints():
+            if checkpoint.size in self._absent_checkpoints:
+                yield checkpoint_span(self._key, str(checkpoint))
 
     def _compare_records(self) -> None:
         result, origin = self.result, self._key.name
         for first, last in _runs(self._missing_records()):
             which = f"records {first} to {last}" if last > first else f"record {first}"
             result.missing.add(which, last - first + 1)
-        sql = "SELECT idx, place FROM records WHERE origin = ? AND idx >= ? ORDER BY idx"
-        for index, place in self._spool.rows(sql, (origin, result.records)):
+        for index, _, _, place in self._spool.records(origin, result.records):
             result.foreign.add(f"record {index} is beyond the end of the log: {place}")
 
     def _missing_records(self) -> Iterator[int]:
-        sql = "SELECT hash, body IS NOT NULL, place FROM records WHERE origin = ? AND idx = ?"
-        between = "SELECT idx, place FROM records WHERE origin = ? AND idx >= ? AND idx < ?"
         for index, body, stored, _ in self._watch(self._source.entries()):
             if index > self.result.records:
-                for gone, place in self._spool.rows(between, (self._key.name, self.result.records, index)):
+                for gone, _, _, place in self._spool.records(self._key.name, self.result.records, index - 1):
                     self.result.foreign.add(f"record {gone} is gone from the log: {place}")
             self.result.records = index + 1
             true, held, differs = stored if body is None else leaf_hash(body), False, False
-            for leaf, has_body, place in self._spool.rows(sql, (self._key.name, index)):
+            for _, leaf, has_body, place in self._spool.records(self._key.name, index, index):
                 if leaf != true:
                     differs = True
                     self.result.altered.add(f"record {index} differs from the log's: {place}")
                 elif has_body or body is None:
                     held = True
             if not held:
-                self._spool.rows("INSERT INTO absent_records VALUES (?)", (index,))
+                self._absent_records.append(index)
                 if not differs:
                     yield index
 
     def _compare_checkpoints(self) -> None:
         result, origin = self.result, self._key.name
-        self._spool.rows("CREATE TABLE known_sizes (size INTEGER PRIMARY KEY)")
-        sql = "SELECT note, key, place FROM checkpoints WHERE origin = ? AND size = ?"
+        sizes = set()
         keys = {None, str(self._key)}
-        for record in self._records_of("key.rotated"):
+        for record in self._records_of(Event.KEY_ROTATED):
             keys |= {record.data.rotation.previous} if record.data.rotation else set()
         for checkpoint in self._source.checkpoints():
             size, true = checkpoint.size, str(checkpoint)
             result.checkpoints += 1
-            self._spool.rows("INSERT INTO known_sizes VALUES (?)", (size,))
-            versions = list(self._spool.rows(sql, (origin, size)))
-            for note, key, place in versions:
+            sizes.add(size)
+            versions = list(self._spool.notes(origin, size, size))
+            for _, note, key, place in versions:
                 if note != true or key not in keys:
                     result.altered.add(f"the checkpoint of size {size} differs from the log's: {place}")
             if not versions:
                 result.missing.add(f"the checkpoint of size {size}")
-            if all(note != true for note, *_ in versions):
-                self._spool.rows("INSERT INTO absent_notes VALUES (?)", (true,))
-        sql = "SELECT size, place FROM checkpoints WHERE origin = ? AND size NOT IN known_sizes ORDER BY size"
-        for size, place in self._spool.rows(sql, (origin,)):
-            result.foreign.add(f"the log has no checkpoint of size {size}: {place}")
+            if all(note != true for _, note, *_ in versions):
+                self._absent_checkpoints.add(size)
+        for size, _, _, place in self._spool.notes(origin):
+            if size not in sizes:
+                result.foreign.add(f"the log has no checkpoint of size {size}: {place}")
 
     def _compare_spans(self, shared: bool) -> None:
         """People query a sink by names and attributes, so those too must say what the records say."""
-        prunings = (record.data.pruning for record in self._records_of("log.pruned"))
+        prunings = (record.data.pruning for record in self._records_of(Event.LOG_PRUNED))
         pruned_until = max((nanoseconds(pruning.before) for pruning in prunings if pruning), default=0)
         others = set(self._spool.origins()) - {self._key.name}
-        for span, place in self._watch(self._spool.spans()):
+        for span, place in self._watch(self._sink.spans()):
             shipped = span.attributes.get(SHIPPED) is True
             if shipped and (span.attributes.get(ORIGIN) in others or _is_carrier(span)):
                 continue  # what it carries has been judged, and it claims nothing more
-            if records := list(self._spool.carried(span)) if shipped else self._named_by(span):
+            if records := list(self._sink.records_on(span)) if shipped else self._named_by(span):
                 if wrong := _disagreements(span, records, may_be_cut=not shipped):
                     self.result.altered.add(
                         f"the span of record {records[0].id} has another {wrong}: {place}"
@@ -152,38 +154,33 @@ class Comparison:
         ids: list[str] = []
         while isinstance(id_ := live.attributes.get(record_attribute(len(ids), "id")), str):
             ids.append(id_)
-        rows = (row for id_ in ids if id_.isprintable() for row in read_rows(self._store, "id = ?", id_))
+        rows = (row for id_ in ids for row in rows_with(self._store, "id", id_))
         records = [row.record for row in rows if row.record]
         return records if len(records) == len(ids) else []
 
     def _name_other_logs(self) -> None:
-        sql = """
-            SELECT origin, count(*), min(place) FROM (
-                SELECT origin, place FROM records UNION ALL SELECT origin, place FROM checkpoints
-            ) WHERE origin != ? GROUP BY origin
-        """
-        for origin, count, place in self._spool.rows(sql, (self._key.name,)):
-            self.result.foreign.add(f"{count:,} from another log, {origin[:80]}: {place}", count)
+        for origin, count, place in self._spool.totals():
+            if origin != self._key.name:
+                self.result.foreign.add(f"{count:,} from another log, {origin[:80]}: {place}", count)
 
-    def _records_of(self, event: str) -> list[Record]:
-        return [row.record for row in read_rows(self._store, "event = ?", event) if row.record]
+    def _records_of(self, event: Event) -> list[Record]:
+        return [row.record for row in rows_with(self._store, "event", event) if row.record]
 
 
-def _runs(numbers: Iterator[int]) -> Iterator[tuple[int, int]]:
+def _runs(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
     """The first and last of each stretch of consecutive numbers."""
-    if (first := next(numbers, None)) is None:
-        return
-    last = first
+    run: tuple[int, int] | None = None
     for number in numbers:
-        if number != last + 1:
-            yield first, last
-            first = number
-        last = number
-    yield first, last
+        if run and number != run[1] + 1:
+            yield run
+            run = None
+        run = run[0] if run else number, number
+    if run:
+        yield run
 
 
 def _is_carrier(span: SinkSpan) -> bool:
-    return span.name in CARRIERS and all(map(CARGO.fullmatch, span.attributes))
+    return span.name in CARRIERS and all(map(SHIPPING_ATTRIBUTE.fullmatch, span.attributes))
 
 
 def _disagreements(span: SinkSpan, records: list[Record], *, may_be_cut: bool) -> str:
@@ -197,7 +194,7 @@ def _disagreements(span: SinkSpan, records: list[Record], *, may_be_cut: bool) -
     }
     wrong = [name for name, (value, expected) in envelope.items() if value != expected]
     for key, value in span.attributes.items():
-        ours = key in true or (key.startswith("maf_audit.") and not CARGO.fullmatch(key))
+        ours = key in true or (key.startswith("maf_audit.") and not SHIPPING_ATTRIBUTE.fullmatch(key))
         cut = may_be_cut and isinstance(value, str) and value and str(true.get(key)).startswith(value)
         if ours and value != true.get(key) and not cut:
             wrong.append(key[:80])

@@ -1,19 +1,83 @@
-"""Sending a log to an OTLP endpoint, from where the last acknowledgement left off."""
+"""Sending a log on from where the last acknowledgement left off, and the metrics of doing so."""
 
+import codecs
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
-from typing import NoReturn
+from typing import Annotated, Any, NoReturn
 
-from maf_audit.export import cursor
-from maf_audit.export.cursor import Cursor
-from maf_audit.export.delivery import Delivery
-from maf_audit.export.spans import Shipped, checkpoint_span, read_rows, record_span, whole_spans
+import msgspec
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import (
+    MetricExporter,
+    MetricExportResult,
+    MetricsData,
+    PeriodicExportingMetricReader,
+)
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.record import nanoseconds
+from maf_audit.export.objects import write_file
+from maf_audit.export.otlp import Delivery, Settings, read_settings, send
+from maf_audit.export.spans import (
+    OWN_SERVICE,
+    ShippedSpan,
+    checkpoint_span,
+    record_span,
+    rows_between,
+    whole_spans,
+)
 from maf_audit.log.database import Location, StoreError
 from maf_audit.log.signing import Contradiction
 from maf_audit.log.store import Store, read_store
+from maf_audit.log.store_source import StoreSource
+from maf_audit.telemetry import SCOPE
 
 PAGE = 500
+
+
+class Cursor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How far a log has been shipped to one destination. Losing it costs duplicates, never records."""
+
+    origin: str
+    size: Annotated[int, msgspec.Meta(ge=0, lt=2**62)] = 0
+    """The records before this index have been acknowledged."""
+    last_hash: bytes = b""
+    """The leaf hash of the last of them, which shows whether the log is still the same."""
+    checkpoint: Annotated[int, msgspec.Meta(ge=-1, lt=2**62)] = -1
+    """The size of the last checkpoint that was sent."""
+
+
+def _default_cursor_file(store: Store, endpoint: str) -> Path:
+    name = sha256(f"{store.head().key.name} {endpoint}".encode()).hexdigest()[:12]
+    return store.database.default_key_file.with_name(f"ship-{name}.cursor")
+
+
+def _load_cursor(path: Path, origin: str) -> Cursor:
+    try:
+        cursor = msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=Cursor)
+    except FileNotFoundError:
+        return Cursor(origin)
+    except (ValueError, RecursionError):
+        raise MafAuditError(
+            f"{path} is not a cursor. If it was one, delete it to ship the log from its start."
+        ) from None
+    if cursor.origin != origin:
+        raise MafAuditError(f"{path} is the cursor of the log {cursor.origin}, and this log is {origin}.")
+    return cursor
+
+
+def _save_cursor(path: Path, cursor: Cursor) -> None:
+    try:
+        write_file(path, msgspec.json.encode(cursor) + b"\n")
+    except OSError as error:
+        raise MafAuditError(f"Cannot write {path}: {error.strerror}. Name another with --cursor.") from None
 
 
 class Shipper:
@@ -23,16 +87,16 @@ class Shipper:
         self.location = location
         self._delivery = delivery
         with read_store(location) as store:
-            self._path = cursor_file or cursor.default_path(store, delivery.settings.name)
-            self.cursor = cursor.load(self._path, store.head().key.name)
-        cursor.save(self._path, self.cursor)  # if it cannot be kept, say so before anything is sent
+            self._path = cursor_file or _default_cursor_file(store, delivery.settings.name)
+            self.cursor = _load_cursor(self._path, store.head().key.name)
+        _save_cursor(self._path, self.cursor)  # if it cannot be kept, say so before anything is sent
 
     def size(self) -> int:
         with read_store(self.location) as store:
             return store.head().tree.size
 
     def ship(self, size: int) -> Iterator[int]:
-        """Send the log up to `size` records, and their checkpoints. Yields each index that is dealt with."""
+        """Send the log up to `size` records, and their checkpoints. Yields each acknowledged index."""
         while True:
             with read_store(self.location) as store:
                 self._require_same_log(store)
@@ -40,7 +104,7 @@ class Shipper:
             if after == self.cursor:
                 return
             self._delivery.deliver(spans)
-            cursor.save(self._path, after)
+            _save_cursor(self._path, after)
             before, self.cursor = self.cursor, after
             yield from range(before.size, after.size)
 
@@ -59,10 +123,10 @@ class Shipper:
                 failure = str(error)
             time.sleep(interval)
 
-    def _next_page(self, store: Store, size: int) -> tuple[list[Shipped], Cursor]:
+    def _next_page(self, store: Store, size: int) -> tuple[list[ShippedSpan], Cursor]:
         key, at = store.head().key, self.cursor
         end = max(at.size, min(at.size + PAGE, size))
-        rows = read_rows(store, "idx >= ? AND idx < ?", at.size, end)
+        rows = rows_between(store, at.size, end)
         if len(rows) != end - at.size:
             raise Contradiction(
                 f"{store.database.name} lacks a record between {at.size} and {end - 1}. "
@@ -71,18 +135,77 @@ class Shipper:
         # A start whose end is on a later page goes with that end, so that their span is sent once.
         due = (span for span in whole_spans(store, rows, size) if span[-1].position < end)
         spans = [record_span(key.name, span) for span in due]
-        sql = "SELECT size, note FROM maf_audit_checkpoints WHERE size > ? AND size <= ? ORDER BY size"
-        notes = store.database.execute(sql, (at.checkpoint, end))
-        spans += (checkpoint_span(key, str(note)) for _, note in notes)
+        notes = StoreSource(store).notes(at.checkpoint + 1, end + 1)
+        spans += (checkpoint_span(key, note) for _, note in notes)
         last_hash = rows[-1].hash if rows else at.last_hash
         return spans, Cursor(at.origin, end, last_hash, notes[-1][0] if notes else at.checkpoint)
 
     def _require_same_log(self, store: Store) -> None:
         at = self.cursor
-        last = [row.hash for row in read_rows(store, "idx = ?", at.size - 1)]
+        last = [row.hash for row in rows_between(store, at.size - 1, at.size)]
         if store.head().key.name != at.origin or (at.size and last != [at.last_hash]):
             raise Contradiction(
                 f"{store.database.name} is no longer the log whose first {at.size:,} records were shipped: "
                 "it was restored from a backup, replaced or changed. `maf-audit reconcile` shows how it "
                 f"differs from a sink. To ship it from its start, delete {self._path}."
             )
+
+
+def add_gauges(provider: MeterProvider, shipper: Shipper) -> None:
+    """They read the log themselves, so they go on while the shipper waits for its endpoint."""
+
+    def lag(_: CallbackOptions) -> Iterator[Observation]:
+        with suppress(MafAuditError):  # the shipper reports a log that cannot be read
+            shipped = shipper.cursor.size
+            yield Observation(shipper.size() - shipped)
+
+    def age(_: CallbackOptions) -> Iterator[Observation]:
+        with suppress(MafAuditError), read_store(shipper.location) as store:
+            if last := store.last_checkpoint():
+                yield Observation(max(0, time.time_ns() - nanoseconds(last[1])) / 1e9)
+
+    meter = provider.get_meter(SCOPE)
+    meter.create_observable_gauge("maf_audit.ship.lag", [lag], "{record}", "Records not yet acknowledged")
+    meter.create_observable_gauge("maf_audit.ship.checkpoint.age", [age], "s", "Age of the last checkpoint")
+
+
+@contextmanager
+def sending_metrics(shipper: Shipper, endpoint: str | None, report: Callable[[str], None]) -> Iterator[None]:
+    """Send the gauges every OTEL_METRIC_EXPORT_INTERVAL, and at the end."""
+    if os.environ.get("OTEL_METRICS_EXPORTER", "").strip().lower() == "none":
+        yield
+        return
+    reader = PeriodicExportingMetricReader(_MetricExporter(read_settings("metrics", endpoint), report))
+    resource = Resource.create({"service.name": OWN_SERVICE}).merge(OTELResourceDetector().detect())
+    provider = MeterProvider([reader], resource, shutdown_on_exit=False)
+    add_gauges(provider, shipper)
+    try:
+        yield
+    finally:
+        provider.shutdown()
+
+
+class _MetricExporter(MetricExporter):
+    """Makes one try, since the next reading is better than an old one."""
+
+    def __init__(self, settings: Settings, report: Callable[[str], None]) -> None:
+        super().__init__()
+        self._settings, self._report = settings, report
+        self._failing = False
+
+    def export(self, metrics_data: MetricsData, timeout_millis: float = 0, **_: Any) -> MetricExportResult:
+        try:
+            send(self._settings, encode_metrics(metrics_data))
+        except MafAuditError as error:
+            if not self._failing:
+                self._report(f"Metrics were not sent: {error}. OTEL_METRICS_EXPORTER=none turns them off.")
+            self._failing = True
+            return MetricExportResult.FAILURE
+        self._failing = False
+        return MetricExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: float = 0) -> bool:
+        return True
+
+    def shutdown(self, timeout_millis: float = 0, **_: Any) -> None:
+        pass

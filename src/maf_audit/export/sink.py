@@ -1,24 +1,75 @@
-"""A sink's files, read as a log."""
+"""Reading a sink: files of OTLP JSON, as the Collector's file and S3 exporters write them."""
 
+import base64
+import codecs
+import gzip
+import io
 import os
+import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.record import Lookup
-from maf_audit.export.objects import is_s3, open_objects
-from maf_audit.export.otlp_json import BATCH_START, unzipped
-from maf_audit.export.spool import MAX_PROBLEMS, Spool, spool_sink
-from maf_audit.log.schema import ID_COLUMNS
-from maf_audit.log.source import Entry, Query, Source
+from maf_audit.evidence.record import Record, decode
+from maf_audit.export.objects import Objects, is_s3, open_objects
+from maf_audit.log.source import Source
+from maf_audit.log.spool import Spool, SpoolSource, temporary_spool
+from maf_audit.telemetry import SCOPE
+from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint, Verifier
 
+# The attributes by which a shipped span carries the log. The Collector's allow-list names each one.
+SHIPPED = "maf_audit.shipped"
+ORIGIN = "maf_audit.origin"
+CHECKPOINT = "maf_audit.checkpoint"
+KEY = "maf_audit.key"
+
+_RECORD = re.compile(r"maf_audit\.record\.([0-9]+)\.(id|index|body|hash)")
+"""A span's records are numbered from 0. A pruned one has its leaf hash, in base64, in place of a body."""
+
+SHIPPING_ATTRIBUTE = re.compile(
+    r"maf_audit\.(shipped|origin|checkpoint|key|record\.[0-9]+\.(index|body|hash))"
+)
+"""What shipping adds to the attributes of the live span."""
+
+
+MAX_LINE_BYTES = 128 * 2**20
+"""Above the largest file that the Collector configs write."""
+
+# Quotes inside a JSON string are escaped, so no record can hold this.
+_BATCH_START = re.compile(rb'\{\s*"resourceSpans"')
+
+_MAX_PROBLEMS = 100
+_MAX_INT = 2**63 - 1
 _ORIGIN_PREFIX = "maf-audit/"
 
+Value = str | bytes | int | bool | None
+Watch = Callable[[Iterator[Any]], Iterable[Any]]
+"""Wraps a long iteration, to show progress."""
 
-def split_origin(location: str | os.PathLike[str]) -> tuple[str, str | None]:
+
+class SinkSpan(NamedTuple):
+    line: int
+    name: str
+    trace_id: str
+    span_id: str
+    end: int
+    """Nanoseconds since 1970."""
+    attributes: dict[str, Value]
+
+
+def record_attribute(number: int, part: str) -> str:
+    return f"maf_audit.record.{number}.{part}"
+
+
+def _split_origin(location: str | os.PathLike[str]) -> tuple[str, str | None]:
     """`SINK#ORIGIN` names one of several logs in a sink."""
     sink, chosen, rest = os.fspath(location).strip().partition("#" + _ORIGIN_PREFIX)
     return sink, _ORIGIN_PREFIX + rest if chosen else None
@@ -26,7 +77,7 @@ def split_origin(location: str | os.PathLike[str]) -> tuple[str, str | None]:
 
 def is_sink(location: str | os.PathLike[str]) -> bool:
     """Whether `location` is a folder, an `s3://` prefix or a file of OTLP JSON."""
-    sink, _ = split_origin(location)
+    sink, _ = _split_origin(location)
     if "://" in sink:
         return is_s3(sink)
     path = Path(sink).expanduser()
@@ -34,96 +85,228 @@ def is_sink(location: str | os.PathLike[str]) -> bool:
         return path.is_dir()
     with path.open("rb") as file:
         try:
-            start = unzipped(file).read1(2**16)
+            start = _unzipped(file).read1(2**16)
         except (OSError, EOFError, zlib.error):
             return False
     # An application's record may hold anything, but never at the start of a line.
     lines = start.splitlines()
     return not start.startswith(b"SQLite format") and any(
-        BATCH_START.match(line.lstrip(b"\xef\xbb\xbf \t")) for line in lines
+        _BATCH_START.match(line.lstrip(b"\xef\xbb\xbf \t")) for line in lines
     )
 
 
 @contextmanager
 def open_sink(location: str | os.PathLike[str]) -> Iterator[Source]:
     """The log that was shipped to `location`."""
-    sink, origin = split_origin(location)
-    with spool_sink(open_objects(sink)) as spool:
-        yield _Sink(spool, _choose(spool, origin))
+    sink, origin = _split_origin(location)
+    with read_sink(open_objects(sink)) as read:
+        yield SpoolSource(read.spool, _choose_origin(read, origin), read.name, read.problems)
 
 
-def _choose(spool: Spool, wanted: str | None) -> str:
-    origins = spool.origins()
+@contextmanager
+def read_sink(objects: Objects, *, keep_spans: bool = False, watch: Watch = iter) -> Iterator["Sink"]:
+    with temporary_spool() as spool:
+        yield Sink(objects, spool, keep_spans, watch)
+
+
+def _choose_origin(sink: "Sink", wanted: str | None) -> str:
+    origins = sink.spool.origins()
     if not origins:
-        if spool.live_spans:
+        if sink.live_spans:
             cause = "holds only live spans, which carry no records. Send the log with `maf-audit ship`."
-        elif spool.files:
+        elif sink.files:
             cause = "holds no spans from `maf-audit ship`. To read a log's database, name its file."
         else:
             cause = "holds no files."
-        raise MafAuditError("\n".join([f"{spool.name} {cause}", *spool.problems[:5]]))
+        raise MafAuditError("\n".join([f"{sink.name} {cause}", *sink.problems[:5]]))
     if wanted in origins or (wanted is None and len(origins) == 1):
         return wanted or origins[0]
     cause = f"does not hold {wanted}" if wanted else f"holds {len(origins):,} logs"
-    choices = (f"  {spool.name}#{origin}" for origin in origins[:20])
-    raise MafAuditError("\n".join([f"{spool.name} {cause}. Name one of:", *choices]))
+    choices = (f"  {sink.name}#{origin}" for origin in origins[:20])
+    raise MafAuditError("\n".join([f"{sink.name} {cause}. Name one of:", *choices]))
 
 
-class _Sink:
-    """If the sink has different records for one index, all are given, and `problems` says where they are."""
+class Sink:
+    """What a sink's files hold, of every log that was shipped there."""
 
-    def __init__(self, spool: Spool, origin: str) -> None:
-        self.name = spool.name
-        self._spool = spool
-        self._origin = origin
-        self._indexed = False
-        forks = spool.rows(
-            "SELECT idx, count(*) FROM records WHERE origin = ? GROUP BY idx HAVING count(*) > 1 LIMIT ?",
-            (origin, MAX_PROBLEMS),
-        )
-        self.problems = [*(self._fork(index, count) for index, count in forks), *spool.problems]
+    def __init__(self, objects: Objects, spool: Spool, keep_spans: bool, watch: Watch) -> None:
+        self.name, self.spool = objects.name, spool
+        self.files = self.live_spans = self._unlisted = 0
+        self.problems: list[str] = []
+        for name, span in watch(self._read(objects)):
+            place = f"{name} line {span.line}"
+            try:
+                if keep_spans:
+                    self._keep(span, place)
+                self._add(span, place)
+            except (ValueError, OverflowError) as error:
+                self._report(name, f"line {span.line} has a damaged span: {error}")
+        if self._unlisted:
+            self.problems.append(f"{self._unlisted:,} more parts of {self.name} could not be read")
 
-    def entries(self) -> Iterator[Entry]:
-        return self._select("origin = ?", [self._origin])
+    def spans(self) -> Iterator[tuple[SinkSpan, str]]:
+        """With `keep_spans`, each span and its place. Leaf hashes stand in for the bodies that it carries."""
+        return ((SinkSpan(*msgspec.msgpack.decode(packed)), place) for packed, place in self.spool.spans())
 
-    def find(self, query: Query) -> Iterator[Entry]:
-        conditions = ["body IS NOT NULL"]
-        parameters: list[str] = []
-        if query.any_id:
-            marks = ", ".join("?" * len(query.any_id))
-            conditions.append("(" + " OR ".join(f"{column} IN ({marks})" for column in ID_COLUMNS) + ")")
-            parameters += query.any_id * len(ID_COLUMNS)
-        for column, value in query.equal.items():
-            if column not in Lookup._fields:
-                raise ValueError(f"{column!r} is not a lookup column")
-            conditions.append(f"{column} = ?")
-            parameters.append(value)
-        for condition, bound in (("time >= ?", query.since), ("time < ?", query.until)):
-            if bound is not None:
-                conditions.append(condition)
-                parameters.append(bound)
-        by_id = bool(query.any_id or query.equal.keys() & set(ID_COLUMNS))
-        if by_id and not self._indexed:  # `verify` alone never needs them
-            for column in ID_COLUMNS:
-                self._spool.rows(f"CREATE INDEX by_{column} ON records ({column}) WHERE {column} IS NOT NULL")
-            self._indexed = True
-        conditions.append("+origin = ?" if by_id else "origin = ?")  # + keeps SQLite off that index
-        return self._select(" AND ".join(conditions), [*parameters, self._origin])
+    def records_on(self, span: SinkSpan) -> Iterator[Record]:
+        """The records that one of `spans` carries."""
+        for parts in _record_parts(span):
+            index, leaf = parts.get("index"), _bytes(parts.get("body"))
+            if isinstance(index, int) and 0 <= index < _MAX_INT and leaf:
+                yield from map(decode, self.spool.bodies(str(span.attributes.get(ORIGIN)), index, leaf))
 
-    def checkpoints(self) -> Iterator[Checkpoint]:
-        sql = "SELECT note FROM checkpoints WHERE origin = ? ORDER BY size, note"
-        return (Checkpoint.parse(note) for (note,) in self._spool.rows(sql, (self._origin,)))
+    def _read(self, objects: Objects) -> Iterator[tuple[str, SinkSpan]]:
+        for name in objects.names():
+            self.files += 1
+            shown = name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+            with objects.open(name) as stream:
+                for span in _read_spans(stream, partial(self._report, shown)):
+                    yield shown, span
 
-    def key(self) -> Verifier | None:
-        sql = "SELECT key FROM checkpoints WHERE origin = ? AND key IS NOT NULL ORDER BY size DESC LIMIT 1"
-        return next((Verifier.parse(key) for (key,) in self._spool.rows(sql, (self._origin,))), None)
+    def _report(self, name: str, problem: str) -> None:
+        if len(self.problems) < _MAX_PROBLEMS:
+            self.problems.append(f"{name} {problem}")
+        else:
+            self._unlisted += 1
 
-    def _select(self, where: str, parameters: Sequence[str]) -> Iterator[Entry]:
-        sql = f"SELECT idx, body, hash FROM records WHERE {where} ORDER BY idx, hash"
-        for index, body, leaf in self._spool.rows(sql, parameters):
-            yield Entry(index, body, leaf if body is None else None)
+    def _keep(self, span: SinkSpan, place: str) -> None:
+        bodies = (pair for pair in span.attributes.items() if pair[0].endswith(".body"))
+        kept = span.attributes | {key: leaf_hash(_bytes(body) or b"") for key, body in bodies}
+        self.spool.add_span(msgspec.msgpack.encode(span._replace(attributes=kept)), place)
 
-    def _fork(self, index: int, count: int) -> str:
-        sql = "SELECT place FROM records WHERE origin = ? AND idx = ? ORDER BY rowid LIMIT 5"
-        places = ", ".join(place for (place,) in self._spool.rows(sql, (self._origin, index)))
-        return f"record {index} has {count} different versions: {places}"
+    def _add(self, span: SinkSpan, place: str) -> None:
+        if span.attributes.get(SHIPPED) is not True:
+            self.live_spans += 1
+            return
+        origin = span.attributes.get(ORIGIN)
+        if not isinstance(origin, str):
+            raise ValueError(f"it lacks {ORIGIN}; check the Collector's allow-list")
+        for parts in _record_parts(span):
+            self._add_record(origin, parts, place)
+        if (note := span.attributes.get(CHECKPOINT)) is not None:
+            checkpoint, verifier = Checkpoint.parse(str(note)), span.attributes.get(KEY)
+            verifier = None if verifier is None else str(Verifier.parse(str(verifier)))
+            self.spool.add_checkpoint(origin, checkpoint, verifier, place)
+
+    def _add_record(self, origin: str, parts: dict[str, Value], place: str) -> None:
+        index, body, stated = parts.get("index"), _bytes(parts.get("body")), parts.get("hash")
+        if type(index) is not int or not 0 <= index < _MAX_INT:
+            raise ValueError("a record has no index; check the Collector's allow-list")
+        if body is not None:
+            leaf = leaf_hash(body)
+        elif not (isinstance(stated, str) and len(leaf := base64.b64decode(stated, validate=True)) == 32):
+            raise ValueError(f"record {index} has no body and no hash; check the Collector's allow-list")
+        self.spool.add_record(origin, index, leaf, body, place)
+
+
+def _record_parts(span: SinkSpan) -> list[dict[str, Value]]:
+    records: dict[str, dict[str, Value]] = {}
+    for key, value in span.attributes.items():
+        if match := _RECORD.fullmatch(key):
+            records.setdefault(match[1], {})[match[2]] = value
+    return [records[number] for number in sorted(records)]
+
+
+def _bytes(body: Value) -> bytes | None:
+    return body.encode() if isinstance(body, str) else body if isinstance(body, bytes) else None
+
+
+class _Json(msgspec.Struct, rename="camel", gc=False):
+    pass
+
+
+class _AnyValue(_Json):
+    string_value: str | None = None
+    bytes_value: bytes | None = None
+    int_value: int | None = None
+    bool_value: bool | None = None
+
+    def get(self) -> Value:
+        values = (self.string_value, self.bytes_value, self.int_value, self.bool_value)
+        return next((value for value in values if value is not None), None)
+
+
+class _Attribute(_Json):
+    key: str = ""
+    value: _AnyValue = msgspec.field(default_factory=_AnyValue)
+
+
+class _Span(_Json):
+    name: str = ""
+    trace_id: str = ""
+    span_id: str = ""
+    end_time_unix_nano: int = 0
+    attributes: tuple[_Attribute, ...] = ()
+
+
+class _Scope(_Json):
+    name: str = ""
+
+
+class _ScopeSpans(_Json):
+    scope: _Scope = msgspec.field(default_factory=_Scope)
+    spans: tuple[_Span, ...] = ()
+
+
+class _ResourceSpans(_Json):
+    scope_spans: tuple[_ScopeSpans, ...] = ()
+
+
+class _Batch(_Json):
+    resource_spans: tuple[_ResourceSpans, ...]
+
+
+_decode = msgspec.json.Decoder(_Batch, strict=False).decode  # OTLP writes 64-bit integers as strings
+
+
+def _unzipped(stream: io.BufferedReader) -> io.BufferedIOBase:
+    return gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
+
+
+def _read_spans(stream: io.BufferedReader, report: Callable[[str], None]) -> Iterator[SinkSpan]:
+    """The spans of our scope in one file. What cannot be read goes to `report`, and reading goes on."""
+    any_batch, unread, first_unread = False, 0, 0
+    for number, line in _lines(stream, report):
+        for piece in _pieces(line):
+            try:
+                batch = _decode(piece)
+            except (ValueError, RecursionError):
+                if any_batch:
+                    report(f"line {number} is torn or damaged; {len(piece):,} bytes were skipped")
+                else:  # one message will do for a file of something else
+                    unread, first_unread = unread + 1, first_unread or number
+                continue
+            if unread and not any_batch:
+                more = f", as are {unread - 1:,} more after it" if unread > 1 else ""
+                report(f"line {first_unread} is torn or damaged{more}")
+            any_batch = True
+            for resource in batch.resource_spans:
+                for scoped in resource.scope_spans:
+                    if scoped.scope.name == SCOPE:
+                        for span in scoped.spans:
+                            attributes = {item.key: item.value.get() for item in span.attributes}
+                            end = min(max(span.end_time_unix_nano, 0), _MAX_INT)
+                            yield SinkSpan(number, span.name, span.trace_id, span.span_id, end, attributes)
+    if unread and not any_batch:
+        report("is torn, or is not OTLP JSON in UTF-8 with one batch on each line")
+
+
+def _lines(stream: io.BufferedReader, report: Callable[[str], None]) -> Iterator[tuple[int, bytes]]:
+    source, number = _unzipped(stream), 1
+    try:
+        while line := source.readline(MAX_LINE_BYTES):
+            if len(line) == MAX_LINE_BYTES:
+                report(f"line {number} reaches the limit of {MAX_LINE_BYTES:,} bytes; the rest was skipped")
+                return
+            yield number, line
+            number += 1
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        report(f"line {number} and the rest were skipped: the gzip data is cut short or damaged")
+
+
+def _pieces(line: bytes) -> Iterator[bytes]:
+    """After a full disk, the next batch follows the torn one on the same line."""
+    starts = (match.start() for match in _BATCH_START.finditer(line))
+    for start, end in pairwise([0, *starts, len(line)]):
+        if piece := line[start:end].strip().removesuffix(codecs.BOM_UTF8):
+            yield piece

@@ -1,4 +1,4 @@
-"""Rebuilding a log's spans in OTLP, with their records on board."""
+"""Rebuilding a log's spans in OTLP, each with its records as attributes."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,8 +10,10 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
 
 from maf_audit.evidence.record import STARTS, TERMINALS, Record, decode, lookup, nanoseconds
-from maf_audit.export.attributes import CHECKPOINT, KEY, ORIGIN, SHIPPED, record_attribute
+from maf_audit.export.sink import CHECKPOINT, KEY, ORIGIN, SHIPPED, record_attribute
+from maf_audit.log.source import Entry, Query
 from maf_audit.log.store import Store
+from maf_audit.log.store_source import StoreSource
 from maf_audit.telemetry import SCOPE
 from maf_audit.telemetry.attributes import is_error, span_attributes
 from maf_audit.tlog.note import Verifier, b64
@@ -31,24 +33,27 @@ class Row(NamedTuple):
     """None if the body was pruned, or is no record."""
 
 
-class Shipped(NamedTuple):
+class ShippedSpan(NamedTuple):
     span: Span
     service: str | None = None
     environment: str | None = None
 
 
-def read_rows(store: Store, where: str, *parameters: object) -> list[Row]:
-    sql = f"SELECT idx, body, hash FROM maf_audit_records WHERE {where}"
-    rows = []
-    for position, body, leaf in store.database.execute(sql, parameters):
-        if body is not None and not isinstance(body, bytes):  # SQLite lets an editor store text
-            body = str(body).encode()
-        try:
-            record = None if body is None else decode(body)
-        except (ValueError, RecursionError):
-            record = None
-        rows.append(Row(position, body, leaf if isinstance(leaf, bytes) else b"", record))
-    return sorted(rows, key=lambda row: row.position)
+def rows_between(store: Store, start: int, stop: int) -> list[Row]:
+    return list(map(_row, StoreSource(store).between(start, stop)))
+
+
+def rows_with(store: Store, column: str, value: str | None) -> list[Row]:
+    """The rows that have `value` in one of the lookup columns."""
+    return list(map(_row, StoreSource(store).find(Query(equal={column: value})))) if value else []
+
+
+def _row(entry: Entry) -> Row:
+    try:
+        record = None if entry.body is None else decode(entry.body)
+    except (ValueError, RecursionError):
+        record = None
+    return Row(entry.position, entry.body, entry.hash or b"", record)
 
 
 def whole_spans(store: Store, rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
@@ -62,7 +67,7 @@ def whole_spans(store: Store, rows: Iterable[Row], size: int) -> Iterator[list[R
     for span in spans.values():
         record = span[0].record
         if len(span) == 1 and record and record.event in TERMINALS:
-            yield read_rows(store, "id = ?", record.data.start_id)[:1] + span
+            yield rows_with(store, "id", record.data.start_id)[:1] + span
         elif len(span) == 1 and record and record.event in STARTS:
             yield span + [end for end in _ends(store, record) if end.position < size]
         else:
@@ -70,16 +75,13 @@ def whole_spans(store: Store, rows: Iterable[Row], size: int) -> Iterator[list[R
 
 
 def _ends(store: Store, start: Record) -> list[Row]:
-    if occurrence := lookup(start).occurrence_id:
-        rows = read_rows(store, "occurrence_id = ?", occurrence)
-    else:
-        events = "'run.finished'" if start.event == "run.started" else "'tool.completed', 'tool.failed'"
-        rows = read_rows(store, f"run_id = ? AND event IN ({events})", start.run_id)
+    occurrence = lookup(start).occurrence_id
+    rows = rows_with(store, "occurrence_id", occurrence) or rows_with(store, "run_id", start.run_id)
     ends = (row for row in rows if row.record and row.record.event in TERMINALS)
     return [row for row in ends if row.record and row.record.data.start_id == start.id][:1]
 
 
-def record_span(origin: str, rows: Sequence[Row]) -> Shipped:
+def record_span(origin: str, rows: Sequence[Row]) -> ShippedSpan:
     """The span of `rows`. What is pruned or damaged travels too, on a span made for it."""
     records = [row.record for row in rows if row.record]
     try:
@@ -88,25 +90,25 @@ def record_span(origin: str, rows: Sequence[Row]) -> Shipped:
         shipped = None
     if shipped is None:
         shipped = _carrier(_PRUNED if rows[0].body is None else _DAMAGED, rows[0].hash)
-    cargo: dict[str, str | bytes | int] = {SHIPPED: True, ORIGIN: origin}
+    added: dict[str, str | bytes | int] = {SHIPPED: True, ORIGIN: origin}
     for number, row in enumerate(rows):
-        cargo[record_attribute(number, "index")] = row.position
+        added[record_attribute(number, "index")] = row.position
         if row.body is None:
-            cargo[record_attribute(number, "hash")] = b64(row.hash)
+            added[record_attribute(number, "hash")] = b64(row.hash)
         else:
-            cargo[record_attribute(number, "body")] = _text_if_possible(row.body)
-    shipped.span.attributes.extend(_pairs(cargo.items()))
+            added[record_attribute(number, "body")] = _text_if_possible(row.body)
+    shipped.span.attributes.extend(_pairs(added.items()))
     return shipped
 
 
-def checkpoint_span(key: Verifier, note: str) -> Shipped:
+def checkpoint_span(key: Verifier, note: str) -> ShippedSpan:
     shipped = _carrier(_CHECKPOINT, note.encode())
-    cargo = {SHIPPED: True, ORIGIN: key.name, CHECKPOINT: note, KEY: str(key)}
-    shipped.span.attributes.extend(_pairs(cargo.items()))
+    added = {SHIPPED: True, ORIGIN: key.name, CHECKPOINT: note, KEY: str(key)}
+    shipped.span.attributes.extend(_pairs(added.items()))
     return shipped
 
 
-def request_for(spans: Iterable[Shipped]) -> ExportTraceServiceRequest:
+def request_for(spans: Iterable[ShippedSpan]) -> ExportTraceServiceRequest:
     request = ExportTraceServiceRequest()
     scopes: dict[tuple[str | None, str | None], ScopeSpans] = {}
     for span, service, environment in spans:
@@ -119,7 +121,7 @@ def request_for(spans: Iterable[Shipped]) -> ExportTraceServiceRequest:
     return request
 
 
-def _rebuild(records: Sequence[Record]) -> Shipped:
+def _rebuild(records: Sequence[Record]) -> ShippedSpan:
     last = records[-1]
     span = Span(
         trace_id=_id(last.trace_id, 16),
@@ -135,15 +137,15 @@ def _rebuild(records: Sequence[Record]) -> Shipped:
         ],
         status=Status(code=Status.STATUS_CODE_ERROR) if is_error(last) else None,
     )
-    return Shipped(span, last.service, last.environment)
+    return ShippedSpan(span, last.service, last.environment)
 
 
-def _carrier(name: str, content: bytes) -> Shipped:
+def _carrier(name: str, content: bytes) -> ShippedSpan:
     """Its IDs come from its content, so that sending it again makes no new span."""
     ids, now = sha256(content).digest(), time.time_ns()
     span = Span(trace_id=ids[:16], span_id=ids[16:24], name=name, kind=Span.SPAN_KIND_INTERNAL)
     span.start_time_unix_nano = span.end_time_unix_nano = now
-    return Shipped(span)
+    return ShippedSpan(span)
 
 
 def _id(text: str, length: int) -> bytes:

@@ -25,6 +25,16 @@ class StoreSource:
     def entries(self) -> Iterator[Entry]:
         return _entries(self.store.rows(_COLUMNS, start=_LOWEST))
 
+    def between(self, start: int, stop: int) -> Iterator[Entry]:
+        """The entries from index `start` up to `stop`, in one query."""
+        sql = f"SELECT idx, {_COLUMNS} FROM maf_audit_records WHERE idx >= ? AND idx < ? ORDER BY idx"
+        return _entries(self.store.database.execute(sql, (start, stop)))
+
+    def notes(self, start: int, stop: int) -> list[tuple[int, str]]:
+        """The size and stored text of each checkpoint from size `start` up to `stop`, sound or not."""
+        sql = "SELECT size, note FROM maf_audit_checkpoints WHERE size >= ? AND size < ? ORDER BY size"
+        return [(size, str(note)) for size, note in self.store.database.execute(sql, (start, stop))]
+
     def find(self, query: Query) -> Iterator[Entry]:
         if unknown := query.equal.keys() - set(Lookup._fields):
             raise ValueError(f"no such lookup column: {', '.join(sorted(unknown))}")

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from maf_audit import AuditLog
 from maf_audit.evidence.record import decode
-from maf_audit.export.export_file import export_line
+from maf_audit.export.formats import export_line
 from maf_audit.log import signing
 from maf_audit.log.database import open_database
 from maf_audit.log.transaction import transaction

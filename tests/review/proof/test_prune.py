@@ -9,7 +9,7 @@ import pytest
 from maf_audit import AuditLog
 from maf_audit.admin import prune as pruner
 from maf_audit.evidence.record import Facts, Lookup, PolicyText, Pruning, untraced
-from maf_audit.export.export_file import export_line
+from maf_audit.export.formats import export_line
 from maf_audit.log import signing, spill
 from maf_audit.log.source import Entry
 from maf_audit.tlog.merkle import leaf_hash

@@ -50,60 +50,6 @@ def demo(log: LogOption = None) -> None:
         print("  OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4318 maf-audit demo   # with `make stack` up")
 
 
-<<<<<<< HEAD
-=======
-def _demo_records(log: str | None) -> int:
-    """How many records the log has. Made-up refunds must never get into a real one."""
-    count = 0
-    # A missing log is made, and a bad one refused, later.
-    with suppress(StoreError), read_store(log) as store:
-        for _, body in store.rows("body"):
-            record = decode(body) if body else None
-            if record is None or record.service not in (SERVICE, None) or not record.is_ours:
-                fail(f"{store.database.name} holds real records. Give the demo its own: --log demo.db")
-            count += 1
-    return count
-
-
-def _play(log: str | None) -> "tuple[Sequence[ReadableSpan], list[int]]":
-    """The spans, and the refunds that were paid."""
-    from opentelemetry import trace
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-    from opentelemetry.sdk.trace.sampling import ALWAYS_ON
-
-    from maf_audit import Governance, Rules
-    from maf_audit.cli._demo_agent import POLICY, play
-
-    logging.getLogger("agent_framework").setLevel(logging.CRITICAL)  # one tool fails on purpose
-    kept, provider = InMemorySpanExporter(), TracerProvider(ALWAYS_ON, Resource({"service.name": SERVICE}))
-    provider.add_span_processor(SimpleSpanProcessor(kept))
-    trace.set_tracer_provider(provider)  # for MAF's own spans
-    with (
-        Governance(Rules(POLICY), log, tracer_provider=provider) as governance,
-        provider.get_tracer(SERVICE).start_as_current_span("support desk"),
-    ):
-        paid = asyncio.run(play(governance))
-    return kept.get_finished_spans(), paid
-
-
-def _export(spans: "Sequence[ReadableSpan]") -> str | None:
-    setting = os.environ.get
-    if not (setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")):
-        return None
-
-    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-
-    from maf_audit.export.otlp import read_settings, send
-
-    settings = read_settings("traces")
-    send(settings, encode_spans(spans))  # unlike the SDK's exporter, this raises if they do not arrive
-    return f"Sent {len(spans)} spans to {settings.name}, as the service {SERVICE}."
-
-
->>>>>>> 180d2bd (Bring export/ down to eight modules, with its SQL in log/)
 def _tree(spans: "Sequence[ReadableSpan]", records: Sequence[Record]) -> Iterator[_Line]:
     """Leaves out MAF's spans for the agent and the model, which would crowd out the decisions."""
     own: defaultdict[int, list[Record]] = defaultdict(list)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
     from maf_audit.evidence.errors import ApprovalError, AuditError, MafAuditError, PolicyError
     from maf_audit.governance import Governance
-    from maf_audit.log.audit_log import AuditLog
+    from maf_audit.log.journal import AuditLog
     from maf_audit.policy.rules import Rules
 
 __all__ = [
@@ -29,7 +29,7 @@ _HOMES = {
     "evidence.decision": ("Counters", "Decision", "RunInput", "ToolCall"),
     "evidence.errors": ("ApprovalError", "AuditError", "MafAuditError", "PolicyError"),
     "governance": ("Governance",),
-    "log.audit_log": ("AuditLog",),
+    "log.journal": ("AuditLog",),
     "policy.rules": ("Rules",),
 }
 

@@ -13,7 +13,7 @@ from opentelemetry.trace import TracerProvider
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import PolicyText
-from maf_audit.log.audit_log import AuditLog
+from maf_audit.log.journal import AuditLog
 from maf_audit.middleware import approver as answering
 from maf_audit.middleware import host
 from maf_audit.middleware.lifecycle import Lifecycle, govern, governing

@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from maf_audit import AuditError, AuditLog
-from maf_audit.log.keys import Keys
+from maf_audit.log.signing import Keys
 from tests.support.stores import bodies, verified
 
 

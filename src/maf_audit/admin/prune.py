@@ -13,7 +13,7 @@ from itertools import islice, takewhile
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Pruning, decode, timestamp
 from maf_audit.log import signing
-from maf_audit.log.endorsement import append_endorsed
+from maf_audit.log.signing import append_endorsed
 from maf_audit.log.source import Entry
 from maf_audit.log.store import Store
 from maf_audit.log.store_source import StoreSource

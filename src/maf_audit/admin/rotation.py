@@ -9,8 +9,7 @@ import os
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Facts, Rotation
 from maf_audit.log import signing
-from maf_audit.log.endorsement import append_endorsed
-from maf_audit.log.keys import Keys, KeySource
+from maf_audit.log.signing import Keys, KeySource, append_endorsed
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import transaction
 from maf_audit.tlog.note import Signer, Verifier

@@ -23,8 +23,7 @@ from maf_audit.cli.app import (
 )
 from maf_audit.evidence.record import timestamp
 from maf_audit.log.database import is_postgres, resolve
-from maf_audit.log.keys import Keys, KeySource
-from maf_audit.log.signing import head_checkpoint, load_keys, open_existing
+from maf_audit.log.signing import Keys, KeySource, head_checkpoint, load_keys, open_existing
 from maf_audit.log.store import read_store
 from maf_audit.review.sources import open_source
 

@@ -1,18 +1,122 @@
-"""Binding a log to its keys, and signing its head."""
+"""A log's keys, which are kept outside its database, and all that they sign."""
 
+import base64
+import hashlib
+import hmac
+import json
 import os
+import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import rfc8785
+from msgspec.structs import replace
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import FORMAT, now
+from maf_audit.evidence.record import FORMAT, Facts, Record, encode, now, untraced
 from maf_audit.log.database import Location, StoreError, open_database
-from maf_audit.log.keys import Keys, KeySource
 from maf_audit.log.schema import SCHEMA
 from maf_audit.log.store import Head, Store
 from maf_audit.log.transaction import Transaction
 from maf_audit.tlog import merkle
-from maf_audit.tlog.note import Checkpoint, Signer
+from maf_audit.tlog.note import Checkpoint, Signer, Verifier, b64
+
+_PREFIX = "maf-audit-keys-v1"
+_FORM = re.compile(_PREFIX + r"(:[A-Za-z0-9+/]{43}=){2,}")
+
+
+@dataclass(frozen=True)
+class Keys:
+    secret: bytes = field(repr=False)
+    seeds: tuple[bytes, ...] = field(repr=False)
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(os.urandom(32), (os.urandom(32),))
+
+    @classmethod
+    def parse(cls, text: str, source: str) -> Self:
+        if not _FORM.fullmatch(text.strip()):
+            raise AuditError(f"{source} does not hold maf-audit keys: expected one line, `{_PREFIX}:...`")
+        secret, *seeds = map(base64.b64decode, text.strip().split(":")[1:])
+        return cls(secret, tuple(seeds))
+
+    def dumps(self) -> str:
+        """One line, so that it fits in an environment variable."""
+        return ":".join([_PREFIX, b64(self.secret), *map(b64, self.seeds)]) + "\n"
+
+    def salt(self, salt_id: str) -> bytes:
+        """The salt of one call. Disclosing it tells nothing about any other."""
+        return hmac.digest(self.secret, b"salt:" + salt_id.encode(), "sha256")
+
+    @property
+    def secret_id(self) -> str:
+        return hmac.digest(self.secret, b"id", "sha256").hex()
+
+    def signer(self, verifier: Verifier) -> Signer | None:
+        signers = (Signer(verifier.name, seed) for seed in self.seeds)
+        return next((signer for signer in signers if signer.verifier == verifier), None)
+
+
+class KeySource:
+    """Where the keys are: the given file, else `MAF_AUDIT_KEYS`, `MAF_AUDIT_KEY_FILE` or the default file."""
+
+    def __init__(self, path: str | os.PathLike[str] | None, default: Path) -> None:
+        self._text = None if path else os.environ.get("MAF_AUDIT_KEYS") or None
+        self.path = Path(path or os.environ.get("MAF_AUDIT_KEY_FILE") or default).expanduser().absolute()
+        if _PREFIX + ":" in str(self.path):  # the secret would end up in messages and in a file's name
+            raise AuditError("The key file's name holds the keys themselves. Put them in MAF_AUDIT_KEYS.")
+
+    @property
+    def is_file(self) -> bool:
+        return self._text is None
+
+    def __str__(self) -> str:
+        return str(self.path) if self.is_file else "MAF_AUDIT_KEYS"
+
+    def load(self) -> Keys:
+        try:
+            return Keys.parse(self._text or self.path.read_text("utf-8-sig", "replace"), str(self))
+        except OSError as error:
+            raise AuditError(
+                f"Cannot read the log's keys from {self}: {error.strerror}. Every writer needs the keys "
+                "that the log was created with, through MAF_AUDIT_KEY_FILE or MAF_AUDIT_KEYS."
+            ) from None
+
+    def load_or_create(self) -> Keys:
+        if self.is_file and not os.path.lexists(self.path):
+            self.save(Keys.generate(), replace=False)
+        return self.load()
+
+    def save(self, keys: Keys, *, replace: bool) -> None:
+        """Write the file whole or not at all, readable by its owner alone."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
+                descriptor, draft = tempfile.mkstemp(dir=folder)
+                with os.fdopen(descriptor, "w") as file:
+                    file.write(keys.dumps())
+                    file.flush()
+                    os.fsync(descriptor)
+                (os.replace if replace else os.link)(draft, self.path)
+            _sync_folder(self.path.parent)
+        except FileExistsError:
+            pass  # another log's writer made them first, and theirs stand
+        except OSError as error:
+            raise AuditError(f"Cannot write the log's keys to {self}: {error.strerror}") from None
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":  # Windows cannot open a folder, and journals the new name itself
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 class Contradiction(AuditError):
@@ -117,3 +221,31 @@ def add_checkpoint(txn: Transaction, *signers: Signer) -> Checkpoint:
         (checkpoint.size, now(), str(checkpoint)),
     )
     return checkpoint
+
+
+def append_endorsed(txn: Transaction, event: str, facts: Facts, *signers: Signer) -> Record:
+    """Append a record that the log's key must sign for itself.
+
+    Whoever can write to the database can append a record, and the next checkpoint will cover it. That must
+    not be enough to hand the log to another key, or to pass a removal off as pruning. So those records carry
+    an endorsement: a checkpoint of the tree just before them, with one more line that names their content.
+    """
+    txn.flush()
+    record, tree = untraced(event, facts), txn.head.tree
+    note = Checkpoint.sign(txn.head.key.name, tree.size, tree.root(), signers, _line(encode(record)))
+    return txn.append(replace(record, data=replace(facts, endorsement=str(note))))
+
+
+def endorsement_of(record: Record, body: bytes) -> Checkpoint | None:
+    """The note in `record`, if it names this content. Its place and signatures are the caller's to check."""
+    try:
+        note = Checkpoint.parse(record.data.endorsement or "")
+        return note if note.extensions == [_line(body)] else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _line(body: bytes) -> str:
+    content = json.loads(body)
+    content["data"].pop("endorsement", None)
+    return "endorses " + b64(hashlib.sha256(rfc8785.dumps(content)).digest())

@@ -1,24 +1,99 @@
 """One thread for each log, which commits whatever is waiting as one transaction."""
 
+import asyncio
 import logging
 import os
 import queue
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
+from maf_audit.log import signing
 from maf_audit.log.database import StoreError
-from maf_audit.log.jobs import Job, finish
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import Transaction, transaction
-from maf_audit.log.witness import Tree, Witness, tree_of
 from maf_audit.tlog import merkle
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """Work for a transaction. It may run again after a rollback, so it must change nothing else."""
+
+    work: Callable[[Transaction], Any]
+    waiter: asyncio.Future[None] | threading.Event | None = None
+    """A job that nobody waits for is kept until it is durable."""
+    withdrawn: bool = False
+    finished: bool = False
+    result: Any = None
+    error: Exception | None = None
+
+
+def finish(jobs: Iterable[Job]) -> None:
+    """Wakes each event loop once: every call costs a write to its pipe, and a fight for the GIL."""
+    futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+    for job in jobs:
+        job.finished = True
+        if isinstance(job.waiter, threading.Event):
+            job.waiter.set()
+        elif job.waiter:
+            futures[job.waiter.get_loop()].append(job.waiter)
+    for loop, waiting in futures.items():
+        with suppress(RuntimeError):  # the loop was closed while its jobs waited
+            loop.call_soon_threadsafe(wake, *waiting)
+
+
+def wake(*futures: asyncio.Future[None]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
+
+
+class Tree(NamedTuple):
+    size: int
+    root: bytes
+
+
+def tree_of(txn: Transaction) -> Tree:
+    return Tree(txn.head.tree.size, txn.head.tree.root())
+
+
+class KnownHeads:
+    def __init__(self, origin: str) -> None:
+        self._origin = origin
+        self._last = Tree(0, merkle.EMPTY_ROOT)
+        """The head after our last commit."""
+        self._unchecked = self._last
+        """An earlier head of ours. Others have written since, and `_last` may not extend it."""
+
+    def check_before_writing(self, txn: Transaction) -> None:
+        """The checks that cost no query. A log that forgot records has also forgotten what was spent."""
+        name, head = txn.store.database.name, tree_of(txn)
+        if not str(txn.head.verifier).startswith(self._origin + "+"):
+            raise StoreError(f"{name} was replaced by another log")
+        if head.size <= self._last.size and head != self._last:
+            self._unchecked = self._last
+            raise StoreError(
+                f"{name} has lost records that this process wrote. Run `maf-audit verify`. "
+                "If it was restored from a backup, revoke all approvals and restart the workers."
+            )
+
+    def committed(self, before: Tree, after: Tree) -> None:
+        if before == self._unchecked or not self._unchecked.size:
+            self._unchecked = after
+        self._last = after
+
+    def check_before_signing(self, txn: Transaction) -> None:
+        for tree in {self._unchecked, self._last}:
+            signing.require_extension(txn.store, txn.head, *tree)
+        self._unchecked = self._last
+
 
 logger = logging.getLogger("maf_audit")
 
@@ -56,7 +131,7 @@ class Writer:
         self._store = store
         self._interval = interval
         self._periodic = periodic
-        self.witness = Witness(store.head().key.name)
+        self.known = KnownHeads(store.head().key.name)
         self.failure: AuditError | None = None
         """Why the last attempt failed, if it did."""
         self._reset()
@@ -201,12 +276,12 @@ class Writer:
         while True:
             with suppress(_JobFailed):  # rolled back; the others go again without it
                 with transaction(self._store) as txn:
-                    self.witness.check_before_writing(txn)
+                    self.known.check_before_writing(txn)
                     if not (self._doubt and self._holds(txn, self._doubt.after)):
                         self._run_batch(txn)
                 break
         if self._doubt:
-            self.witness.committed(*self._doubt)
+            self.known.committed(*self._doubt)
             self._doubt, self._due = None, self._due or time.monotonic() + self._interval
 
     def _run_batch(self, txn: Transaction) -> None:

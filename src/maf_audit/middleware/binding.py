@@ -4,7 +4,7 @@ from agent_framework import Content
 
 from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.digest import Undigestible, canonical, digest
-from maf_audit.log.keys import Keys
+from maf_audit.log.signing import Keys
 from maf_audit.middleware.arguments import parsed
 
 NOTE = "maf_audit"

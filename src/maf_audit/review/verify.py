@@ -22,8 +22,8 @@ from pathlib import Path
 
 from maf_audit.evidence.record import FORMAT, Event, Lookup, Record, decode, lookup
 from maf_audit.log.database import Location
-from maf_audit.log.endorsement import endorsement_of
 from maf_audit.log.schema import STORED_LEVEL
+from maf_audit.log.signing import endorsement_of
 from maf_audit.log.source import Entry, Source
 from maf_audit.log.spill import SpillMap
 from maf_audit.log.store_source import StoreSource

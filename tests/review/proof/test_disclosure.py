@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from maf_audit.evidence.digest import canonical, digest
-from maf_audit.log.keys import Keys
+from maf_audit.log.signing import Keys
 from tests.review.proof.logs import verified
 from tests.review.proof.records import Call, changed, verdict
 from tests.review.proof.test_prove import edited

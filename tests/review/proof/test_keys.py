@@ -8,7 +8,7 @@ import pytest
 from maf_audit import AuditError, AuditLog
 from maf_audit.evidence.record import Facts, Rotation, untraced
 from maf_audit.log import signing
-from maf_audit.log.endorsement import append_endorsed
+from maf_audit.log.signing import append_endorsed
 from maf_audit.tlog.note import Checkpoint, Signer
 from tests.review.proof.logs import verified
 from tests.review.proof.records import again, calls

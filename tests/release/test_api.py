@@ -4,9 +4,11 @@
 """
 
 import inspect
+from contextlib import contextmanager
 from pathlib import Path
 
 import typer
+from agentmesh.governance import AuditLog
 
 import maf_audit
 from maf_audit import instrumentor, testing
@@ -27,6 +29,47 @@ INTERNAL = {
     *("Capture.__init__", "Counters.at_least", "Counters.with_call", "Counters.with_denial"),
     *("Verification.__init__", "Verification.fail", "Verification.note_unfinished"),
 }
+
+RECORDED = set(Path(__file__).with_name("api.txt").read_text().splitlines())
+
+
+@contextmanager
+def instances():
+    """One of each class that sets attributes as it is made, which the class itself does not show."""
+    with testing.capture() as evidence:
+        evidence.records()
+        yield [
+            evidence,
+            evidence.governance,
+            evidence.governance.audit,
+            maf_audit.ApprovalError("Refused"),
+            maf_audit.AuditError("Not written"),
+            maf_audit.Rules("default: deny"),
+            testing.ScriptedClient(),
+            acs.AcsPolicy(Path(__file__).parents[1] / "peers/acs/cedar.yaml"),
+            agt.AgtMirror(AuditLog(), evidence.log),
+            agt.SessionSink(None),
+            verify.verify_log(evidence.log),
+        ]
+
+
+def own_attributes(instance):
+    inherited = ()
+    if isinstance(instance, testing.ScriptedClient):  # the rest are MAF's to keep
+        inherited = vars(bare := object.__new__(testing.ScriptedClient))
+        super(testing.ScriptedClient, bare).__init__()
+    names = getattr(instance, "__dict__", ())
+    return [name for name in names if not name.startswith("_") and name not in inherited]
+
+
+def public_name(cls):
+    [name] = {
+        f"{module.__name__}.{name}"
+        for module, names in PUBLIC.items()
+        for name in names
+        if getattr(module, name) is cls
+    }
+    return name
 
 
 def signature(name, function):
@@ -75,13 +118,25 @@ def surface():
         for name in names:
             value = getattr(module, name)
             yield from (members if inspect.isclass(value) else signature)(f"{module.__name__}.{name}", value)
+    with instances() as made:
+        for each in made:
+            yield from (f"{public_name(type(each))}.{name}" for name in own_attributes(each))
     yield from commands("maf-audit", typer.main.get_command(app))
 
 
 def test_the_public_names_are_those_on_record():
-    recorded, now = set(Path(__file__).with_name("api.txt").read_text().splitlines()), set(surface())
-    assert sorted(recorded - now) == [], "programs depend on these"
-    assert sorted(now - recorded) == [], "add these to api.txt, if they are meant to be public"
+    now = set(surface())
+    assert sorted(RECORDED - now) == [], "programs depend on these"
+    assert sorted(now - RECORDED) == [], "add these to api.txt, if they are meant to be public"
+
+
+def test_each_attribute_on_record_can_be_read_from_an_instance():
+    """An annotation alone would keep its line in api.txt."""
+    with instances() as made:
+        for each in made:
+            prefix = f"{public_name(type(each))}."
+            names = [line.removeprefix(prefix) for line in RECORDED if line.startswith(prefix)]
+            assert [name for name in names if name.isidentifier() and not hasattr(each, name)] == [], prefix
 
 
 if __name__ == "__main__":

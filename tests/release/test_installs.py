@@ -1,5 +1,6 @@
-"""The package as users get it: in an environment of its own, on each Python and MAF that we claim."""
+"""The package as users get it: in an environment of its own, on each Python, MAF and SDK that we claim."""
 
+import json
 import os
 import re
 import shutil
@@ -11,15 +12,20 @@ from pathlib import Path
 import pytest
 
 from tests.support import programs
+from tests.support.stores import records
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-OLDEST_MAF = re.search(r"agent-framework-core>=([\d.]+)", str(PROJECT["dependencies"]))[1]
+OLDEST = [
+    each.replace(">=", "==")
+    for each in PROJECT["dependencies"]
+    if each.startswith(("agent-framework-core>=", "opentelemetry-sdk>="))
+]
 UV = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
 
 # The Python, how maf-audit is installed, and what is installed with it.
 INSTALLS = {
-    "oldest": ("3.11", "wheel", [f"agent-framework-core=={OLDEST_MAF}"]),
+    "oldest": ("3.11", "wheel", OLDEST),
     "newest": ("3.13", "git", []),
     "meta": ("3.11", "wheel", ["agent-framework"]),
 }
@@ -42,15 +48,15 @@ def sources(tmp_path_factory):
 
 class Environment:
     def __init__(self, folder, version):
-        self._bin = folder / "bin"
+        self.bin = folder / "bin"
         programs.install(UV, "venv", "--python", programs.python(version), folder)
 
     def install(self, *requirements):
-        programs.install(UV, "pip", "install", "--python", self._bin / "python", *requirements, cwd="/")
+        programs.install(UV, "pip", "install", "--python", self.bin / "python", *requirements, cwd="/")
 
     def run(self, program, *arguments, code=0):
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        done = subprocess.run([self._bin / program, *arguments], capture_output=True, text=True, env=env)
+        done = subprocess.run([self.bin / program, *arguments], capture_output=True, text=True, env=env)
         assert done.returncode == code, done.stdout[-8000:] + done.stderr[-8000:]
         return done.stdout + done.stderr
 
@@ -74,8 +80,9 @@ def test_the_command_works_outside_the_checkout(installed, isolated):
     assert (package / "py.typed").exists() and not package.is_relative_to(ROOT)
 
 
-@pytest.mark.parametrize("installed", ["oldest"], indirect=True)
-def test_a_missing_extra_prints_its_install_command(installed, isolated):
+def test_a_missing_extra_prints_its_install_command(sources, isolated):
+    installed = Environment(isolated / "bare", "3.11")  # other tests add packages to the shared ones
+    installed.install(sources["wheel"], *OLDEST)
     installed.run("maf-audit", "demo")
     for extra, arguments in {
         "report": ["report", "--output", "report.html"],
@@ -87,6 +94,18 @@ def test_a_missing_extra_prints_its_install_command(installed, isolated):
         assert f'pip install ".[{extra}]"' in installed.run(
             "python", "-c", f"import maf_audit.{module}", code=1
         )
+
+
+@pytest.mark.parametrize("installed", ["oldest"], indirect=True)
+def test_spans_reach_the_providers_that_maf_configures(installed, isolated):
+    """MAF's `configure_otel_providers` fails on SDK 1.46, so only an older one can show this."""
+    python, app = installed.bin / "python", ROOT / "tests/instrumentor/app.py"
+    printed = installed.run("opentelemetry-instrument", python, app, "--configure-otel-providers")
+    spans = json.loads(re.search(r"^\{.*", printed, re.MULTILINE)[0])
+    log = records(".maf-audit/audit.db")[1:]
+    assert [record.event for record in log].count("tool.completed") == 4
+    assert {record.span_id: record.span.name for record in log}.items() <= spans.items()
+    assert {record.service for record in log} == {"shop"}
 
 
 @pytest.mark.parametrize("installed", ["oldest", "newest"], indirect=True)

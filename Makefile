@@ -5,17 +5,26 @@ LOCK := requirements-dev.txt
 # The tests start Python hundreds of times, and without bytecode each start compiles MAF again.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable .
 unexport PYTHONDONTWRITEBYTECODE
+PYTEST := $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test stack bench soak dev lock
+.PHONY: demo test test-all lint stack bench soak dev lock
 
 demo: .venv/.installed
 	$(BIN)/maf-audit demo
 
-test: dev
+# Each test is in one of these two runs: tests/support/marking.py says which.
+# The first keeps its files in memory where it can, since waiting for the disk would double its time.
+test: lint
+	TMPDIR=$(wildcard /dev/shm) $(PYTEST) -m "not server"
+
+test-all: test
+	$(PYTEST) -m server
+
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
-	$(BIN)/pytest
 
 # A Collector and Jaeger on loopback, until Ctrl-C.
 stack: dev
@@ -23,7 +32,7 @@ stack: dev
 
 # ARGS="overhead verify" chooses parts, and ARGS=--help lists them.
 bench: dev
-	$(INSTALL) --group bench
+	$(INSTALL) --group bench --constraints $(LOCK)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The fault tests at full length. SEED=n chooses other moments to strike.

@@ -1,7 +1,21 @@
+import gc
+
 import pytest
 from opentelemetry import trace
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.stores"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.marking", "tests.support.stores"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the tests have imported
+
+
+@pytest.fixture(autouse=True)
+def no_certificates_are_loaded(request, monkeypatch):
+    """Each new HTTP client would spend 0.1 s on the system's, which only a test with the network can use."""
+    if not request.node.get_closest_marker("server"):
+        monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+        monkeypatch.setenv("SSL_CERT_DIR", str(request.config.rootpath / "tests"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,9 @@
 """The README and the docs: their code runs, and their links lead somewhere."""
 
+import contextlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,11 +27,21 @@ def prose(page):
     return FENCE.sub("", page.read_text(encoding="utf-8"))
 
 
+@pytest.fixture(scope="module")
+def after_the_demo(tmp_path_factory):
+    """A folder in which `maf-audit demo` has run."""
+    folder = tmp_path_factory.mktemp("demo")
+    env = {name: value for name, value in os.environ.items() if not name.startswith("MAF_AUDIT_")}
+    with contextlib.chdir(folder):
+        assert demo(env=env).code == 0
+    return folder
+
+
 @pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs_in_order_after_the_demo(page, isolated, monkeypatch):
+def test_the_code_runs_in_order_after_the_demo(page, after_the_demo, isolated, monkeypatch):
     """A `console` block needs a server or a checkout, and has its test elsewhere."""
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    assert demo().code == 0
+    shutil.copytree(after_the_demo, isolated, dirs_exist_ok=True)
     program = [
         text
         if language == "python"

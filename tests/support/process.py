@@ -9,18 +9,31 @@ import time
 import urllib.request
 from pathlib import Path
 
+import pytest
+
 HOST = "127.0.0.1"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _handed_out = set()
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+
+allowed = True
+"""False during a test that lacks the `server` mark: see marking.py."""
+
+
+def check_allowed():
+    if not allowed:
+        pytest.fail("`make test` must run without this program: add @pytest.mark.server to the test")
 
 
 def free_port():
-    """A port that is free now, and that no stopped server of this process means to come back to."""
+    """A port that is free now, and that no stopped server of this test run means to come back to."""
     for _ in range(1000):
         with socket.socket() as probe:
             probe.bind((HOST, 0))
             port = probe.getsockname()[1]
-        if port not in _handed_out:
+        # Each pytest-xdist worker keeps to its share of the ports. Linux assigns only odd ones.
+        if port not in _handed_out and port // 2 % _WORKERS == _WORKER:
             _handed_out.add(port)
             return port
     raise RuntimeError("no free port")
@@ -58,6 +71,7 @@ class Server:
     """Ports and data outlive `stop()` and `kill()`, so `start()` brings the same server back."""
 
     def __init__(self):
+        check_allowed()
         self.folder = Path(tempfile.mkdtemp(prefix=f"maf-audit-{type(self).__name__.lower()}-"))
         self.process = None
 

@@ -16,6 +16,7 @@ import pytest
 import yaml
 
 from tests.support import jaeger_assets
+from tests.support.process import check_allowed
 
 CONFIGS = Path(__file__).resolve().parents[2] / "collector-config"
 JAEGER = "github.com/jaegertracing/jaeger/cmd/jaeger"
@@ -44,6 +45,7 @@ def _locked(name):
 
 def cached(name, fill):
     """Return the cache folder `name`, which `fill(folder)` fills once, also among concurrent test runs."""
+    check_allowed()
     folder = cache() / name
     done = folder / ".complete"
     with _locked(name):
@@ -58,6 +60,7 @@ def cached(name, fill):
 
 def install(*command, cwd=None, env=None):
     """Run one step of a build or an install; if it fails, the program is unavailable."""
+    check_allowed()
     command = [str(part) for part in command]
     try:
         subprocess.run(
@@ -93,6 +96,7 @@ def find(program, package=None):
 
 
 def _on_path(program):
+    check_allowed()
     found = shutil.which(program)
     return Path(found) if found else None
 

@@ -8,17 +8,18 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from itertools import islice, takewhile
+from itertools import islice
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Event, Facts, Pruning, decode, timestamp
+from maf_audit.evidence.record import Event, Facts, Pruning, Record, decode, timestamp
 from maf_audit.log import signing
 from maf_audit.log.signing import append_endorsed
-from maf_audit.log.source import Entry
+from maf_audit.log.source import Query
 from maf_audit.log.store import Store
 from maf_audit.log.store_source import StoreSource
 from maf_audit.log.transaction import transaction
 from maf_audit.review.checks import Replay
+from maf_audit.review.story import tell
 from maf_audit.review.verify import Watch, verify
 from maf_audit.tlog.ranges import Ranges
 
@@ -27,6 +28,7 @@ RETENTION = timedelta(days=184)
 
 _KEPT = (Event.KEY_ROTATED, Event.LOG_PRUNED, Event.POLICY_LOADED)
 _CLOCK_SKEW = timedelta(hours=1)
+_IDS_PER_STORY = 200
 _RANGES_PER_RECORD = 10_000
 _ROWS_PER_TRANSACTION = 2_000
 
@@ -43,6 +45,8 @@ class Plan:
     """Listed by an earlier pruning that was interrupted."""
     kept: int
     """Old records that stay."""
+    misdated: tuple[str, ...]
+    """In words, each wrong date that kept old records."""
 
     @property
     def count(self) -> int:
@@ -50,7 +54,7 @@ class Plan:
 
 
 def plan(store: Store, before: datetime, *, force: bool = False, watch: Watch = iter) -> Plan:
-    """What pruning would drop: records up to the first that is dated `before` or later."""
+    """What pruning would drop: records up to the first that is dated from `before` to now."""
     now = datetime.now(UTC)
     before = min(before, now)
     forced = before > now - RETENTION
@@ -71,9 +75,12 @@ def plan(store: Store, before: datetime, *, force: bool = False, watch: Watch = 
         for first, end in listed:
             for index in store.unpruned(first, end):
                 left_over.add(index)
-        old, kept = _old(watch(source.entries()), listed, before)
+        entries = watch(source.entries())
+        records = ((index, decode(body)) for index, body, _, _ in entries if body and index not in listed)
+        old, kept, misdated = _select(source, records, before, now)
         tree = store.head().tree
-    return Plan(before, forced, tree.size, tree.root(), Ranges(old.without(kept)), left_over, len(kept))
+    new = Ranges(old.without(kept))
+    return Plan(before, forced, tree.size, tree.root(), new, left_over, len(old) - len(new), misdated)
 
 
 def record(store: Store, plan: Plan, actor: str, key_file: str | os.PathLike[str] | None) -> None:
@@ -110,17 +117,49 @@ def _listed(source: StoreSource, prunings: Iterable[int]) -> Iterator[tuple[int,
         yield from terms.ranges
 
 
-def _old(entries: Iterable[Entry], listed: Ranges, before: datetime) -> tuple[Ranges, Ranges]:
-    """The old records that no pruning has listed, and those of them that must stay."""
-    old, kept = Ranges(), []
+def _select(
+    source: StoreSource, records: Iterator[tuple[int, Record]], before: datetime, now: datetime
+) -> tuple[Ranges, Ranges, tuple[str, ...]]:
+    """The old records, the records that must stay, and what to say about wrong dates.
+
+    A date in the future is certainly wrong, so pruning goes on past it. Any other new record ends the old
+    part: if older ones follow, either clock may have been wrong, and dropping a body cannot be undone.
+    """
+    old, kept, misdated = Ranges(), [], []
+    future: list[tuple[int, str, str]] = []
     replay = Replay(lambda message, index: None)
-    records = ((index, decode(body)) for index, body, _, _ in entries if body and index not in listed)
-    cutoff = timestamp(before)
-    for index, record in takewhile(lambda pair: pair[1].time < cutoff, records):
-        old.add(index)
+    cutoff, clearly_old = timestamp(before), timestamp(before - _CLOCK_SKEW)
+    latest_possible = timestamp(now + _CLOCK_SKEW)
+    for index, record in records:
+        if record.time > latest_possible:
+            future.append((index, record.id, record.time))
+        elif record.time >= cutoff:
+            if behind := [later for later, each in records if each.time < clearly_old]:
+                misdated.append(
+                    f"Pruning stopped at record {index}, dated {record.time}, though {len(behind):,} later "
+                    f"ones, from record {behind[0]}, have old dates. A worker's clock was wrong."
+                )
+            break
+        else:
+            old.add(index)
         replay.read(index, record)
         if record.event in _KEPT:
             kept.append(index)
     if old:
-        kept += replay.open_indexes(timestamp(before - _CLOCK_SKEW))
-    return old, Ranges((index, index + 1) for index in kept)
+        kept += replay.open_indexes(clearly_old)
+    if future:
+        kept += _with_their_calls_and_runs(source, [record_id for _, record_id, _ in future])
+        index, _, time = future[0]
+        more = f" So do {len(future) - 1:,} more." if len(future) > 1 else ""
+        misdated.append(
+            f"Record {index} is dated {time}, in the future: it stays, with its call or run.{more}"
+        )
+    return old, Ranges((index, index + 1) for index in kept), tuple(misdated)
+
+
+def _with_their_calls_and_runs(source: StoreSource, ids: list[str]) -> Iterator[int]:
+    """Left alone, a start would look unfinished, and an end or a grant forged."""
+    for offset in range(0, len(ids), _IDS_PER_STORY):
+        story = tell(source, Query(any_id=tuple(ids[offset : offset + _IDS_PER_STORY])))
+        yield from (step.position for call in story.calls for step in call.steps)
+        yield from (step.position for run in story.runs for step in run.steps)

@@ -128,3 +128,5 @@ def prune(
     print(f"{verb} {dropped:,} of the records before {timestamp(plan.before)}.")
     if plan.kept:
         print(f"{plan.kept:,} stay: what is open, policies, rotations and prunings.")
+    for line in plan.misdated:
+        print(plain(line))

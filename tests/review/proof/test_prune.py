@@ -96,6 +96,32 @@ def test_what_is_open_stays_until_it_is_over(log):
     assert log.verify().verdict == "verified"
 
 
+@pytest.mark.parametrize("wrong", range(4))
+def test_a_record_dated_in_the_future_stays_with_its_call_and_the_rest_is_pruned(sqlite_log, wrong):
+    call = dated(300, Call().approved())
+    call[wrong] = dated(-3653, [call[wrong]])[0]
+    sqlite_log.add(dated(300, calls(1)) + call + dated(299, calls(2)) + calls(1))
+    for count in (6, 0):
+        output = prune(sqlite_log).out
+        assert output.startswith(f"Pruned {count} ") and f"Record {2 + wrong} is dated" in output
+        assert pruned(sqlite_log) == [0, 1, 6, 7, 8, 9]
+        result = sqlite_log.verify()
+        assert (result.verdict, result.unfinished) == ("verified", [])
+
+
+@pytest.mark.parametrize("days", [(300, 100, 299), (300, 1, 20_000)], ids=["was ahead", "was behind"])
+def test_where_either_clock_may_have_been_wrong_pruning_stops_and_names_the_records(sqlite_log, days):
+    sqlite_log.add([record for each in days for record in dated(each, calls(1))])
+    output = prune(sqlite_log).out
+    assert "stopped at record 2" in output and "2 later ones, from record 4" in output
+    assert pruned(sqlite_log) == [0, 1]
+
+
+def test_clocks_that_differ_a_little_are_not_worth_a_word(sqlite_log):
+    sqlite_log.add([record for each in (300, 199.999, 200.001) for record in dated(each, calls(1))])
+    assert prune(sqlite_log).out.count("\n") == 1
+
+
 def test_a_second_execution_on_a_pruned_approval_is_still_found(sqlite_log):
     call = Call()
     sqlite_log.add(dated(300, call.approved()))

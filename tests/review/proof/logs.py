@@ -1,7 +1,12 @@
 """A log under test, with the hands of its writer, its auditor and whoever can edit its database."""
 
+import base64
 import json
+import re
 from contextlib import closing, contextmanager
+
+from google.protobuf.json_format import MessageToDict
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from maf_audit import AuditLog
 from maf_audit.evidence.record import decode
@@ -10,8 +15,10 @@ from maf_audit.log import signing
 from maf_audit.log.database import open_database
 from maf_audit.log.transaction import transaction
 from maf_audit.review.sources import open_source
+from tests.export.receiver import Receiver
 from tests.support.cli import maf_audit
 
+_BASE64_ID = re.compile(r'(?<=Id": ")[^"]+')  # OTLP's JSON has them in hex
 TABLES = [f"maf_audit_{name}" for name in ("head", "records", "subtrees", "checkpoints", "approvals")]
 
 
@@ -83,6 +90,24 @@ class Log:
         with open_source(self.location) as source, closing((self.folder / "export.jsonl").open("wb")) as file:
             file.writelines(map(export_line, source.entries()))
         return self.folder / "export.jsonl"
+
+    def ship(self):
+        """Run `ship`, and add what it sends to a sink, as the Collector would."""
+        with Receiver() as receiver:
+            output = self.run("ship", "--endpoint", receiver.url, "--cursor", self.folder / "ship.cursor")
+        assert output.code == 0, output.err
+        with (self.folder / "sink.jsonl").open("a") as sink:
+            for request in receiver.requests:
+                if request.path.endswith("traces"):
+                    line = json.dumps(MessageToDict(ExportTraceServiceRequest.FromString(request.body)))
+                    print(_BASE64_ID.sub(lambda id_: base64.b64decode(id_[0]).hex(), line), file=sink)
+        return self.folder / "sink.jsonl"
+
+    def copy_as(self, form):
+        """The log as a database, an export, a sink, or the proof of `call_0`."""
+        if form == "proof":
+            return self.save("proof.json", "prove", "call_0")
+        return {"database": lambda: self.location, "export": self.export, "sink": self.ship}[form]()
 
     def verify(self, *options):
         return verified(self.location, *options)

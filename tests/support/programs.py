@@ -21,6 +21,7 @@ from tests.support.process import check_allowed
 CONFIGS = Path(__file__).resolve().parents[2] / "collector-config"
 JAEGER = "github.com/jaegertracing/jaeger/cmd/jaeger"
 JAEGER_VERSION = "v1.75.0"  # the module version of Jaeger 2.12
+TORCHWOOD_VERSION = "v0.6.1"
 BUILD_SECONDS = 3600
 
 
@@ -164,6 +165,24 @@ def jaeger_ui():
     return cached("jaeger-ui", lambda folder: jaeger_assets.copy(find("jaeger-all-in-one"), folder))
 
 
+def litewitness():
+    """The folder with a real transparency-log witness, `litewitness`, and its `witnessctl`."""
+
+    def fill(folder):
+        module = "filippo.io/torchwood"
+        _go("mod", "init", "witness-build", cwd=folder)
+        commands = [f"{module}/cmd/{name}" for name in ("litewitness", "witnessctl")]
+        _go("get", "-tool", *(f"{command}@{TORCHWOOD_VERSION}" for command in commands), cwd=folder)
+        _go("build", "-trimpath", "-o", f"{folder}/", *commands, cwd=folder)
+
+    return cached(f"litewitness-{TORCHWOOD_VERSION}", fill)
+
+
+def ssh_agent():
+    """`litewitness` keeps its key in one."""
+    return find("ssh-agent", "openssh")
+
+
 def prometheus():
     return find("prometheus")
 
@@ -194,7 +213,7 @@ def docker_compose():
 
 def main(names):
     quick = [postgres_bindir, seaweedfs, prometheus, docker_compose, go, node, traceql_grammar, jaeger_ui]
-    by_name = {program.__name__: program for program in [*quick, collector, jaeger]}
+    by_name = {program.__name__: program for program in [*quick, ssh_agent, litewitness, collector, jaeger]}
     if unknown := set(names) - set(by_name):
         sys.exit(f"Unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(by_name)}.")
     missing = False

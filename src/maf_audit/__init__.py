@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from maf_audit.evidence.errors import ApprovalError, AuditError, MafAuditError, PolicyError
     from maf_audit.governance import Governance
     from maf_audit.log.journal import AuditLog
+    from maf_audit.policy.combine import combine
     from maf_audit.policy.rules import Rules
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Rules",
     "RunInput",
     "ToolCall",
+    "combine",
 ]
 
 # Imported on first use, so that the command starts without loading the framework.
@@ -30,6 +32,7 @@ _HOMES = {
     "evidence.errors": ("ApprovalError", "AuditError", "MafAuditError", "PolicyError"),
     "governance": ("Governance",),
     "log.journal": ("AuditLog",),
+    "policy.combine": ("combine",),
     "policy.rules": ("Rules",),
 }
 

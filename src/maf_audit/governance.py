@@ -12,14 +12,12 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.record import PolicyText
 from maf_audit.log.journal import AuditLog
 from maf_audit.middleware import approver as answering
 from maf_audit.middleware import host
 from maf_audit.middleware.lifecycle import Lifecycle, govern, governing
 from maf_audit.middleware.services import Mode, OnCallIdGap, PlainApprovals, Services
 from maf_audit.policy.judge import Judge, Policy
-from maf_audit.policy.rules import Rules
 from maf_audit.telemetry.live import Telemetry
 
 _LONGEST_TTL = timedelta(days=3650)
@@ -84,8 +82,8 @@ class Governance(AgentMiddleware):
             on_call_id_gap=on_call_id_gap,
         )
         self._unfinished: dict[str, Lifecycle] = {}
-        if isinstance(policy, Rules):
-            self._services.journal.remember_policy(PolicyText(policy.version, policy.text))
+        for text in judge.texts:
+            self._services.journal.remember_policy(text)
         atexit.register(self._abandon_runs)  # after the log's own, so it runs before the log closes
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:

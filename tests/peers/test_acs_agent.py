@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from agent_framework import Agent, Content, tool
 
+from maf_audit import Rules, RunInput, ToolCall, combine
 from maf_audit.policy.acs import AcsPolicy
+from maf_audit.policy.rules import RuleError
 from maf_audit.testing import ScriptedClient, call, capture
 
 POLICIES = Path(__file__).parent / "acs"
@@ -140,3 +142,32 @@ async def test_an_engine_failure_denies_as_a_policy_error(support, paid):
     assert (paid, denied["data"]["decision"]["source"]) == ([], "policy_error")
     assert denied["data"]["decision"]["rule"] == "runtime_error:policy_invocation_failed"
     assert "wiki.example" not in json.dumps(denied)
+
+
+async def test_a_manifest_with_no_input_point_claims_no_decision_on_the_input(tmp_path, support):
+    manifest = shutil.copytree(POLICIES, tmp_path / "acs") / "rego.yaml"
+    manifest.write_text(manifest.read_text().replace("  input:", "  output:"))
+    with capture(AcsPolicy(manifest, ignore=["output"])) as seen:
+        await support(seen).run("hi")
+    assert "decision" not in seen.records("run.started")[0]["data"]
+
+
+async def test_a_manifest_combines_with_rules(manifest, support, paid):
+    rules = Rules(
+        "default: allow\nrules: [{id: no-7, tools: '*', when: arguments.amount == 7, decision: deny}]"
+    )
+    with capture(combine(rules, policy := AcsPolicy(manifest))) as seen:
+        await support(seen, *(call("refund", amount=n) for n in (5000, 7, 70))).run("hi")
+    assert paid == [50]
+    assert decisions(seen) == [("tool.denied", "too_large"), ("tool.denied", "no-7"), ("tool.started", "cap")]
+    assert seen.records("tool.started")[0]["data"]["correlation"]["engine"] == "agent-control-spec"
+    assert policy._sessions == {}
+
+
+@pytest.mark.parametrize("field", ["user", "tenant", "agent"])
+def test_a_dropped_name_is_never_shown_as_nobody(manifest, field):
+    policy, dropped = AcsPolicy(manifest), frozenset({field})
+    with pytest.raises(RuleError, match=f"acs:{field}_dropped"):
+        policy(ToolCall(tool="refund", arguments={"amount": 5}, dropped=dropped))
+    with pytest.raises(RuleError, match=f"acs:{field}_dropped"):
+        policy.judge_input(RunInput(text="hi", dropped=dropped))

@@ -11,7 +11,6 @@ from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 
-import cel
 import pydantic
 import pytest
 from hypothesis import given, settings
@@ -231,7 +230,7 @@ def test_a_decimal_near_a_limit_is_compared_exactly_or_not_at_all(limit, side, p
 )
 def test_converting_only_what_a_condition_reads_never_changes_its_answer(condition):
     arguments = {"a": {"b": 1, "c": 2}, "s": "x", "identity": {"name": "n"}}
-    assert cel.evaluate(condition, {"arguments": arguments}) is True
+    assert holds(f"size(dyn(arguments)) == 3 && {condition}", call(**arguments))  # this converts them all
     assert holds(condition, call(**arguments))
 
 

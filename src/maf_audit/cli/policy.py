@@ -36,8 +36,7 @@ def check(
     ] = None,
 ) -> None:
     """Validate a policy file, and try a call or an input against it."""
-    from maf_audit.policy.files import load_policy
-    from maf_audit.policy.rules import RuleError, Rules
+    from maf_audit.policy.rules import RuleError, Rules, load_policy
 
     if tool is not None and text is not None:
         fail("Give --tool or --input, not both.")

@@ -1,36 +1,39 @@
 """Putting a question to any policy. Whatever goes wrong, the answer is a denial."""
 
-import asyncio
-import contextvars
-import inspect
+import enum
 import logging
-import threading
-import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from concurrent.futures import Future
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall
-from maf_audit.evidence.identity import Gap, Gaps, checked_name
+from maf_audit.evidence.identity import Gap, Gaps, checked_name, fingerprint, is_name
 from maf_audit.evidence.record import PolicyText, Verdict
-from maf_audit.policy.rules import RuleError, Rules
+from maf_audit.policy.asking import Asking, BadAnswer
+from maf_audit.policy.asking import Policy as Policy
+from maf_audit.policy.combine import Combined, judges_input, members, run_finished, version_of
+from maf_audit.policy.rules import RuleError, Rules, is_fixed_reason
 
 logger = logging.getLogger("maf_audit")
 
-Policy = Callable[[ToolCall], Decision | Awaitable[Decision]]
 Source = Literal["policy", "no_policy", "policy_error", "identity", "limit", "approval", "framework"]
 
 MAX_REASON = 1000
 _SHORTEST_QUOTE = 3
+_WORD = re.compile(r"\d+|[^\W\d_]+")
+_BETWEEN_WORDS = re.compile(r"[\W_]+")
 
 
 class Ruling(NamedTuple):
     decision: Decision
     source: Source
     quotes_payload: bool = False
-    version: str | None = None
-    """Set if the policy reloaded itself to answer. Read it through `Snapshot.version_of`."""
+    later_version: str | None = None
+    """The policy's version when it had answered, if that was no longer the snapshot's."""
 
     @classmethod
     def denial(cls, source: Source, reason: str, rule: str | None = None) -> "Ruling":
@@ -38,48 +41,42 @@ class Ruling(NamedTuple):
 
 
 class Judge:
+    """What is known of a policy before any call."""
+
     def __init__(self, policy: Policy | None, timeout: float) -> None:
         if policy is not None and not callable(policy):
             raise TypeError("policy must be Rules or a function. To use a file, pass Rules.load(path)")
         if not timeout > 0:
             raise ValueError("policy_timeout must be above zero")
+        if not all(version is None or is_name(version) for version in map(version_of, members(policy))):
+            raise ValueError("a policy's version must be 1 to 256 printable characters")
         self._policy = policy
         self._timeout = timeout
-        self._run_finished = getattr(policy, "run_finished", None)
+        self._may_wait = any(type(member) is not Rules for member in members(policy))
         self.has_policy = policy is not None
-        self.judges_input = (
-            policy.judges_input if type(policy) is Rules else getattr(policy, "judge_input", None) is not None
-        )
-        self.rule_ids = policy.rule_ids if isinstance(policy, Rules) else ()
-        self.texts = (PolicyText(policy.version, policy.text),) if isinstance(policy, Rules) else ()
-        """The text of each `Rules`, for the log to keep."""
-        if self.version is not None and checked_name("version", self.version, {}) is None:
-            raise ValueError("a policy's version must be 1 to 256 printable characters")
+        self.judges_input = judges_input(policy)
+        self.rules = tuple(member for member in members(policy) if isinstance(member, Rules))
+        """The policy if it is `Rules`, or each `Rules` that it combines."""
+        self.rule_ids = tuple(dict.fromkeys(name for rules in self.rules for name in rules.rule_ids))
+        self.texts = tuple(dict.fromkeys(PolicyText(rules.version, rules.text) for rules in self.rules))
+        """For the log to keep."""
 
     def snapshot(self) -> "Snapshot":
         """The policy as it is now. Take one for each call or input."""
-        may_wait = self.has_policy and type(self._policy) is not Rules
-        return Snapshot(self.version, self.judges_input, may_wait, self._policy, self._timeout)
+        return Snapshot(self.version, self.judges_input, self._may_wait, self._policy, self._timeout)
+
+    def run_finished(self, run_id: str) -> None:
+        run_finished(self._policy, run_id)
 
     @property
     def version(self) -> str | None:
-        """Read each time: a policy that reloads itself changes it."""
-        version = getattr(self._policy, "version", None)
-        return None if version is None else str(version)
+        return version_of(self._policy)
 
     async def ask(self, question: ToolCall | RunInput) -> Ruling:
         return await self.snapshot().ask(question)
 
     def verdict(self, ruling: Ruling, gaps: Gaps, *, enforced: bool, transformed: bool = False) -> Verdict:
         return self.snapshot().verdict(ruling, gaps, enforced=enforced, transformed=transformed)
-
-    def run_finished(self, run_id: str) -> None:
-        """Let a policy that keeps state for each run drop it."""
-        if self._run_finished:
-            try:
-                self._run_finished(run_id)
-            except Exception as error:
-                logger.warning("The policy's run_finished raised %s", type(error).__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,39 +91,18 @@ class Snapshot:
     _timeout: float
 
     def version_of(self, ruling: Ruling) -> str | None:
-        """The version that gave `ruling`: the one to record, and to bind an approval to."""
-        return ruling.version or self.version
+        return self.version
 
     async def ask(self, question: ToolCall | RunInput) -> Ruling:
-        function: Any = self._policy
-        if isinstance(question, RunInput):
-            function = function.judge_input if self.judges_input else None
-        if function is None:
+        if self._policy is None or (isinstance(question, RunInput) and not self.judges_input):
             return Ruling(Decision.allow(), "no_policy")
-        if not self.may_wait:  # it cannot wait on anything, and its reasons are fixed text
-            try:
-                return Ruling(function(question), "policy")
-            except Exception as error:
-                return _failed(error)
-
-        deadline = time.monotonic() + self._timeout
-        task = asyncio.create_task(_answer(function, question))
+        function = self._policy if isinstance(question, ToolCall) else self._policy.judge_input
         try:
-            await asyncio.wait([task], timeout=self._timeout)  # unlike wait_for, even if it ignores a cancel
-        finally:
-            late = task.cancel() or time.monotonic() > deadline
-        if late:
-            return _fault(f"The policy gave no answer within {self._timeout:g} s")
-        answer = task.result()
-        if isinstance(answer, BaseException):
-            return _failed(answer)
-        if not isinstance(answer, Decision):
-            return _fault(f"The policy returned {type(answer).__name__}, not a Decision")
-        if isinstance(question, ToolCall):
-            return Ruling(answer, "policy", _quotes(answer, question.arguments))
-        if answer.outcome == "require_approval" or answer.arguments is not None:
-            return _fault("A policy can only allow or deny a run's input")
-        return Ruling(answer, "policy", _quotes(answer, question.text))
+            if self.may_wait:
+                return await self._ask_and_wait(function, question)
+            return Ruling(function(question), "policy")
+        except Exception as error:
+            return _failed(error)
 
     def verdict(self, ruling: Ruling, gaps: Gaps, *, enforced: bool, transformed: bool = False) -> Verdict:
         """`ruling` as it may be recorded."""
@@ -137,64 +113,87 @@ class Snapshot:
         elif reason and (len(reason) > MAX_REASON or not reason.isprintable()):
             gaps["reason"], reason = Gap("too_long" if reason.isprintable() else "not_printable"), None
         rule = None if decision.rule is None else checked_name("rule", decision.rule, gaps)
-        text = self.version_of(ruling)
-        version = None if text is None else checked_name("policy_version", text, gaps)
+        if ruling.later_version is not None:
+            # We can't tell a policy that decided and then reloaded from one that reloaded first.
+            gaps["policy_version"] = Gap("changed_while_deciding", fingerprint(ruling.later_version))
+        version = None if self.version is None else checked_name("policy_version", self.version, gaps)
         return Verdict(decision.outcome, enforced, transformed, ruling.source, rule, reason, version)
 
-
-async def _answer(function: Callable[[Any], object], question: object) -> object:
-    """What `function` returns or raises."""
-    try:
-        if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
-            answer = function(question)
+    async def _ask_and_wait(self, function: Any, question: ToolCall | RunInput) -> Ruling:
+        asking = Asking(self._timeout)
+        if isinstance(self._policy, Combined):
+            answer = await asking.in_time(lambda: self._policy.decide(question, asking.ask))
         else:
-            answer = await asyncio.wrap_future(_in_thread(function, question))
-        return await answer if inspect.isawaitable(answer) else answer
-    except BaseException as error:  # SystemExit in a task would stop the loop
-        return error
+            answer = await asking.in_time(lambda: asking.ask(function, question))
+        if isinstance(answer, BaseException):
+            ruling = _failed(answer)
+        else:
+            ruling = Ruling(answer, "policy", self._quotes_payload(answer, question))
+        now = version_of(self._policy)
+        return ruling if now == self.version else ruling._replace(later_version=now or "")
 
-
-def _in_thread(function: Callable[[Any], object], question: object) -> Future[object]:
-    """A thread of its own: in a pool, a policy that hangs would starve the tools and block the exit."""
-    future: Future[object] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function(question))
-        except BaseException as error:
-            future.set_result(error)
-
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(run,), name="maf-audit-policy", daemon=True).start()
-    return future
+    def _quotes_payload(self, decision: Decision, question: ToolCall | RunInput) -> bool:
+        reason = decision.reason
+        if not reason or len(" ".join(reason.split())) > MAX_REASON:  # too long to be recorded anyway
+            return False
+        if any(type(each) is Rules and is_fixed_reason(each, reason) for each in members(self._policy)):
+            return False
+        return quotes(reason, question.arguments if isinstance(question, ToolCall) else question.text)
 
 
 def _failed(error: BaseException) -> Ruling:
-    if isinstance(error, RuleError):
-        return _fault(f"Rule {error.rule} could not be evaluated", error.rule)
-    return _fault(f"The policy raised {type(error).__name__}")
-
-
-def _fault(reason: str, rule: str | None = None) -> Ruling:
+    rule = error.rule if isinstance(error, RuleError) else None
+    if rule is not None:
+        reason = f"Rule {rule} could not be evaluated"
+    else:
+        reason = str(error) if isinstance(error, BadAnswer) else f"The policy raised {type(error).__name__}"
     logger.warning("%s", reason)
     return Ruling.denial("policy_error", reason, rule)
 
 
-def _quotes(decision: Decision, payload: object) -> bool:
-    reason = decision.reason
-    return reason is not None and any(
-        len(text) >= _SHORTEST_QUOTE and (text in reason or repr(text)[1:-1] in reason)
-        for text in _leaves(payload)
-        if len(text) <= len(reason)
-    )
+def quotes(reason: str, payload: object) -> bool:
+    """Whether `reason` holds a value of `payload`: as it is, or with other case, accents or punctuation."""
+    words = _WORD.findall(_folded(reason))
+    letters, word_ends = "".join(words), {0, *accumulate(map(len, words))}
+    has_digits = any(word.isdecimal() for word in words)
+    for text in _spellings(payload, has_digits):
+        if not _SHORTEST_QUOTE <= len(text) <= 2 * len(reason):
+            continue
+        if text in reason or repr(text)[1:-1] in reason:
+            return True
+        # Whole words only, or "EUR" would be found in "amateur", and 500 in "5,000".
+        wanted = _BETWEEN_WORDS.sub("", _folded(text))
+        at = letters.find(wanted) if len(wanted) >= _SHORTEST_QUOTE else -1
+        while at >= 0:
+            if at in word_ends and at + len(wanted) in word_ends:
+                return True
+            at = letters.find(wanted, at + 1)
+    return False
 
 
-def _leaves(value: object) -> Iterator[str]:
-    if isinstance(value, Mapping | list | tuple | set):
+def _folded(text: str) -> str:
+    """Accents come apart from their letters, and then count as punctuation."""
+    return text.lower() if text.isascii() else unicodedata.normalize("NFKD", text).casefold()
+
+
+def _spellings(value: object, numbers: bool) -> Iterator[str]:
+    """How a reason might write each value in `value`. Numbers are skipped unless `numbers`."""
+    if isinstance(value, Mapping | list | tuple | set | frozenset):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
-    elif isinstance(value, float):
-        yield str(value).removesuffix(".0")
-    elif not (value is None or isinstance(value, bool) or (isinstance(value, int) and abs(value) > 1e300)):
+            yield from _spellings(item, numbers)
+    elif isinstance(value, enum.Enum):
+        yield from (str(value), *_spellings(value.value, numbers))
+    elif value is None or isinstance(value, bool):
+        return
+    elif not isinstance(value, int | float | Decimal):
         yield str(value)
+    elif numbers and not (isinstance(value, int) and abs(value) > 1e300):
+        text = str(value)
+        yield text.removesuffix(".0")
+        whole, point, fraction = text.partition(".")
+        if point and fraction.isdecimal():  # 1234.5 may be written 1,234.50 or 1,234
+            yield f"{whole}.{fraction.rstrip('0')}".removesuffix(".")
+            if fraction.strip("0"):
+                yield f"{value:.2f}"
+            if len(whole) > _SHORTEST_QUOTE:
+                yield from (whole, f"{value:.0f}")

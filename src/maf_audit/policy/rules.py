@@ -7,16 +7,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import yaml
 
 from maf_audit.evidence.decision import Decision, Outcome, RunInput, ToolCall
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import MAX_ID, is_name
-from maf_audit.policy.expression import VARIABLES, Expression
-from maf_audit.policy.values import Unjudgeable, to_cel
+from maf_audit.policy.values import Converter, Unjudgeable
 from maf_audit.policy.yaml_reader import Document, read_text
+
+if TYPE_CHECKING:
+    from maf_audit.policy.acs import AcsPolicy
+    from maf_audit.policy.conditions import Expression
 
 DEFAULT = "default"
 """The rule that is named when no other matches a call."""
@@ -29,6 +32,7 @@ _DEFAULTS = {
 }
 _DECISIONS = {"tool": (*_DEFAULTS, "transform"), "input": ("allow", "deny")}
 _TOOL_PATTERN = re.compile(r"[\w.:/@*?\[\]!-]+")
+_ACS_KEY = re.compile(r"""(^|[{,]) *["']?agent_control_specification_version["']? *:""", re.MULTILINE)
 
 
 class RuleError(MafAuditError):
@@ -44,8 +48,8 @@ class _Rule:
     id: str
     tools: re.Pattern[str] | None
     """None for a rule on the run's input."""
-    when: Expression | None
-    changes: Mapping[str, Expression]
+    when: "Expression | None"
+    changes: Mapping[str, "Expression"]
     decision: Decision
 
     def decide(self, question: ToolCall | RunInput) -> Decision | None:
@@ -54,7 +58,9 @@ class _Rule:
                 return None
             if not self.changes or isinstance(question, RunInput):
                 return self.decision
-            changed = {name: to_cel(value.evaluate(question)) for name, value in self.changes.items()}
+            changed = {
+                name: Converter().convert(value.evaluate(question)) for name, value in self.changes.items()
+            }
             return replace(self.decision, arguments={**question.arguments, **changed})
         except Unjudgeable as error:
             problem = str(error)
@@ -84,6 +90,7 @@ class Rules:
         self._tool_rules = [(rule.tools.match, rule) for rule in rules.values() if rule.tools]
         self._input_rules = [rule for rule in rules.values() if not rule.tools]
         self.judges_input = bool(self._input_rules)
+        self._reasons = frozenset(rule.decision.reason for rule in rules.values()) | {self._default.reason}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -106,9 +113,24 @@ class Rules:
         return f"<Rules {self.version}>"
 
 
+def is_fixed_reason(rules: Rules, reason: str) -> bool:
+    """Whether `reason` stands in the file, and so cannot come from a call."""
+    return reason in rules._reasons
+
+
+def load_policy(path: str | os.PathLike[str]) -> "Rules | AcsPolicy":
+    """Rules, or an ACS manifest if the file has the key that every manifest must have."""
+    text = read_text(Path(path))
+    if not _ACS_KEY.search(text):
+        return Rules(text, os.fspath(path))
+    from maf_audit.policy.acs import AcsPolicy
+
+    return AcsPolicy(path)
+
+
 def _read_rule(document: Document, node: yaml.Node) -> _Rule:
     keys = document.mapping(node, "a rule", _KEYS)
-    stage = document.choice(keys["stage"], "stage", VARIABLES) if "stage" in keys else "tool"
+    stage = document.choice(keys["stage"], "stage", _DECISIONS) if "stage" in keys else "tool"
     for key in ("id", "decision"):
         if key not in keys:
             document.refuse(node, f"this rule has no {key}")
@@ -153,7 +175,9 @@ def _read_tools(document: Document, node: yaml.Node) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-def _read_expression(document: Document, node: yaml.Node, what: str, stage: str) -> Expression:
+def _read_expression(document: Document, node: yaml.Node, what: str, stage: str) -> "Expression":
+    from maf_audit.policy.conditions import Expression  # only a policy with a condition needs the engine
+
     source = document.text(node, what)
     document.refuse_if_cut(node, what)
     for char in source:  # pasted into a quoted text, it would keep a deny from ever matching

@@ -1,4 +1,4 @@
-"""Validated arguments as CEL values, or as JSON for an outside engine.
+"""What a rule or an outside engine may be shown of a call.
 
 A value is converted only if a condition would then judge what the tool gets. Any other is refused,
 since a rounded number or a masked secret would slip past a rule.
@@ -8,13 +8,15 @@ import dataclasses
 import datetime
 import enum
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, TypeAlias
 
 import pydantic
 from pydantic_core import to_jsonable_python
+
+from maf_audit.evidence.decision import RunInput, ToolCall
 
 MAX_VALUES = 10_000
 """Conditions run on the event loop, so what one may look at is bounded."""
@@ -28,72 +30,84 @@ class Unjudgeable(Exception):
     """An expression has no answer for this call. The message holds none of the arguments."""
 
 
-def to_cel(value: object, wanted: Wanted = None) -> Any:
-    return _Converter().visit(value, wanted, 0)
+def dropped_names(question: ToolCall | RunInput) -> list[str]:
+    """Which of user, tenant and agent were given and lost. To a policy, such a None would mean "nobody"."""
+    return [field for field in ("user", "tenant", "agent") if field in question.dropped]
 
 
-def to_json(value: object) -> Any:
-    return _JsonConverter().visit(value, None, 0)
+class Converter:
+    """To plain values: those of JSON, and bytes, times and durations. Each conversion needs its own."""
 
-
-class _Converter:
     __slots__ = ("_values",)
 
     def __init__(self) -> None:
         self._values = 0
 
-    def visit(self, value: object, wanted: Wanted, depth: int) -> Any:
+    def convert(self, value: object, wanted: Wanted = None, depth: int = 0) -> Any:
         self._values += 1
         if self._values > MAX_VALUES or depth > MAX_DEPTH:
             raise Unjudgeable(f"it reads over {MAX_VALUES:,} values or {MAX_DEPTH} levels")
-        if value is None or type(value) in (str, bool):
+        if type(value) is str:
+            return self.text(value)
+        if value is None or type(value) is bool:
             return value
         if isinstance(value, enum.Enum):
-            return self.visit(value.value, wanted, depth)
+            return self.convert(value.value, wanted, depth)
         if isinstance(value, int | float):
             return _number(value)
         if isinstance(value, Mapping):
             return self._mapping(value, wanted, depth + 1)
         if isinstance(value, list | tuple):
-            return [self.visit(item, None, depth + 1) for item in value]
+            return [self.convert(item, None, depth + 1) for item in value]
         if isinstance(value, set | frozenset):  # sorted, so that every process decides alike
-            return sorted((self.visit(item, None, depth + 1) for item in value), key=repr)
+            return sorted((self.convert(item, None, depth + 1) for item in value), key=repr)
         if isinstance(value, bytes | bytearray):
-            return bytes(value)
-        if isinstance(value, datetime.timedelta):
+            return self.beyond_json(bytes(value))
+        if isinstance(value, datetime.datetime | datetime.timedelta):
+            return self.beyond_json(value)
+        return self.convert(_simpler(value), wanted, depth + 1)
+
+    def text(self, value: str) -> Any:
+        return value
+
+    def key(self, name: object) -> Any:
+        return name
+
+    def beyond_json(self, value: bytes | datetime.datetime | datetime.timedelta) -> Any:
+        if not isinstance(value, datetime.datetime):
             return value
-        if isinstance(value, datetime.datetime):
-            if value.utcoffset() is None:
-                raise Unjudgeable("it reads a time that has no time zone")
+        if value.utcoffset() is None:
+            raise Unjudgeable("it reads a time that has no time zone")
+        try:
             return value.astimezone(datetime.UTC)
-        return self.visit(_simpler(value), wanted, depth + 1)
+        except OverflowError:
+            raise Unjudgeable("it reads a time outside the years 1 to 9999") from None
 
     def _mapping(self, value: Mapping[Any, Any], wanted: Wanted, depth: int) -> dict[Any, Any]:
         result = {}
         for key, item in value.items():
-            name = key if type(key) is str else self.visit(key, None, depth)
-            if name in result:
-                raise Unjudgeable("it reads a map with two keys that look alike")
-            if wanted is None:
-                result[name] = self.visit(item, None, depth)
-            elif name in wanted:
-                result[name] = self.visit(item, wanted[name], depth)
+            name = key if type(key) is str else self._plain_key(key, depth)
+            if wanted is None or name in wanted:
+                if (final := self.key(name)) in result:
+                    raise Unjudgeable("it reads a map with two keys that look alike")
+                result[final] = self.convert(item, wanted and wanted[name], depth)
         return result
 
+    def _plain_key(self, key: object, depth: int) -> Any:
+        name = self.convert(key, None, depth)
+        if not isinstance(name, Hashable):
+            raise Unjudgeable("it reads a map with a key that is no plain value")
+        return name
 
-class _JsonConverter(_Converter):
+
+class JsonConverter(Converter):
     __slots__ = ()
 
-    def visit(self, value: object, wanted: Wanted, depth: int) -> Any:
-        if isinstance(value, bytes | bytearray | datetime.datetime | datetime.timedelta):
-            value = _simpler(value)
-        result = super().visit(value, wanted, depth)
-        if isinstance(result, dict) and not all(type(key) is str for key in result):
-            named = {str(key): item for key, item in result.items()}
-            if len(named) < len(result):
-                raise Unjudgeable("it reads a map with two keys that look alike")
-            return named
-        return result
+    def key(self, name: object) -> str:
+        return str(name)
+
+    def beyond_json(self, value: bytes | datetime.datetime | datetime.timedelta) -> Any:
+        return _simpler(value)
 
 
 def _number(value: int | float) -> int | float:
@@ -111,7 +125,10 @@ def _simpler(value: object) -> object:
         return str.__str__(value)
     if isinstance(value, Decimal | Fraction):
         # A double that prints as the same number compares with any literal as that number would.
-        near = _number(float(value))
+        try:
+            near = _number(float(value))
+        except (ValueError, OverflowError):  # a signalling NaN, or a huge fraction
+            raise Unjudgeable("it reads a number that is not finite") from None
         if abs(near) >= 2**53 or type(value)(repr(near)) != value:
             raise Unjudgeable("it reads a decimal that a double would round")
         return near

@@ -5,6 +5,7 @@ change a rule unseen is refused: tags, aliases, repeated keys and text cut short
 """
 
 import codecs
+import difflib
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import NoReturn
 import yaml
 
 from maf_audit.evidence.errors import PolicyError
-from maf_audit.policy.expression import unknown
 
 MAX_BYTES = 256 * 1024
 _MAX_NESTING = 10
@@ -25,6 +25,13 @@ _OPENS = (
     yaml.FlowSequenceStartToken,
 )
 _CLOSES = (yaml.BlockEndToken, yaml.FlowMappingEndToken, yaml.FlowSequenceEndToken)
+
+
+def unknown(kind: str, name: str, known: Collection[str]) -> str:
+    """Say that `name` is not among `known`, and what may have been meant."""
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    advice = f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(known)}."
+    return f"unknown {kind} {name[:60]!r}. {advice}"
 
 
 def read_text(path: Path) -> str:

@@ -23,9 +23,9 @@ from maf_audit.cli.app import (
 )
 from maf_audit.evidence.record import timestamp
 from maf_audit.log.database import is_postgres, resolve
-from maf_audit.log.signing import Keys, KeySource, head_checkpoint, load_keys, open_existing
+from maf_audit.log.signing import Keys, KeySource, load_keys, open_existing
 from maf_audit.log.store import read_store
-from maf_audit.review.sources import open_source
+from maf_audit.review.sources import open_source, read_witnesses
 
 key = typer.Typer(rich_markup_mode=None)
 app.add_typer(key, name="key")
@@ -85,16 +85,21 @@ def checkpoint(
     publish: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Also add it to this folder or s3://BUCKET/PREFIX.")
     ] = None,
+    witnesses: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Have the witnesses in this C2SP tlog-policy file cosign it."),
+    ] = None,
     key_file: KeyFileOption = None,
 ) -> None:
-    """Print a signed note for the current head. The log is not changed."""
+    """Print a signed note for the current head. The log changes only to keep cosignatures."""
+    policy = read_witnesses(witnesses) if witnesses else None
     with failing_on_contradiction():
-        if publish is not None:
-            note = checkpoints.publish(log, key_file, publish)
-        else:
-            with read_store(log) as store:
-                note = head_checkpoint(store, key_file)
-    print(note, end="")
+        taken = checkpoints.take(log, key_file, publish, policy)
+    print(taken.checkpoint, end="")
+    for failure in taken.failures:
+        _say(failure)
+    if not taken.has_quorum:
+        fail("The witnesses that cosigned make no quorum.")
 
 
 @app.command()

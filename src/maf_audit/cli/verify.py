@@ -28,7 +28,7 @@ from maf_audit.review import prove as prover
 from maf_audit.review.phrases import count_text, record_text
 from maf_audit.review.proof import Proof, is_proof
 from maf_audit.review.report import load_template, render
-from maf_audit.review.sources import open_source, read_checkpoints, read_key
+from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
 from maf_audit.review.story import TooLong, tell_with_subagents
 from maf_audit.review.verification import Proven, Verification, records_text
 from maf_audit.review.verify import verify as verify_source
@@ -51,6 +51,10 @@ _CheckpointsOption = Annotated[
 _KeyOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The public key, as `maf-audit key` prints it.")
 ]
+_WitnessesOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A C2SP tlog-policy file, whose quorum must have cosigned the log."),
+]
 
 
 @app.command()
@@ -58,11 +62,16 @@ def verify(
     log: LogOption = None,
     checkpoint: _CheckpointsOption = None,
     key: _KeyOption = None,
+    witnesses: _WitnessesOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Check a database, an export file, a sink or a proof. It needs no secret."""
     result = verify_log(
-        log, checkpoints=checkpoint or (), key=key, watch=lambda entries: progress(entries, "Verifying")
+        log,
+        checkpoints=checkpoint or (),
+        key=key,
+        witnesses=witnesses,
+        watch=lambda entries: progress(entries, "Verifying"),
     )
     if as_json:
         print(json.dumps(result.as_json(), indent=2))
@@ -90,6 +99,9 @@ def _lines(result: Verification) -> Iterator[tuple[str, str]]:
         yield "signed", f"{records_text(0, result.signed)}{given}"
         if result.unsigned:
             yield "unsigned", f"{records_text(result.signed, result.records)}: no checkpoint covers them yet"
+    if cosigned := result.cosigned:
+        names = ", ".join(cosigned.witnesses)
+        yield "witnessed", f"{records_text(0, cosigned.size)}, as of {cosigned.time}, by {names}"
     for pruning in result.prunings[-_SHOWN:]:
         what = f"{count_text(pruning.records, 'record')} before {pruning.before}"
         yield "pruned", f"{what}, by {pruning.actor} at {pruning.time}{' (forced)' * pruning.forced}"
@@ -138,6 +150,7 @@ def report(
     ),
     checkpoint: _CheckpointsOption = None,
     key: _KeyOption = None,
+    witnesses: _WitnessesOption = None,
 ) -> None:
     """Write an HTML page about a session or a time range."""
     if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot overwrite a log or a key
@@ -145,6 +158,7 @@ def report(
     template, wanted = load_template(), query(since, until, session)
     checkpoints = [one for location in checkpoint or () for one in read_checkpoints(location)]
     verifier = read_key(key) if key else None
+    policy = read_witnesses(witnesses) if witnesses else None
     with open_source(log) as source:
         if isinstance(source, Proof):
             fail(f"{source.name} is a proof of one call. Read it with `maf-audit verify`.")
@@ -156,6 +170,7 @@ def report(
             source,
             checkpoints=checkpoints,
             key=verifier,
+            witnesses=policy,
             watch=lambda entries: progress(entries, "Verifying"),
         )
         # If the log fails, what is missing may be just what was asked for.

@@ -19,6 +19,7 @@ from maf_audit.log.store import Store
 from maf_audit.log.store_source import StoreSource
 from maf_audit.telemetry.attributes import span_attributes
 from maf_audit.tlog.merkle import leaf_hash
+from maf_audit.tlog.note import Checkpoint
 
 MAX_LISTED = 20
 _PAGE = 500
@@ -122,11 +123,15 @@ class Comparison:
             sizes.add(size)
             versions = list(self._spool.notes(origin, size, size))
             for _, note, key, place in versions:
-                if note != true or key not in keys:
+                sent = Checkpoint.parse(note)  # it may have had other cosignatures then
+                same = (sent.text, sent.own_signatures) == (checkpoint.text, checkpoint.own_signatures)
+                if not same or key not in keys:
                     result.altered.add(f"the checkpoint of size {size} differs from the log's: {place}")
             if not versions:
                 result.missing.add(f"the checkpoint of size {size}")
             if all(note != true for _, note, *_ in versions):
+                if versions and checkpoint.cosignatures:
+                    result.missing.add(f"the cosignatures of the checkpoint of size {size}")
                 self._absent_checkpoints.add(size)
         for size, _, _, place in self._spool.notes(origin):
             if size not in sizes:

@@ -40,6 +40,8 @@ from maf_audit.log.store_source import StoreSource
 from maf_audit.telemetry import SCOPE
 
 PAGE = 500
+_STILL_COSIGNED = 100
+"""Witnesses may cosign a checkpoint after it was sent. This many of the newest are watched for that."""
 
 
 class Cursor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,6 +54,8 @@ class Cursor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The leaf hash of the last of them, which shows whether the log is still the same."""
     checkpoint: Annotated[int, msgspec.Meta(ge=-1, lt=2**62)] = -1
     """The size of the last checkpoint that was sent."""
+    cosigned: tuple[bytes, ...] = ()
+    """Digests of the latest notes that were sent with cosignatures."""
 
 
 def _default_cursor_file(store: Store, endpoint: str) -> Path:
@@ -78,6 +82,12 @@ def _save_cursor(path: Path, cursor: Cursor) -> None:
         write_file(path, msgspec.json.encode(cursor) + b"\n")
     except OSError as error:
         raise MafAuditError(f"Cannot write {path}: {error.strerror}. Name another with --cursor.") from None
+
+
+def _cosigned(store: Store, size: int) -> dict[bytes, str]:
+    """The latest cosigned notes up to `size`, by digest."""
+    notes = map(str, StoreSource(store).cosigned(0, size, _STILL_COSIGNED))
+    return {sha256(note.encode()).digest()[:9]: note for note in notes}
 
 
 class Shipper:
@@ -138,7 +148,10 @@ class Shipper:
         notes = StoreSource(store).notes(at.checkpoint + 1, end + 1)
         spans += (checkpoint_span(key, note) for _, note in notes)
         last_hash = rows[-1].hash if rows else at.last_hash
-        return spans, Cursor(at.origin, end, last_hash, notes[-1][0] if notes else at.checkpoint)
+        late = (note for digest, note in _cosigned(store, at.checkpoint).items() if digest not in at.cosigned)
+        spans += (checkpoint_span(key, note) for note in late)
+        last = notes[-1][0] if notes else at.checkpoint
+        return spans, Cursor(at.origin, end, last_hash, last, tuple(_cosigned(store, last)))
 
     def _require_same_log(self, store: Store) -> None:
         at = self.cursor

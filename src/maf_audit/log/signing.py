@@ -223,6 +223,23 @@ def add_checkpoint(txn: Transaction, *signers: Signer) -> Checkpoint:
     return checkpoint
 
 
+def keep_cosignatures(store: Store, checkpoint: Checkpoint) -> Checkpoint:
+    """Add the cosignatures on `checkpoint` to the stored note of its size, and return that note."""
+    execute, size = store.database.execute, checkpoint.size
+    with store.database.writing():
+        require_extension(store, store.head(), size, checkpoint.root)
+        for (note,) in execute("SELECT note FROM maf_audit_checkpoints WHERE size = ?", (size,)):
+            if not str(note).startswith(checkpoint.text + "\n"):
+                raise Contradiction(f"{store.database.name} holds another checkpoint of size {size}")
+            checkpoint = Checkpoint.parse(str(note)).with_signatures(checkpoint.cosignatures)
+        execute(
+            "INSERT INTO maf_audit_checkpoints VALUES (?, ?, ?)"
+            " ON CONFLICT (size) DO UPDATE SET note = excluded.note",
+            (size, now(), str(checkpoint)),
+        )
+    return checkpoint
+
+
 def append_endorsed(txn: Transaction, event: str, facts: Facts, *signers: Signer) -> Record:
     """Append a record that the log's key must sign for itself.
 

@@ -1,6 +1,7 @@
 """A database as a `Source`."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -68,6 +69,18 @@ class StoreSource:
                 else:
                     note_problem(self.problems, f"{self.name}: the checkpoint at size {size} is damaged")
             after = page[-1][0]
+
+    def cosigned(self, first: int, last: int = _HIGHEST, among: int = _HIGHEST) -> list[Checkpoint]:
+        """Newest first, up to 100 with cosignatures, `among` the newest of sizes `first` to `last`."""
+        sql = (
+            "SELECT note FROM (SELECT size, note FROM maf_audit_checkpoints WHERE size >= ? AND size <= ?"
+            " ORDER BY size DESC LIMIT ?) AS newest WHERE note LIKE ? ORDER BY size DESC LIMIT 100"
+        )
+        found = []
+        for (note,) in self.store.database.execute(sql, (first, last, among, "%\n— %\n— %")):
+            with suppress(ValueError):  # `checkpoints` names a damaged one
+                found.append(Checkpoint.parse(str(note)))
+        return [checkpoint for checkpoint in found if checkpoint.cosignatures]
 
     def key(self) -> Verifier:
         return self.store.head().key

@@ -99,7 +99,9 @@ def is_proof(path: Path) -> bool:
         return bool(_START.match(file.read(1024)))
 
 
-def verify_proof(proof: Proof, given: Sequence[Checkpoint], key: Verifier | None) -> Verification:
+def verify_proof(
+    proof: Proof, given: Sequence[Checkpoint], key: Verifier | None, needs_quorum: bool = False
+) -> Verification:
     result = Verification(proof.name, records=len(proof.records))
     result.key, result.key_from = str(key or proof.key()), "given" if key else "log"
     _check_checkpoint(proof, given, key or proof.key(), result)
@@ -127,7 +129,7 @@ def verify_proof(proof: Proof, given: Sequence[Checkpoint], key: Verifier | None
             "The key came from the proof itself, so anyone could have made both. "
             "Give your own copy with --key."
         )
-    if not given:
+    if not (given or needs_quorum):
         result.caveats.append(
             "The checkpoint came from the proof itself, so a rewrite by the key's holder would not show. "
             "Ask for a proof made with `prove --checkpoint`, and give that checkpoint here."

@@ -38,7 +38,7 @@ def prove(
     """The proof of the call that `wanted` names, or of the one record if it belongs to no call.
 
     Args:
-        checkpoints: Prove against the newest of these. Default: the log's own.
+        checkpoints: Prove against the newest of these. Default: the log's own, cosigned if there is one.
         arguments: The call's arguments, to be disclosed in the proof.
     """
     store, call = source.store, _call_records(source, wanted)
@@ -72,9 +72,11 @@ def _covering(
     """A checkpoint of `size` records or more. Only a new one takes the secret keys."""
     store = source.store
     if not given:
+        if cosigned := source.cosigned(size):
+            return cosigned[0]
         last = store.last_checkpoint()
         return last[0] if last and last[0].size >= size else signing.head_checkpoint(store, key_file)
-    newest, tree = max(given, key=lambda checkpoint: checkpoint.size), store.head().tree
+    newest, tree = max(given, key=lambda each: (each.size, len(each.signatures))), store.head().tree
     if not merkle.extends(store.subtree, newest.size, newest.root, tree.size, tree.root()):
         raise Unprovable(f"The log does not start with the {newest.size:,} records of the given checkpoint.")
     if newest.size < size:

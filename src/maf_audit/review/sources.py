@@ -1,4 +1,4 @@
-"""Reading what a command is pointed at: a log in any of its forms, published checkpoints and a key."""
+"""Reading what a command is pointed at: a log in any of its forms, checkpoints, a key and a witness file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,9 +18,10 @@ from maf_audit.log.store_source import StoreSource
 from maf_audit.review.proof import Proof, is_proof
 from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint, Verifier
+from maf_audit.tlog.witnesses import WitnessPolicy
 
 CHECKPOINT_SUFFIX = ".checkpoint"
-_MAX_NOTE = 2**16
+_MAX_NOTE = 2**20  # an ML-DSA-44 cosignature takes over 3 KB
 _SQLITE = b"SQLite format 3\0"
 
 
@@ -100,6 +101,17 @@ def read_key(path: Path) -> Verifier:
                 "`maf-audit key` prints the public one."
             ) from None
         raise AuditError(f"{path} is {error}, saved as UTF-8") from None
+
+
+def read_witnesses(path: Path) -> WitnessPolicy:
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        text = file.read(_MAX_NOTE + 1)
+    if len(text) > _MAX_NOTE:
+        raise AuditError(f"{path} is over 1 MiB, which is more than any witness file")
+    try:
+        return WitnessPolicy.parse(text)
+    except ValueError as error:
+        raise AuditError(f"{path} {error}") from None
 
 
 def read_checkpoints(location: str) -> list[Checkpoint]:

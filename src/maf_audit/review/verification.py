@@ -10,7 +10,16 @@ from maf_audit.evidence.record import Record
 MAX_LISTED = 100
 
 Check = Literal[
-    "readable", "sequence", "record", "checkpoint", "key", "pruning", "meaning", "store", "disclosure"
+    "readable",
+    "sequence",
+    "record",
+    "checkpoint",
+    "key",
+    "pruning",
+    "meaning",
+    "store",
+    "disclosure",
+    "witness",
 ]
 
 Role = Literal["ran", "released", "proposed"]
@@ -63,6 +72,16 @@ class Proven:
     disclosed: Disclosed | None
 
 
+@dataclass(frozen=True)
+class Cosigned:
+    """The largest checkpoint that a quorum of witnesses cosigned."""
+
+    size: int
+    time: str
+    """As of this time, by their own clocks, a quorum knew of no longer log."""
+    witnesses: list[str]
+
+
 @dataclass
 class Verification:
     log: str
@@ -71,7 +90,7 @@ class Verification:
     signed: int = 0
     """How many records, from the first, a valid checkpoint covers."""
     witnessed: int = 0
-    """The same, counting only checkpoints that the caller brought."""
+    """The same, counting only checkpoints that the caller brought. For witnesses, see `cosigned`."""
     key: str | None = None
     """The verifier key that was trusted."""
     key_from: Literal["given", "log"] | None = None
@@ -87,6 +106,8 @@ class Verification:
     proof: Proven | None = None
     caveats: list[str] = field(default_factory=list)
     """Why a pass proves less than it could. Show them wherever the verdict is shown."""
+    cosigned: Cosigned | None = None
+    """Set if witnesses were given, and their quorum holds."""
 
     @property
     def ok(self) -> bool:

@@ -11,6 +11,7 @@ A log passes if:
 7. A record lacks its body only if a `log.pruned` record, endorsed by the key of its time, lists it.
 8. Every end has its start, and every approved execution its one grant: see `checks.Replay`.
 9. A database's head, tree hashes and open approvals are what its records make them.
+10. If witnesses are given, their quorum cosigned a checkpoint: see `witnesses`.
 
 Starts with no end, and records that no checkpoint covers yet, are reported and are no failure.
 """
@@ -29,11 +30,13 @@ from maf_audit.log.spill import SpillMap
 from maf_audit.log.store_source import StoreSource
 from maf_audit.review.checks import Replay, StoreChecks
 from maf_audit.review.proof import Proof, verify_proof
-from maf_audit.review.sources import open_source, read_checkpoints, read_key
+from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
 from maf_audit.review.verification import Finding, Pruned, Verification, records_text
+from maf_audit.review.witnesses import check_quorum, listed_key
 from maf_audit.tlog.merkle import Frontier, leaf_hash
 from maf_audit.tlog.note import Checkpoint, KeyChain, Verifier
 from maf_audit.tlog.ranges import Ranges
+from maf_audit.tlog.witnesses import NO_QUORUM, WitnessPolicy
 
 Watch = Callable[[Iterator[Entry]], Iterable[Entry]]
 
@@ -43,6 +46,7 @@ def verify_log(
     *,
     checkpoints: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
     key: str | os.PathLike[str] | None = None,
+    witnesses: str | os.PathLike[str] | None = None,
     watch: Watch = iter,
 ) -> Verification:
     """`maf-audit verify` as a function. Bad evidence gives findings; input that cannot be opened raises.
@@ -51,14 +55,16 @@ def verify_log(
         log: A database, an export file, a sink or a proof. Default: as for `AuditLog`.
         checkpoints: Files, folders or `s3://` prefixes with checkpoints that were kept away from the log.
         key: The file with a verifier key of the log.
+        witnesses: A C2SP `tlog-policy` file, whose quorum must have cosigned a checkpoint.
     """
     if isinstance(checkpoints, str | os.PathLike):
         checkpoints = [checkpoints]
     trusted = None if key is None else read_key(Path(key))
+    policy = None if witnesses is None else read_witnesses(Path(witnesses))
     # Read before the log, so that one published meanwhile is not taken for a cut tail.
     given = [each for location in checkpoints for each in read_checkpoints(os.fspath(location))]
     with open_source(log) as source:
-        return verify(source, checkpoints=given, key=trusted, watch=watch)
+        return verify(source, checkpoints=given, key=trusted, witnesses=policy, watch=watch)
 
 
 def verify(
@@ -66,18 +72,27 @@ def verify(
     *,
     checkpoints: Sequence[Checkpoint] = (),
     key: Verifier | None = None,
+    witnesses: WitnessPolicy | None = None,
     watch: Watch = iter,
 ) -> Verification:
     """Check all of `source`.
 
     Args:
         checkpoints: Checkpoints kept away from the log. Only they show a cut tail or a re-signed log.
-        key: A verifier key of the log, past or current. Default: the one beside the records.
+        key: A verifier key of the log, past or current. Default: the one in `witnesses`, else the log's own.
+        witnesses: Whose cosignatures a checkpoint must have.
         watch: Wraps the entries as they are read, to show progress.
     """
+    if witnesses and not key:
+        key = listed_key(witnesses, source, checkpoints)
+    needs_quorum = witnesses is not None and witnesses.quorum != NO_QUORUM
     if isinstance(source, Proof):
-        return verify_proof(source, checkpoints, key)
-    return _Verifier(source, checkpoints, key).run(watch)
+        result = verify_proof(source, checkpoints, key, needs_quorum)
+    else:
+        result = _Verifier(source, checkpoints, key).run(watch, needs_quorum)
+    if witnesses and result.ok:  # 10
+        check_quorum(witnesses, source, checkpoints, result)
+    return result
 
 
 class _Verifier:
@@ -103,7 +118,7 @@ class _Verifier:
         """Findings that stand only if no pruning lists their record."""
         self.store = StoreChecks(source, self.result) if isinstance(source, StoreSource) else None
 
-    def run(self, watch: Watch) -> Verification:
+    def run(self, watch: Watch, needs_quorum: bool) -> Verification:
         self.read_records(watch(self.source.entries()))
         if self.check_keys():
             self.check_signatures()
@@ -118,7 +133,7 @@ class _Verifier:
             self.fail("readable", problem)
         for start in self.replay.starts.values():
             self.result.note_unfinished(start.index, start.id, start.event)
-        self.report_caveats()
+        self.report_caveats(needs_quorum)
         return self.result
 
     def read_records(self, entries: Iterable[Entry]) -> None:
@@ -295,7 +310,7 @@ class _Verifier:
         elif not self.deferred.get(str(index)):
             self.deferred.put(str(index), Finding("meaning", message, index))
 
-    def report_caveats(self) -> None:
+    def report_caveats(self, needs_quorum: bool) -> None:
         caveats = self.result.caveats
         if self.key is None:
             caveats.append("There is no key, so no signature was checked. Give one with --key.")
@@ -304,12 +319,14 @@ class _Verifier:
                 "The key came from beside the log, where whoever rewrote the log could replace it. "
                 "Give your own copy with --key."
             )
-        if not self.given and self.result.signed:
+        if self.given or needs_quorum:
+            return
+        if self.result.signed:
             caveats.append(
                 "The checkpoints came from beside the log, so a cut tail or a rewrite by the key's holder "
                 "would not show. Give one that was kept elsewhere with --checkpoint."
             )
-        elif not self.given and self.result.ok:
+        elif self.result.ok:
             caveats.append(
                 "No checkpoint covers the records, so an edit would not show. Give one with --checkpoint."
             )

@@ -10,7 +10,11 @@ from maf_audit.tlog.note import Checkpoint, b64
 
 _HEADER = "c2sp.org/tlog-proof@v1"
 _INCLUSION = re.compile(
-    re.escape(_HEADER) + r"\nindex (0|[1-9][0-9]{0,17})\n((?:[A-Za-z0-9+/]{43}=\n){0,64})\n(.*)", re.DOTALL
+    re.escape(_HEADER)
+    # The `extra` line is not signed, so it is accepted and then dropped.
+    + r"(?:\nextra (?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?)?"
+    + r"\nindex (0|[1-9][0-9]{0,17})\n((?:[A-Za-z0-9+/]{43}=\n){0,64})\n(.*)",
+    re.DOTALL,
 )
 
 

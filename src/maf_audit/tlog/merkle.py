@@ -73,6 +73,19 @@ def check_inclusion(leaf: bytes, index: int, size: int, path: Sequence[bytes], r
     return leaf == root
 
 
+def prove_consistency(subtrees: Subtrees, old_size: int, size: int) -> list[bytes]:
+    """The proof of section 2.1.2 that the tree of `size` leaves starts with that of `old_size`.
+
+    It is the audit path of the largest complete subtree that ends the old tree, after that subtree's own
+    hash. If that subtree is the whole old tree, the verifier has the hash already.
+    """
+    if old_size in (0, size):
+        return []
+    first = old_size - (old_size & -old_size)
+    above = [(start, end) for start, end in _siblings(old_size - 1, size) if not first <= start < old_size]
+    return [range_hash(subtrees, *node) for node in ([(first, old_size)] if first else []) + above]
+
+
 def extends(subtrees: Subtrees, old_size: int, old_root: bytes, size: int, root: bytes) -> bool:
     """Whether the tree `root` starts with the tree `old_root`. `subtrees` need not be trusted.
 

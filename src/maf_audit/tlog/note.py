@@ -4,7 +4,7 @@ import base64
 import re
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Self
 
@@ -16,6 +16,15 @@ _FORBIDDEN = re.compile(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]")  # a note is UTF-8
 _VERIFIER = re.compile(r"([^\s+]+)\+([0-9a-f]{8})\+([A-Za-z0-9+/]{44})")
 _TEXT = re.compile(r"([^\n]+)\n(0|[1-9][0-9]{0,17})\n([A-Za-z0-9+/]{43}=)\n(?:[^\n]+\n)*")
 _SIGNATURE = re.compile(r"— ([^\s+]+) ((?:[A-Za-z0-9+/]{4})+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)")
+
+
+Signature = tuple[str, bytes]
+"""A signature line: the key's name, and the key's ID followed by the signature."""
+
+
+def key_id(name: str, key: bytes) -> bytes:
+    """`key` is the signature type, then the public key."""
+    return sha256(name.encode() + b"\n" + key).digest()[:4]
 
 
 def b64(data: bytes) -> str:
@@ -39,7 +48,7 @@ class Verifier:
 
     @property
     def key_id(self) -> bytes:
-        return sha256(self.name.encode() + b"\n" + _ED25519 + self.public).digest()[:4]
+        return key_id(self.name, _ED25519 + self.public)
 
     def __str__(self) -> str:
         return f"{self.name}+{self.key_id.hex()}+{b64(_ED25519 + self.public)}"
@@ -50,7 +59,7 @@ class Signer:
         self._key = Ed25519PrivateKey.from_private_bytes(seed)
         self.verifier = Verifier(name, self._key.public_key().public_bytes_raw())
 
-    def sign(self, text: str) -> tuple[str, bytes]:
+    def sign(self, text: str) -> Signature:
         return self.verifier.name, self.verifier.key_id + self._key.sign(text.encode())
 
 
@@ -62,7 +71,7 @@ class Checkpoint:
     size: int
     root: bytes
     text: str
-    signatures: tuple[tuple[str, bytes], ...]
+    signatures: tuple[Signature, ...]
 
     @classmethod
     def sign(cls, origin: str, size: int, root: bytes, signers: Iterable[Signer], *extensions: str) -> Self:
@@ -86,6 +95,20 @@ class Checkpoint:
     @property
     def extensions(self) -> list[str]:
         return self.text.split("\n")[3:-1]
+
+    @property
+    def own_signatures(self) -> tuple[Signature, ...]:
+        """The lines under the log's name. A handover has two."""
+        return tuple(line for line in self.signatures if line[0] == self.origin)
+
+    @property
+    def cosignatures(self) -> tuple[Signature, ...]:
+        return tuple(line for line in self.signatures if line[0] != self.origin)
+
+    def with_signatures(self, added: Iterable[Signature]) -> Self:
+        """Each takes the place of an earlier one by the same key."""
+        by_key = {(name, data[:4]): (name, data) for name, data in (*self.signatures, *added)}
+        return replace(self, signatures=tuple(by_key.values()))
 
     def signed_by(self, verifier: Verifier) -> bool:
         if verifier.name != self.origin:

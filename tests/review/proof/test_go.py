@@ -2,11 +2,15 @@
 
 import hashlib
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from maf_audit import AuditLog
+from maf_audit.log.store import read_store
+from maf_audit.tlog.merkle import prove_consistency
+from maf_audit.tlog.note import b64
 from tests.review.proof.logs import verified
 from tests.review.proof.records import Call, calls, dated, days_ago
 from tests.support import programs
@@ -71,6 +75,23 @@ def test_go_accepts_our_proofs(go, sqlite_log):
 
     edit(proof, b"refund", b"refunt")
     assert "invalid transparency proof" in go("proof", key, proof).stderr
+
+
+def test_go_accepts_our_consistency_proofs_between_all_sizes(go, sqlite_log, tmp_path):
+    sqlite_log.add(calls(70))
+    with read_store(sqlite_log.location) as store:
+        subtree = cache(store.subtree)
+        lines = [
+            " ".join([str(old), str(size), *map(b64, prove_consistency(subtree, old, size))])
+            for size in range(1, 141)
+            for old in range(1, size + 1)
+        ]
+    export, proofs = sqlite_log.export(), tmp_path / "proofs"
+    proofs.write_text("\n".join(lines))
+    assert go("tree", export, proofs).stdout == "9870\n"
+
+    edit(export, b"refund", b"refunt")
+    assert "invalid transparency proof" in go("tree", export, proofs).stderr
 
 
 def test_we_accept_a_checkpoint_and_a_key_that_go_made(go, sqlite_log, tmp_path):

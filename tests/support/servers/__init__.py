@@ -6,5 +6,6 @@ from tests.support.servers.jaeger import Jaeger
 from tests.support.servers.postgres import Postgres
 from tests.support.servers.prometheus import Prometheus
 from tests.support.servers.s3 import S3
+from tests.support.servers.witness import LiteWitness
 
-__all__ = ["S3", "Collector", "Jaeger", "Postgres", "Prometheus", "free_address", "wait_for"]
+__all__ = ["S3", "Collector", "Jaeger", "LiteWitness", "Postgres", "Prometheus", "free_address", "wait_for"]

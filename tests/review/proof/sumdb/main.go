@@ -3,6 +3,7 @@
 //	sumdb log KEY CHECKPOINT EXPORT   prints the checkpoint's size if it signs the export's first records
 //	sumdb proof KEY PROOF             prints the index of each record that the proof holds for
 //	sumdb sign NAME EXPORT            prints a new verifier key, then its checkpoint of the export
+//	sumdb tree EXPORT PROOFS          prints how many lines "OLD NEW HASH..." are consistency proofs
 package main
 
 import (
@@ -34,6 +35,19 @@ func main() {
 		for _, each := range file.Records {
 			fmt.Println(included(read(args[0]), each.Record, each.Proof))
 		}
+	case "tree":
+		_, hashes := load(args[0])
+		lines := strings.Split(strings.TrimSpace(read(args[1])), "\n")
+		for _, line := range lines {
+			words := strings.Fields(line)
+			old, size := must(strconv.ParseInt(words[0], 10, 64)), must(strconv.ParseInt(words[1], 10, 64))
+			var proof tlog.TreeProof
+			for _, word := range words[2:] {
+				proof = append(proof, must(tlog.ParseHash(word)))
+			}
+			check(tlog.CheckTree(proof, size, must(tlog.TreeHash(size, hashes)), old, must(tlog.TreeHash(old, hashes))))
+		}
+		fmt.Println(len(lines))
 	case "sign":
 		secret, public, err := note.GenerateKey(rand.Reader, args[0])
 		check(err)

@@ -32,15 +32,12 @@ def uses_a_program(function):
             return True
         names = set(_names(function.__code__))
         for value in map(function.__globals__.get, names):
-            if inspect.isclass(value) and issubclass(value, process.Server):
-                return True
-            helpers = map(vars(value).get, names) if inspect.ismodule(value) else [value]
-            waiting += [each for each in filter(inspect.isfunction, helpers) if _is_test_code(each)]
+            for used in map(vars(value).get, names) if inspect.ismodule(value) else [value]:
+                if inspect.isclass(used) and issubclass(used, process.Server):
+                    return True
+                if inspect.isfunction(used) and (used.__module__ or "").startswith("tests."):
+                    waiting.append(used)
     return False
-
-
-def _is_test_code(function):
-    return (function.__module__ or "").startswith("tests.")
 
 
 def needs_a_server(item):

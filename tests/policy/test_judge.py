@@ -152,6 +152,37 @@ async def test_a_version_that_changes_meanwhile_is_named_beside_the_one_that_was
     assert (verdict.rule, verdict.policy_version, gaps) == ("v2", "v2", {})
 
 
+async def test_an_approval_binds_to_neither_version_if_either_may_have_decided():
+    def reloads(_):
+        reloads.version = "v2"
+        return Decision.require_approval("Ask")
+
+    reloads.version = "v1"
+    during = Judge(reloads, 5).snapshot()
+    assert during.version_of(await during.ask(call())) not in ("v1", "v2", None)
+    after = Judge(reloads, 5).snapshot()
+    assert after.version_of(await after.ask(call())) == "v2"
+
+
+async def test_a_policy_that_reloads_in_its_version_property_is_recorded_exactly():
+    class Reloading:
+        loaded = saved = "v1"
+
+        @property
+        def version(self):
+            self.loaded = self.saved
+            return self.loaded
+
+        def __call__(self, _):
+            return Decision.allow(rule=self.loaded)
+
+    judge = Judge(policy := Reloading(), 5)
+    policy.saved = "v2"
+    snapshot, gaps = judge.snapshot(), {}
+    verdict = snapshot.verdict(await snapshot.ask(call()), gaps, enforced=True)
+    assert (verdict.rule, verdict.policy_version, gaps) == ("v2", "v2", {})
+
+
 def swallows(question):
     try:
         return Decision.deny("Not her") if question.user == "eve" else Decision.allow()

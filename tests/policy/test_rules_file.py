@@ -42,6 +42,13 @@ def test_an_invisible_character_can_be_matched_by_its_escape(tmp_path):
     assert rules(ToolCall(tool="t", arguments={"a": "a\xa0b"})).rule == "r"
 
 
+def test_a_decomposed_accent_gets_a_warning_with_its_line(tmp_path, caplog):
+    load(tmp_path, TEXT)
+    assert not caplog.text
+    load(tmp_path, TEXT.replace("ü", "u\u0308"))
+    assert re.search(r"policy\.yaml:6: when .*NFC", caplog.text)
+
+
 def test_a_comment_may_follow_a_condition_or_a_reason(tmp_path):
     rules = load(tmp_path, HEAD + "    when: tool == 't' # why\n    reason: It's fine  # why\n")
     assert rules(ToolCall(tool="t", arguments={})).reason == "It's fine"
@@ -96,6 +103,9 @@ def test_a_comment_may_follow_a_condition_or_a_reason(tmp_path):
         (HEAD + "    when: >\n      arguments.a // why\n      && arguments.b", 6, "would hide the rest"),
         (HEAD + "    when: arguments.a = 1", 6, "not valid CEL"),
         (HEAD + "    when: arguments.a and arguments.b", 6, "not valid CEL"),
+        (HEAD + "    when: tool == \u201ct\u201d", 6, "plain quotes may hold '\u201c'"),
+        (HEAD + "    when: arguments.größe > 1", 6, "plain quotes may hold 'größe'"),
+        ("```yaml\n" + HEAD + "```", 1, "Markdown fence"),
         (HEAD + "    when: argument.a", 6, "Did you mean arguments?"),
         (HEAD + "    when: input == 'a'", 6, "cannot see input"),
         (HEAD + "    when: tool.startswith('a')", 6, "Did you mean startsWith?"),

@@ -1,1 +1,1 @@
-"""Deciding: rules in YAML, and the judge that puts a question to any policy."""
+"""Deciding: rules in YAML, ACS manifests, their combination, and the judge that asks any policy."""

@@ -157,7 +157,13 @@ def _parse(source: str) -> Node:
             r"ERROR: <input>:\d+:(\d+): (?:Syntax error: )?(.*?)(?: expecting .*)?$", str(error), re.M
         )
         detail = f" at character {found[1]}: {found[2][:120]}" if found else ""
+        if stray := next((t[0] for t in _TOKEN.finditer(source) if not _is_cel(t[0])), None):
+            detail += f". Only text in plain quotes may hold {stray[:60]!r}"
         raise ValueError(f"not valid CEL{detail.replace('<EOF>', 'end of text')}") from None
+
+
+def _is_cel(token: str) -> bool:
+    return token.isascii() or token.startswith("//") or token.endswith(("'", '"'))
 
 
 def _respelled(token: re.Match[str]) -> str:

@@ -91,7 +91,8 @@ class Snapshot:
     _timeout: float
 
     def version_of(self, ruling: Ruling) -> str | None:
-        return self.version
+        """What an approval binds to. If either of two versions may have decided, it is neither's."""
+        return self.version if ruling.later_version is None else f"{self.version} to {ruling.later_version}"
 
     async def ask(self, question: ToolCall | RunInput) -> Ruling:
         if self._policy is None or (isinstance(question, RunInput) and not self.judges_input):

@@ -4,6 +4,7 @@ import fnmatch
 import hashlib
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -184,6 +185,8 @@ def _read_expression(document: Document, node: yaml.Node, what: str, stage: str)
         if not char.isprintable() and char not in "\n\t":
             escape = f"\\u{ord(char):04x}" if char <= "\uffff" else f"\\U{ord(char):08x}"
             document.refuse(node, f"{what} holds an invisible character. Retype it, or write {escape}")
+    if not unicodedata.is_normalized("NFC", source):  # valid, but it looks like text that it won't match
+        document.warn(node, f"{what} has an accent apart from its letter, unlike most text. Save it as NFC")
     if re.fullmatch(r"\d{4}-\d\d-\d\d", source):
         document.refuse(node, f"{what}: CEL reads {source} as a subtraction. Write \"'{source}'\"")
     try:

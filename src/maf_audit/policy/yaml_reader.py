@@ -6,6 +6,7 @@ change a rule unseen is refused: tags, aliases, repeated keys and text cut short
 
 import codecs
 import difflib
+import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import NoReturn
 import yaml
 
 from maf_audit.evidence.errors import PolicyError
+
+logger = logging.getLogger("maf_audit")
 
 MAX_BYTES = 256 * 1024
 _MAX_NESTING = 10
@@ -71,6 +74,9 @@ class Document:
 
     def refuse(self, node: yaml.Node, message: str) -> NoReturn:
         self._refuse(node.start_mark.line, message)
+
+    def warn(self, node: yaml.Node, message: str) -> None:
+        logger.warning("%s:%d: %s", self._name, node.start_mark.line + 1, message)
 
     def mapping(
         self, node: yaml.Node, what: str, keys: Collection[str] | None = None
@@ -138,6 +144,8 @@ class Document:
             self._refuse(
                 self._text.count("\n", 0, pasted.start()), "YAML needs a plain space here, not a no-break one"
             )
+        if "'`'" in problem:
+            self._refuse(line, "YAML does not allow ` here. If this is a Markdown fence, remove the line")
         if "single document" in context:
             self._refuse(line, "a policy is one YAML document. Remove this ---")
         if "tag" in context:

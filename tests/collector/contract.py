@@ -12,7 +12,8 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from maf_audit import AuditLog
 from maf_audit.evidence.record import Facts, encode, untraced
-from maf_audit.export.otlp import Delivery, read_settings
+from maf_audit.export.destinations import Endpoint
+from maf_audit.export.otlp import read_settings
 from maf_audit.export.ship import Shipper, add_gauges
 from maf_audit.export.spans import Row, checkpoint_span, record_span, request_for
 from maf_audit.telemetry.metrics import Metrics
@@ -57,7 +58,7 @@ def instruments(provider):
     with tempfile.TemporaryDirectory() as folder:
         with AuditLog(path := Path(folder, "audit.db")) as log:
             log.log("note")
-        unused = Delivery(read_settings("traces", "http://127.0.0.1:1"), 0, print)
+        unused = Endpoint(read_settings("traces", "http://127.0.0.1:1"), 0, print)
         add_gauges(provider, Shipper(path, unused))
         yield record
 

@@ -13,7 +13,7 @@ from tests.support.servers import Collector
 def no_outside_settings(monkeypatch):
     """No setting of the caller may send a test's traffic elsewhere."""
     for name in list(os.environ):
-        if name.startswith(("OTEL_", "MAF_AUDIT_")):
+        if name.startswith(("OTEL_", "MAF_AUDIT_", "AWS_", "AZURE_", "GOOGLE_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 

@@ -1,4 +1,4 @@
-"""An OTLP/HTTP endpoint that gives the answers a real Collector cannot be made to give."""
+"""An HTTP endpoint that keeps its requests, and gives the answers a real server cannot be made to give."""
 
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -71,6 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(*header)
         self.end_headers()
         self.wfile.write(answer.body)
+
+    do_PUT = do_POST
 
     def log_message(self, *_):
         pass

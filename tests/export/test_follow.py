@@ -15,9 +15,9 @@ from tests.support.servers import wait_for
 
 
 @contextmanager
-def following(location, folder, **settings):
+def following(location, folder, *options, **settings):
     env = os.environ | {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in settings.items()}
-    command = [*COMMAND, "ship", "--follow"]
+    command = [*COMMAND, "ship", "--follow", *options]
     env |= {"MAF_AUDIT_LOG": str(location), "OTEL_METRIC_EXPORT_INTERVAL": "100"}
     with (
         (folder / "errors").open("wb") as errors,

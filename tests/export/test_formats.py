@@ -12,7 +12,9 @@ import pytest
 from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
 
+from maf_audit.evidence.record import Event, Facts, Verdict, untraced
 from tests.export.logs import bodies
+from tests.support import programs
 from tests.support.cli import COMMAND, maf_audit
 
 AWKWARD = {"text": 'é \u2028 \U0001f600 \x1b[31m \x9b " , \r\n', "big": 2**63, "float": 1e-7}
@@ -125,3 +127,18 @@ def test_a_terminal_gets_no_control_characters(log):
     os.close(terminal)
     with os.fdopen(screen, "rb", 0) as shown:
         assert rb"\x9b31m\u202e" in shown.read(4096)
+
+
+def test_the_manuals_duckdb_query_counts_the_denials(log, tmp_path, monkeypatch):
+    for tool, rule in [("pay", "cap"), ("close", None), ("pay", "cap")]:
+        decision = Verdict("deny", True, False, "policy", rule)
+        log.write(untraced(Event.TOOL_DENIED, Facts(tool=tool, decision=decision, gaps={})))
+    log.calls(1).log("note", data={"tool": ["not", "text"], "decision": 1})
+    monkeypatch.chdir(tmp_path)
+    pruned = '{"pruned":"' + "A" * 43 + '="}\n'
+    (tmp_path / "audit.jsonl").write_text(pruned + maf_audit("export", "--log", log.location).out)
+    page = (programs.CONFIGS.parent / "docs/export.md").read_text()
+
+    exec(re.search(r"```python\n(import duckdb.*?)```", page, re.DOTALL)[1], names := {})
+
+    assert names["denials"] == [("pay", "cap", 2), ("close", None, 1)]

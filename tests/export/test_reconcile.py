@@ -59,7 +59,7 @@ def test_deflate_over_grpc_which_the_collector_lacks_is_named(log, collector, mo
 
 def test_a_batch_over_the_collectors_grpc_limit_is_split(log, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
-    monkeypatch.setattr("maf_audit.export.otlp.REQUEST_BYTES", 2**30)
+    monkeypatch.setattr("maf_audit.export.destinations.Endpoint.most_bytes", 2**30)
     for _ in range(5):
         log.log("note", data={"text": "x" * (2**20 - 1000)})
     with Collector() as collector:

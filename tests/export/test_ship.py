@@ -4,19 +4,24 @@ import json
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
 
 import grpc
 import pytest
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from maf_audit.export import otlp
+from maf_audit.export import destinations
 from maf_audit.export import ship as shipping
 from tests.export.logs import Log, bodies, ship
 from tests.export.receiver import Answer, Receiver
 from tests.support.process import free_address
 
 PARTIAL = ExportTraceServiceResponse(partial_success={"rejected_spans": 1, "error_message": "\x1b[2Jtoo old"})
+LONG_WARNING = ExportTraceServiceResponse(partial_success={"error_message": "x" * 2**22})
 JSON = (("Content-Type", "application/json"),)
 
 
@@ -30,7 +35,7 @@ def waits(monkeypatch):
         def monotonic(self):
             return sum(self)
 
-    monkeypatch.setattr(otlp, "time", clock := Clock())
+    monkeypatch.setattr(destinations, "time", clock := Clock())
     return clock
 
 
@@ -119,6 +124,19 @@ def test_a_start_is_sent_without_waiting_for_its_end_and_again_with_it(log, rece
         (Answer(307, b"", (("Location", "/v1/traces"),)), "307"),
         (Answer(401), "401"),
         (Answer(404), "404"),
+        *(
+            (Answer(status, b"", (("Retry-After", "1"),)), str(status))
+            for status in (408, 500, 501, 505, 507)
+        ),
+        (
+            Answer(400, Status(message="unknown\ntenant").SerializeToString()),
+            "400 Bad Request: unknown tenant",
+        ),
+        (Answer(403, b'{"code": 7, "message": "expired", "new": 1}', JSON), "403 Forbidden: expired"),
+        (Answer(500, b"\xff<html>"), "500 Internal Server Error\n"),
+        (Answer(200, b'{"partialSuccess": {"rejectedSpans": 3, "new": 1}, "new": 1}', JSON), "rejected 3"),
+        (Answer(200, b"[]", JSON), "not in OTLP"),
+        (Answer(200, LONG_WARNING.SerializeToString()), "more than 4,194,304 bytes"),
     ],
 )
 def test_what_is_no_acknowledgement_leaves_the_cursor_where_it_was(log, receiver, answer, cause):
@@ -136,32 +154,115 @@ def test_a_warning_with_nothing_rejected_is_an_acknowledgement(log, receiver):
     warning = ExportTraceServiceResponse(partial_success={"error_message": "deprecated"})
     receiver.answers = [Answer(200, warning.SerializeToString())]
 
-    assert ship(log.calls(1).location, receiver.url).code == 0
+    result = ship(log.calls(1).location, receiver.url)
+
+    assert (result.code, result.err) == (
+        0,
+        f"{receiver.url}/v1/traces took the spans, and warns: deprecated\n",
+    )
 
 
-def test_a_partial_success_over_grpc_is_no_acknowledgement(log, monkeypatch):
-    answers = [PARTIAL, ExportTraceServiceResponse()]
+@pytest.mark.parametrize("body", [b"{}", b'{"new": [1]}', b'{"partialSuccess": {"new": 1}, "error": null}'])
+def test_unknown_fields_in_an_acknowledgement_are_ignored(log, receiver, body):
+    receiver.answers = [Answer(200, body, JSON)]
+
+    assert ship(log.calls(1).location, receiver.url).out.startswith("Shipped 2 records")
+
+
+@pytest.fixture
+def grpc_endpoint(monkeypatch):
+    """Its URL, and a list of what it answers before it acknowledges: responses, or a code and a delay."""
+    answers = []
 
     class Service(service.TraceServiceServicer):
         def Export(self, request, context):
-            return answers.pop(0)
+            answer = answers.pop(0) if answers else ExportTraceServiceResponse()
+            if not isinstance(answer, tuple):
+                return answer
+            code, delay = answer
+            if delay is not None:
+                status = Status(code=code.value[0], message="the cause")
+                status.details.add().Pack(Status())  # another kind of detail
+                status.details.add().Pack(RetryInfo(retry_delay=timedelta(seconds=delay)))
+                context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+            return context.abort(code, "the cause")
 
     server = grpc.server(ThreadPoolExecutor(1))
     service.add_TraceServiceServicer_to_server(Service(), server)
     url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
     server.start()
-    try:
-        refused, taken = ship(log.calls(1).location, url), ship(log.location, url)
-    finally:
-        server.stop(0).wait()
+    yield url, answers
+    server.stop(0).wait()
+
+
+def test_a_partial_success_over_grpc_is_no_acknowledgement(log, grpc_endpoint):
+    url, answers = grpc_endpoint
+    answers.append(PARTIAL)
+
+    refused, taken = ship(log.calls(1).location, url), ship(log.location, url)
 
     assert (refused.code, "rejected 1" in refused.err) == (2, True)
     assert taken.out.startswith("Shipped 2 records")
 
 
+def test_only_the_grpc_codes_that_the_specification_lists_are_retried(log, grpc_endpoint, waits):
+    (url, answers), retried = grpc_endpoint, set()
+    for code in set(grpc.StatusCode) - {grpc.StatusCode.OK}:
+        answers.append((code, None))
+        log.log("note")
+
+        result = ship(log.location, url)
+
+        assert f"{code.name}: the cause" in result.err
+        if result.code == 0:
+            retried.add(code.name)
+        else:
+            assert ship(log.location, url).out.startswith("Shipped 1 record ")
+    assert retried == {
+        "CANCELLED",
+        "DEADLINE_EXCEEDED",
+        "ABORTED",
+        "OUT_OF_RANGE",
+        "UNAVAILABLE",
+        "DATA_LOSS",
+    }
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"), [("UNAVAILABLE", [7.5]), ("RESOURCE_EXHAUSTED", [7.5]), ("INTERNAL", [])]
+)
+def test_retry_info_sets_the_wait_and_makes_exhaustion_retryable(log, grpc_endpoint, waits, code, expected):
+    url, answers = grpc_endpoint
+    answers.append((grpc.StatusCode[code], 7.5))
+
+    assert (ship(log.calls(1).location, url).code, waits) == (0 if expected else 2, expected)
+
+
+@pytest.mark.parametrize(
+    ("header", "least", "most"),
+    [
+        (lambda soon: format_datetime(soon, usegmt=True), 590, 600),
+        (lambda soon: f"{soon:%A, %d-%b-%y %H:%M:%S} GMT", 590, 600),
+        (lambda soon: soon.ctime(), 590, 600),
+        (lambda _: "9" * 400, 3600, 3600),
+        (lambda _: "Sun, 06 Nov 1994 08:49:37 GMT", 0.125, 0.25),
+        (lambda _: "soon", 0.125, 0.25),
+    ],
+    ids=["date", "RFC 850", "asctime", "endless", "past", "nonsense"],
+)
+def test_retry_after_may_be_a_date(log, receiver, waits, header, least, most):
+    log.calls(1)
+    receiver.answers = [
+        Answer(503, b"", (("Retry-After", header(datetime.now(UTC) + timedelta(minutes=10))),))
+    ]
+
+    assert ship(log.location, receiver.url, "--retry-for", 5000).code == 0
+    assert [least <= wait <= most for wait in waits] == [True]
+
+
 def test_retries_back_off_to_a_ceiling_and_honour_retry_after(log, receiver, waits):
-    receiver.answers = [Answer(status) for status in (503, 500, 502, 504, 408) * 2]
+    receiver.answers = [Answer(status) for status in (503, 429, 502, 504, 503) * 2]
     receiver.answers.append(Answer(429, b"", (("Retry-After", "45"),)))
 
     assert ship(log.calls(1).location, receiver.url, "--retry-for", 1000).code == 0

@@ -26,7 +26,18 @@ def save(tmp_path):
     return save
 
 
+def with_unknown_fields(line):
+    """In every object, before and after the known ones."""
+
+    def widen(fields):
+        return {"aNew": {"resourceSpans": 1}, **fields, "zNew": [None]}
+
+    return json.dumps(json.loads(line, object_hook=widen)).encode() + b"\n"
+
+
 WHOLE = {
+    "unknown fields": lambda *lines: b"".join(map(with_unknown_fields, lines)),
+    "an empty request": lambda a, b, c: a + b"{}\n" + b + c,
     "as written": lambda a, b, c: a + b + c,
     "byte-order mark": lambda a, b, c: b"\xef\xbb\xbf" + a + b + c,
     "joined files with marks": lambda *lines: b"".join(b"\xef\xbb\xbf" + line for line in lines),

@@ -1,8 +1,10 @@
 """Pytest fixtures for the test servers. A test that stops a shared server starts it again."""
 
+import os
+
 import pytest
 
-from tests.support.servers import S3, Collector, Jaeger, Postgres
+from tests.support.servers import S3, Azurite, Collector, Jaeger, Postgres
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +39,22 @@ def s3_env(s3, monkeypatch):
     for name, value in s3.env.items():
         monkeypatch.setenv(name, value)
     return s3.start()
+
+
+@pytest.fixture(scope="session")
+def azurite():
+    with Azurite() as server:
+        yield server
+
+
+@pytest.fixture
+def azurite_env(azurite, monkeypatch):
+    """The shared Azurite, with this process's Azure settings pointing at it."""
+    for name in [name for name in os.environ if name.startswith("AZURE_")]:
+        monkeypatch.delenv(name)
+    for name, value in azurite.env.items():
+        monkeypatch.setenv(name, value)
+    return azurite.start()
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -134,6 +135,24 @@ def traceql_grammar():
     return npm_install("traceql", "@grafana/lezer-traceql@1", "@lezer/lr@1")
 
 
+def azurite():
+    return npm_install("azurite-3.35.0", "azurite@3.35.0") / "azurite/dist/src/blob/main.js"
+
+
+def azure_monitor():
+    """A Python with our dependencies and Azure's distribution, which pins an OpenTelemetry of its own."""
+    project = tomllib.loads((CONFIGS.parent / "pyproject.toml").read_text())["project"]
+    packages = ["azure-monitor-opentelemetry==1.8.12", *project["dependencies"]]
+
+    def fill(folder):
+        uv = Path(sys.executable).with_name("uv")
+        install(uv, "venv", "--python", sys.executable, folder / "env")
+        install(uv, "pip", "install", "--compile-bytecode", "--python", folder / "env", *packages)
+
+    digest = hashlib.sha256(repr([sys.version, packages]).encode()).hexdigest()
+    return cached(f"azure-monitor-{digest[:16]}", fill) / "env/bin/python"
+
+
 def collector():
     if stock := _on_path("otelcol-contrib"):
         return stock
@@ -213,7 +232,10 @@ def docker_compose():
 
 def main(names):
     quick = [postgres_bindir, seaweedfs, prometheus, docker_compose, go, node, traceql_grammar, jaeger_ui]
-    by_name = {program.__name__: program for program in [*quick, ssh_agent, litewitness, collector, jaeger]}
+    by_name = {
+        program.__name__: program
+        for program in [*quick, ssh_agent, litewitness, azurite, azure_monitor, collector, jaeger]
+    }
     if unknown := set(names) - set(by_name):
         sys.exit(f"Unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(by_name)}.")
     missing = False

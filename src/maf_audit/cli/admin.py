@@ -83,7 +83,8 @@ def _say(message: str) -> None:
 def checkpoint(
     log: LogOption = None,
     publish: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Also add it to this folder or s3://BUCKET/PREFIX.")
+        str | None,
+        typer.Option(metavar="FOLDER", help="Also add it to this folder or s3://, az:// or gs:// prefix."),
     ] = None,
     witnesses: Annotated[
         Path | None,

@@ -15,13 +15,15 @@ import typer
 from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain, progress
 
 if TYPE_CHECKING:
-    from maf_audit.export.otlp import Delivery
+    from maf_audit.export.destinations import Destination
     from maf_audit.export.reconcile import Reconciliation
-
-POLL_SECONDS = 1
 
 EndpointOption = Annotated[
     str | None, typer.Option(metavar="URL", help="Where to send. Default: OTEL_EXPORTER_OTLP_ENDPOINT.")
+]
+ToOption = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Write straight to a folder, or an s3://, az:// or gs:// prefix."),
 ]
 RetryOption = Annotated[
     int, typer.Option(min=0, metavar="SECONDS", help="How long to retry a request before giving up.")
@@ -35,24 +37,25 @@ def ship(
         bool, typer.Option("--follow", help="Go on as the log grows, and wait out any outage.")
     ] = False,
     endpoint: EndpointOption = None,
+    to: ToOption = None,
     cursor: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Where progress is kept. Default: a file beside the log."),
     ] = None,
     retry_for: RetryOption = 15,
 ) -> None:
-    """Send the log to an OTLP endpoint, from where the last acknowledgement left off."""
+    """Send the log to an OTLP endpoint or to storage, from where the last acknowledgement left off."""
     from maf_audit.export.ship import Shipper, sending_metrics
     from maf_audit.log.signing import Contradiction
 
-    delivery = _delivery(endpoint, math.inf if follow else retry_for)
-    shipper = Shipper(log, delivery, cursor)
-    name, first = delivery.settings.name, shipper.cursor.size
+    destination = _destination(endpoint, to, math.inf if follow else retry_for)
+    shipper = Shipper(log, destination, cursor)
+    name, first = destination.name, shipper.cursor.size
     try:
         if follow:
             with suppress(KeyboardInterrupt), sending_metrics(shipper, endpoint, _warn):
                 _warn(f"Shipping to {name}, from record {first}.")
-                shipper.follow(POLL_SECONDS)
+                shipper.follow()
         else:
             size = shipper.size()
             for _ in progress(shipper.ship(size), "Shipping", size - first):
@@ -66,7 +69,7 @@ def ship(
 @app.command()
 def reconcile(
     sink: Annotated[
-        str, typer.Argument(metavar="SINK", help="A Collector's file or folder, or s3://BUCKET/PREFIX.")
+        str, typer.Argument(metavar="SINK", help="A file, a folder, or an s3://, az:// or gs:// prefix.")
     ],
     log: LogOption = None,
     resend: Annotated[
@@ -76,6 +79,7 @@ def reconcile(
         bool, typer.Option("--shared", help="Other logs use this sink too: pass over their spans.")
     ] = False,
     endpoint: EndpointOption = None,
+    to: ToOption = None,
     retry_for: RetryOption = 15,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
@@ -85,7 +89,7 @@ def reconcile(
     from maf_audit.export.sink import read_sink
     from maf_audit.log.store import read_store
 
-    delivery = _delivery(endpoint, retry_for) if resend else None
+    destination = _destination(endpoint, to, retry_for) if resend else None
     with read_store(log):  # a mistyped log should not cost the reading of a large sink
         pass
     read = partial(
@@ -93,9 +97,9 @@ def reconcile(
     )
     with read() as held, read_store(log) as store:
         comparison = Comparison(store, held, shared=shared, watch=partial(progress, label="Comparing"))
-        sent = delivery.deliver(progress(comparison.absent(), "Sending")) if delivery else 0
-    if delivery and sent:  # an acknowledgement does not show that the sink kept them
-        _warn(f"Sent {_count(sent, 'span')} to {delivery.settings.name}.")
+        sent = destination.deliver(progress(comparison.absent(), "Sending")) if destination else 0
+    if destination and sent:  # an acknowledgement does not show that the sink kept them
+        _warn(f"Sent {_count(sent, 'span')} to {destination.name}.")
         with read() as held, read_store(log) as store:
             comparison = Comparison(store, held, shared=shared, watch=partial(progress, label="Comparing"))
 
@@ -123,10 +127,15 @@ def _show(result: "Reconciliation", *, resent: bool) -> None:
         print("`maf-audit ship` sends new records, and --resend whatever the sink lacks.")
 
 
-def _delivery(endpoint: str | None, retry_for: float) -> "Delivery":
-    from maf_audit.export.otlp import Delivery, read_settings
+def _destination(endpoint: str | None, to: str | None, retry_for: float) -> "Destination":
+    from maf_audit.export.destinations import Endpoint, Storage
+    from maf_audit.export.otlp import read_settings
 
-    return Delivery(read_settings("traces", endpoint), retry_for, _warn)
+    if to is None:
+        return Endpoint(read_settings("traces", endpoint), retry_for, _warn)
+    if endpoint is not None:
+        fail("Give --to or --endpoint, not both. To ship to both, run the command for each.")
+    return Storage(to, retry_for, _warn)
 
 
 def _count(number: int, noun: str) -> str:

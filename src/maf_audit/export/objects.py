@@ -1,20 +1,64 @@
-"""Named objects under a folder or an `s3://bucket/prefix`."""
+"""Named objects in a folder, or under a prefix in S3, Azure Blob Storage or Google Cloud Storage."""
 
+import errno
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+from urllib.request import url2pathname
 
 from maf_audit.evidence.errors import MafAuditError, needs_extra
+
+
+class _Cloud(NamedTuple):
+    extra: str
+    store: str
+    """The class in obstore."""
+    endpoint_settings: tuple[str, ...]
+    usage: str
+
+
+_CLOUDS = {
+    "s3": _Cloud(
+        "s3",
+        "S3Store",
+        ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+        "s3://BUCKET/PREFIX. Credentials go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+        "and another server's address in AWS_ENDPOINT_URL.",
+    ),
+    "az": _Cloud(
+        "azure",
+        "AzureStore",
+        ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+        "az://CONTAINER/PREFIX. The account goes in AZURE_STORAGE_ACCOUNT_NAME, "
+        "and a key or signature in AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN.",
+    ),
+    "gs": _Cloud(
+        "gcs",
+        "GCSStore",
+        ("GOOGLE_BASE_URL",),
+        "gs://BUCKET/PREFIX. GOOGLE_APPLICATION_CREDENTIALS names a file of credentials.",
+    ),
+}
+_LASTING_ERRORS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG}
+
+
+class StorageError(MafAuditError):
+    def __init__(self, message: str, *, transient: bool) -> None:
+        super().__init__(message)
+        self.transient = transient
 
 
 class Objects(Protocol):
     """Names are relative, with `/` between their parts. Failures are `OSError` or `MafAuditError`."""
 
     name: str
+    address: str
+    """The place in full: one name may mean two, from another folder or with other settings."""
 
     def names(self) -> Iterator[str]:
         """Every object, at any depth. If the location is itself an object, that one alone."""
@@ -25,18 +69,30 @@ class Objects(Protocol):
     def write(self, name: str, data: bytes) -> None:
         """Store or replace an object, durably, and either whole or not at all."""
 
+    def create(self, name: str, data: bytes) -> None:
+        """Like `write`, but it never replaces an object. Every failure is a `StorageError`."""
 
-def is_s3(location: str | os.PathLike[str]) -> bool:
-    return os.fspath(location).lower().startswith("s3://")
+
+def is_bucket(location: str) -> bool:
+    scheme, is_url, _ = location.partition("://")
+    return bool(is_url) and scheme.lower() in _CLOUDS
+
+
+def local_path(location: str) -> Path | None:
+    """The path that `location` is, or that a `file:///` URL names."""
+    if location.lower().startswith("file:///"):
+        return Path(url2pathname(location[len("file://") :]))
+    return Path(location).expanduser() if location and "://" not in location else None
 
 
 def open_objects(location: str | os.PathLike[str]) -> Objects:
     location = os.fspath(location).strip()
-    if is_s3(location):
+    if is_bucket(location):
         return _Bucket(location)
-    if "://" in location or not location:
-        raise MafAuditError("Expected a folder or s3://BUCKET/PREFIX.")  # a URL may hold a password
-    return _Folder(Path(location).expanduser())
+    if path := local_path(location):
+        return _Folder(path)
+    # The location is not repeated, as a URL may hold a password.
+    raise MafAuditError("Expected a folder, s3://BUCKET/PREFIX, az://CONTAINER/PREFIX or gs://BUCKET/PREFIX.")
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -54,7 +110,7 @@ def write_file(path: Path, data: bytes) -> None:
 
 class _Folder:
     def __init__(self, path: Path) -> None:
-        self.name = str(path)
+        self.name, self.address = str(path), str(path.resolve())
         self._path = path
 
     def names(self) -> Iterator[str]:
@@ -76,6 +132,29 @@ class _Folder:
     def write(self, name: str, data: bytes) -> None:
         write_file(self._path / name, data)
 
+    def create(self, name: str, data: bytes) -> None:
+        path = self._path / name
+        try:
+            changed = [folder.parent for folder in (path, *path.parents) if not folder.exists()]
+            if not changed:
+                raise StorageError(f"{path} exists already", transient=True)
+            self._path.mkdir(0o700, parents=True, exist_ok=True)
+            write_file(path, data)
+            for folder in changed:  # or a power cut could keep the cursor, and lose the file's name
+                _sync_folder(folder)
+        except OSError as error:
+            message = f"Cannot write to the folder {self.name}: {error.strerror}"
+            raise StorageError(message, transient=error.errno not in _LASTING_ERRORS) from None
+
+
+def _sync_folder(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
 
 def _raise(error: OSError) -> None:
     raise error
@@ -83,22 +162,23 @@ def _raise(error: OSError) -> None:
 
 class _Bucket:
     def __init__(self, url: str) -> None:
-        bucket, _, prefix = url[len("s3://") :].partition("/")
-        if not bucket or "@" in bucket or ":" in bucket:
-            raise MafAuditError(
-                "Expected s3://BUCKET/PREFIX. Credentials go in AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY, and another server's address in AWS_ENDPOINT_URL."
-            )
-        with needs_extra("s3"):
-            from obstore.store import S3Store
-        self.name = url
-        self._prefix = prefix.strip("/")
-        self._is_object = False
-        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
+        scheme, _, rest = url.partition("://")
+        scheme, (bucket, _, prefix) = scheme.lower(), rest.partition("/")
+        cloud = _CLOUDS[scheme]
+        account = os.environ.get("AZURE_STORAGE_ACCOUNT_NAME", "") if scheme == "az" else ""
+        if not bucket or re.search("[@:?]", bucket) or (scheme == "az" and ("?" in prefix or not account)):
+            raise MafAuditError(f"Expected {cloud.usage}")
+        with needs_extra(cloud.extra):
+            from obstore import store
+        endpoint = next(filter(None, map(os.environ.get, cloud.endpoint_settings)), "")
+        self._prefix, self._is_object = prefix.strip("/"), False
+        self.name, self.address = url, f"{scheme}://{bucket}/{self._prefix} {account} {endpoint}"
         with _errors(url):
-            self._store = S3Store(
+            self._store = getattr(store, cloud.store)(
                 bucket,
-                # The AWS SDKs take an http:// endpoint at its word; obstore wants to be told twice.
+                # A bucket with Object Lock refuses a put that has no checksum.
+                config={"checksum_algorithm": "SHA256"} if scheme == "s3" else None,
+                # The clouds' SDKs take an http:// endpoint at its word; obstore wants to be told twice.
                 client_options={"allow_http": True} if endpoint.startswith("http://") else None,
                 retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=60)},
             )
@@ -130,6 +210,13 @@ class _Bucket:
         with _errors(self.name):
             self._store.put(self._key(name), data)
 
+    def create(self, name: str, data: bytes) -> None:
+        try:
+            with _errors(self.name):
+                self._store.put(self._key(name), data, mode="create")
+        except FileNotFoundError as error:  # the bucket
+            raise StorageError(str(error), transient=False) from None
+
     def _key(self, name: str) -> str:
         return self._prefix if self._is_object else f"{self._prefix}/{name}".lstrip("/")
 
@@ -159,15 +246,19 @@ class _Download(io.RawIOBase):
 
 @contextmanager
 def _errors(name: str) -> Iterator[None]:
-    from obstore.exceptions import BaseError
+    from obstore.exceptions import AlreadyExistsError, BaseError, GenericError
 
     try:
         yield
-    except (BaseError, ValueError) as error:
-        raise MafAuditError(f"{name}: {_summary(error)}") from None
+    except (BaseError, ValueError, NotImplementedError) as error:
+        # obstore's own retry of a put that was stored meets that very object.
+        transient = isinstance(error, GenericError | AlreadyExistsError)
+        raise StorageError(f"{name}: {_summary(error)}", transient=transient) from None
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{name}: {_summary(error)}") from None
 
 
 def _summary(error: Exception) -> str:
-    return " ".join(str(error).partition("\n\nDebug source")[0].split())
+    """obstore quotes the request's URL, whose query may hold Azure's shared access signature."""
+    text = str(error).partition("\n\nDebug source")[0]
+    return " ".join(re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", text).split())

@@ -1,17 +1,17 @@
-"""Sending OTLP: the standard settings, one request, and retries.
+"""Sending OTLP: the standard settings, and one request.
 
 The SDK's exporters take a redirect or a partial success for an acknowledgement, so they can't move a cursor.
 """
 
 import gzip
+import json
 import math
 import os
-import random
 import re
-import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit, urlunsplit
@@ -20,17 +20,14 @@ import grpc
 import requests
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError, Message
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.export.spans import ShippedSpan, request_for
 
 Signal = Literal["traces", "metrics"]
-
-REQUEST_BYTES = 2**20 - 2**16
-"""Under nginx's default limit. With a larger span, a request is still under gRPC's 4 MiB."""
-FIRST_WAIT, LONGEST_WAIT = 0.25, 30
 
 _PREFIX = "OTEL_EXPORTER_OTLP_"
 _HEADER = re.compile(r"([\w.-]+) *= *([ -~]*)", re.ASCII)
@@ -38,8 +35,10 @@ _SIGNALS: dict[str, tuple[str, Any, str]] = {
     "traces": ("trace.v1.TraceService", ExportTraceServiceResponse, "rejected_spans"),
     "metrics": ("metrics.v1.MetricsService", ExportMetricsServiceResponse, "rejected_data_points"),
 }
-_GRPC_FINAL = {"INVALID_ARGUMENT", "NOT_FOUND", "PERMISSION_DENIED", "UNAUTHENTICATED", "UNIMPLEMENTED"}
-_MAX_ANSWER = 2**16
+# The OTLP specification lists what may be retried, and forbids the rest.
+_HTTP_RETRYABLE = {429, 502, 503, 504}
+_GRPC_RETRYABLE = {"CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"}
+_MAX_ANSWER = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -146,12 +145,13 @@ class Unavailable(MafAuditError):
         self.retry_after = retry_after
 
 
-def send(settings: Settings, request: Message) -> None:
-    """Return only if the endpoint acknowledged all of `request`."""
+def send(settings: Settings, request: Message) -> str:
+    """Return only if the endpoint acknowledged all of `request`: with its warning, if it gave one."""
     answer = (_send_grpc if settings.grpc else _send_http)(settings, request.SerializeToString())
     partial = answer.partial_success
     if rejected := getattr(partial, _SIGNALS[settings.signal][2]):
-        raise Refused(f"{settings.name} rejected {rejected:,} of the items: {partial.error_message[:200]}")
+        raise Refused(f"{settings.name} rejected {rejected:,} of the items: {_brief(partial.error_message)}")
+    return _brief(partial.error_message)
 
 
 def _send_http(settings: Settings, body: bytes) -> Any:
@@ -171,26 +171,53 @@ def _send_http(settings: Settings, body: bytes) -> Any:
             verify=settings.certificate or True,
             cert=(certificate, key) if certificate and key else certificate,
         ) as response:
-            content = next(response.iter_content(_MAX_ANSWER), b"")
+            content = b""
+            for chunk in response.iter_content(2**16):
+                if len(content := content + chunk) > _MAX_ANSWER:
+                    raise Refused(f"{settings.name} answered with more than {_MAX_ANSWER:,} bytes")
     except requests.RequestException as error:
         raise Unavailable(f"{settings.name} did not answer: {_root_cause(error)}") from None
 
-    status = response.status_code
+    status, kind = response.status_code, response.headers.get("content-type", "").lower()
     message = f"{settings.name} answered {status} {response.reason}".strip()
-    if status in (408, 429) or status >= 500:
-        wait = response.headers.get("retry-after", "")
-        raise Unavailable(message, float(wait) if wait.isdecimal() else 0)
-    if status >= 300:
-        raise TooLarge(message) if status == 413 else Refused(message)
-    answer, kind = _SIGNALS[settings.signal][1](), response.headers.get("content-type", "")
+    if status < 300:
+        if (answer := _parse(content, kind, _SIGNALS[settings.signal][1]())) is None:
+            raise Refused(f"{message}, but not in OTLP. Is that the address of an OTLP receiver?")
+        return answer
+    if (failure := _parse(content, kind, Status())) and failure.message:
+        message += f": {_brief(failure.message)}"
+    if status in _HTTP_RETRYABLE:
+        raise Unavailable(message, _retry_after(response.headers.get("retry-after", "").strip()))
+    raise TooLarge(message) if status == 413 else Refused(message)
+
+
+def _parse(content: bytes, kind: str, message: Any) -> Any:
+    """`message` filled from an answer's body, or None if the body is something else."""
     try:
         if content and "json" in kind:
-            return json_format.Parse(content, answer)
-        if not (content and kind.startswith("text/")):
-            return answer.FromString(content)
-    except (DecodeError, json_format.ParseError, ValueError):
-        pass
-    raise Refused(f"{message}, but not in OTLP. Is that the address of an OTLP receiver?")
+            fields = json.loads(content)
+            # Unknown fields must be ignored, but some gateways answer 200 with an error of their own.
+            if not isinstance(fields, dict) or fields.get("error") or fields.get("errors"):
+                return None
+            return json_format.ParseDict(fields, message, ignore_unknown_fields=True)
+        return None if content and kind.startswith("text/") else message.FromString(content)
+    except (DecodeError, json_format.ParseError, ValueError, TypeError, RecursionError):
+        return None
+
+
+def _retry_after(header: str) -> float:
+    """The header is a number of seconds, or a date in UTC."""
+    if header.isdecimal():
+        return float(header)
+    try:
+        moment = parsedate_to_datetime(header)
+        return (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+    except (ValueError, OverflowError):
+        return 0
+
+
+def _brief(text: str) -> str:
+    return " ".join(text[:300].split())
 
 
 def _root_cause(error: BaseException) -> str:
@@ -224,53 +251,19 @@ def _send_grpc(settings: Settings, body: bytes) -> Any:
                 compression=compression.get(settings.compression),
             )
         except grpc.RpcError as error:
-            code, details = error.code().name, error.details() or ""
-    message = f"{settings.name} (gRPC): {code}: {details[:200]}"
-    if code == "RESOURCE_EXHAUSTED" and "larger than max" in details:
-        raise TooLarge(message)
-    raise Refused(message) if code in _GRPC_FINAL else Unavailable(message)
+            code, details, delay = error.code().name, error.details() or "", _retry_delay(error)
+    message = f"{settings.name} (gRPC): {code}: {_brief(details)}"
+    if code in _GRPC_RETRYABLE or (code == "RESOURCE_EXHAUSTED" and delay is not None):
+        raise Unavailable(message, delay or 0)
+    is_too_large = code == "RESOURCE_EXHAUSTED" and "larger than max" in details
+    raise TooLarge(message) if is_too_large else Refused(message)
 
 
-@dataclass(frozen=True)
-class Delivery:
-    settings: Settings
-    retry_for: float
-    """Seconds for which one request is retried."""
-    report: Callable[[str], None]
-
-    def deliver(self, spans: Iterable[ShippedSpan]) -> int:
-        """Return the number of spans, once every one has been acknowledged."""
-        batch: list[ShippedSpan] = []
-        size = count = 0
-        for shipped in spans:
-            added = shipped.span.ByteSize()
-            if batch and size + added > REQUEST_BYTES:
-                self._send_or_split(batch)
-                batch, size = [], 0
-            batch.append(shipped)
-            size, count = size + added, count + 1
-        if batch:
-            self._send_or_split(batch)
-        return count
-
-    def _send_or_split(self, batch: Sequence[ShippedSpan]) -> None:
-        try:
-            self._retry(batch)
-        except TooLarge:
-            if len(batch) == 1:
-                raise
-            self._send_or_split(batch[: len(batch) // 2])
-            self._send_or_split(batch[len(batch) // 2 :])
-
-    def _retry(self, batch: Sequence[ShippedSpan]) -> None:
-        request, deadline, ceiling = request_for(batch), time.monotonic() + self.retry_for, FIRST_WAIT
-        while True:
-            try:
-                return send(self.settings, request)
-            except Unavailable as error:
-                wait = max(random.uniform(ceiling / 2, ceiling), min(error.retry_after, 10 * LONGEST_WAIT))
-                if time.monotonic() + wait > deadline:
-                    raise
-                self.report(f"{error}. Trying again in {wait:.1f} s.")
-            time.sleep(wait)
-            ceiling = min(2 * ceiling, LONGEST_WAIT)
+def _retry_delay(error: Any) -> float | None:
+    """The seconds in the failure's `RetryInfo`, if it has one."""
+    packed, info = dict(error.trailing_metadata() or ()).get("grpc-status-details-bin", b""), RetryInfo()
+    try:
+        found = any(detail.Unpack(info) for detail in Status.FromString(packed).details)
+    except DecodeError:
+        return None
+    return info.retry_delay.ToMilliseconds() / 1000 if found else None

@@ -23,8 +23,9 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import nanoseconds
+from maf_audit.export.destinations import Destination, Storage
 from maf_audit.export.objects import write_file
-from maf_audit.export.otlp import Delivery, Settings, read_settings, send
+from maf_audit.export.otlp import Settings, read_settings, send
 from maf_audit.export.spans import (
     OWN_SERVICE,
     ShippedSpan,
@@ -58,8 +59,8 @@ class Cursor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Digests of the latest notes that were sent with cosignatures."""
 
 
-def _default_cursor_file(store: Store, endpoint: str) -> Path:
-    name = sha256(f"{store.head().key.name} {endpoint}".encode()).hexdigest()[:12]
+def _default_cursor_file(store: Store, address: str) -> Path:
+    name = sha256(f"{store.head().key.name} {address}".encode()).hexdigest()[:12]
     return store.database.default_key_file.with_name(f"ship-{name}.cursor")
 
 
@@ -93,11 +94,11 @@ def _cosigned(store: Store, size: int) -> dict[bytes, str]:
 class Shipper:
     """It reads a page, lets go of the log, and only then sends: an outage holds no snapshot open."""
 
-    def __init__(self, location: Location, delivery: Delivery, cursor_file: Path | None = None) -> None:
+    def __init__(self, location: Location, destination: Destination, cursor_file: Path | None = None) -> None:
         self.location = location
-        self._delivery = delivery
+        self.destination = destination
         with read_store(location) as store:
-            self._path = cursor_file or _default_cursor_file(store, delivery.settings.name)
+            self._path = cursor_file or _default_cursor_file(store, destination.address)
             self.cursor = _load_cursor(self._path, store.head().key.name)
         _save_cursor(self._path, self.cursor)  # if it cannot be kept, say so before anything is sent
 
@@ -108,17 +109,15 @@ class Shipper:
     def ship(self, size: int) -> Iterator[int]:
         """Send the log up to `size` records, and their checkpoints. Yields each acknowledged index."""
         while True:
-            with read_store(self.location) as store:
-                self._require_same_log(store)
-                spans, after = self._next_page(store, size)
+            spans, after = self._gather(size)
             if after == self.cursor:
                 return
-            self._delivery.deliver(spans)
+            self.destination.deliver(spans)
             _save_cursor(self._path, after)
             before, self.cursor = self.cursor, after
             yield from range(before.size, after.size)
 
-    def follow(self, interval: float) -> NoReturn:
+    def follow(self) -> NoReturn:
         failure = None
         while True:
             try:
@@ -129,12 +128,25 @@ class Shipper:
                 if not error.transient:
                     raise
                 if failure != str(error):
-                    self._delivery.report(f"{error}. Trying again.")
+                    self.destination.report(f"{error}. Trying again.")
                 failure = str(error)
-            time.sleep(interval)
+            time.sleep(self.destination.poll_seconds)
 
-    def _next_page(self, store: Store, size: int) -> tuple[list[ShippedSpan], Cursor]:
-        key, at = store.head().key, self.cursor
+    def _gather(self, size: int) -> tuple[list[ShippedSpan], Cursor]:
+        """One page, or as many as the destination likes to get at once."""
+        spans: list[ShippedSpan] = []
+        at, gathered = self.cursor, 0
+        with read_store(self.location) as store:
+            self._require_same_log(store)
+            while True:
+                page, at = self._next_page(store, at, size)
+                spans += page
+                gathered += sum(shipped.span.ByteSize() for shipped in page)
+                if at.size >= size or gathered >= self.destination.least_bytes:
+                    return spans, at
+
+    def _next_page(self, store: Store, at: Cursor, size: int) -> tuple[list[ShippedSpan], Cursor]:
+        key = store.head().key
         end = max(at.size, min(at.size + PAGE, size))
         rows = rows_between(store, at.size, end)
         if len(rows) != end - at.size:
@@ -185,7 +197,10 @@ def add_gauges(provider: MeterProvider, shipper: Shipper) -> None:
 @contextmanager
 def sending_metrics(shipper: Shipper, endpoint: str | None, report: Callable[[str], None]) -> Iterator[None]:
     """Send the gauges every OTEL_METRIC_EXPORT_INTERVAL, and at the end."""
-    if os.environ.get("OTEL_METRICS_EXPORTER", "").strip().lower() == "none":
+    setting = os.environ.get
+    named = setting("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")
+    no_collector = isinstance(shipper.destination, Storage) and not named
+    if no_collector or setting("OTEL_METRICS_EXPORTER", "").strip().lower() == "none":
         yield
         return
     reader = PeriodicExportingMetricReader(_MetricExporter(read_settings("metrics", endpoint), report))

@@ -11,14 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import Record, decode
-from maf_audit.export.objects import Objects, is_s3, open_objects
+from maf_audit.export.objects import Objects, is_bucket, local_path, open_objects
 from maf_audit.log.source import Source
 from maf_audit.log.spool import Spool, SpoolSource, temporary_spool
 from maf_audit.telemetry import SCOPE
@@ -43,8 +42,10 @@ SHIPPING_ATTRIBUTE = re.compile(
 MAX_LINE_BYTES = 128 * 2**20
 """Above the largest file that the Collector configs write."""
 
-# Quotes inside a JSON string are escaped, so no record can hold this.
+# Quotes inside a JSON string are escaped, so no shipped record can hold this.
 _BATCH_START = re.compile(rb'\{\s*"resourceSpans"')
+# Unknown fields may come first. A line of an export is no batch, whatever an application put in its record.
+_BATCH_LINE = re.compile(rb'\{(?!"v":).*"resourceSpans"')
 
 _MAX_PROBLEMS = 100
 _MAX_INT = 2**63 - 1
@@ -76,11 +77,10 @@ def _split_origin(location: str | os.PathLike[str]) -> tuple[str, str | None]:
 
 
 def is_sink(location: str | os.PathLike[str]) -> bool:
-    """Whether `location` is a folder, an `s3://` prefix or a file of OTLP JSON."""
+    """Whether `location` is a folder, a prefix in a bucket or a file of OTLP JSON."""
     sink, _ = _split_origin(location)
-    if "://" in sink:
-        return is_s3(sink)
-    path = Path(sink).expanduser()
+    if (path := local_path(sink)) is None:
+        return is_bucket(sink)
     if not path.is_file():
         return path.is_dir()
     with path.open("rb") as file:
@@ -88,11 +88,8 @@ def is_sink(location: str | os.PathLike[str]) -> bool:
             start = _unzipped(file).read1(2**16)
         except (OSError, EOFError, zlib.error):
             return False
-    # An application's record may hold anything, but never at the start of a line.
-    lines = start.splitlines()
-    return not start.startswith(b"SQLite format") and any(
-        _BATCH_START.match(line.lstrip(b"\xef\xbb\xbf \t")) for line in lines
-    )
+    lines = (line.lstrip(b"\xef\xbb\xbf \t") for line in start.splitlines())
+    return not start.startswith(b"SQLite format") and any(map(_BATCH_LINE.match, lines))
 
 
 @contextmanager
@@ -212,7 +209,7 @@ def _bytes(body: Value) -> bytes | None:
 
 
 class _Json(msgspec.Struct, rename="camel", gc=False):
-    pass
+    """As OTLP requires, unknown fields are ignored."""
 
 
 class _AnyValue(_Json):
@@ -267,12 +264,10 @@ def _read_spans(stream: io.BufferedReader, report: Callable[[str], None]) -> Ite
     """The spans of our scope in one file. What cannot be read goes to `report`, and reading goes on."""
     any_batch, unread, first_unread = False, 0, 0
     for number, line in _lines(stream, report):
-        for piece in _pieces(line):
-            try:
-                batch = _decode(piece)
-            except (ValueError, RecursionError):
+        for batch in _batches(line):
+            if isinstance(batch, bytes):
                 if any_batch:
-                    report(f"line {number} is torn or damaged; {len(piece):,} bytes were skipped")
+                    report(f"line {number} is torn or damaged; {len(batch):,} bytes were skipped")
                 else:  # one message will do for a file of something else
                     unread, first_unread = unread + 1, first_unread or number
                 continue
@@ -304,9 +299,20 @@ def _lines(stream: io.BufferedReader, report: Callable[[str], None]) -> Iterator
         report(f"line {number} and the rest were skipped: the gzip data is cut short or damaged")
 
 
-def _pieces(line: bytes) -> Iterator[bytes]:
-    """After a full disk, the next batch follows the torn one on the same line."""
+def _batches(line: bytes) -> Iterator[_Batch | bytes]:
+    """The batches on a line, and the bytes that are none."""
+    if isinstance(whole := _batch(line), _Batch):
+        yield whole
+        return
+    # After a full disk, the next batch follows the torn one on the same line.
     starts = (match.start() for match in _BATCH_START.finditer(line))
     for start, end in pairwise([0, *starts, len(line)]):
-        if piece := line[start:end].strip().removesuffix(codecs.BOM_UTF8):
-            yield piece
+        if (piece := line[start:end].strip().removesuffix(codecs.BOM_UTF8)) not in (b"", b"{}"):
+            yield _batch(piece)
+
+
+def _batch(text: bytes) -> _Batch | bytes:
+    try:
+        return _decode(text)
+    except (ValueError, RecursionError):
+        return text

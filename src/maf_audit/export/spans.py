@@ -1,10 +1,13 @@
 """Rebuilding a log's spans in OTLP, each with its records as attributes."""
 
+import base64
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
+import msgspec
+from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
@@ -119,6 +122,17 @@ def request_for(spans: Iterable[ShippedSpan]) -> ExportTraceServiceRequest:
             scopes[service, environment] = added.scope_spans.add(scope={"name": SCOPE})
         scopes[service, environment].spans.append(span)
     return request
+
+
+def json_line(request: ExportTraceServiceRequest) -> bytes:
+    """OTLP JSON, which is Protobuf's JSON but for numbers as enums and IDs in hex."""
+    fields = MessageToDict(request, use_integers_for_enums=True)
+    scopes = (scope for resource in fields["resourceSpans"] for scope in resource["scopeSpans"])
+    for span in (span for scope in scopes for span in scope["spans"]):
+        for holder in (span, *span.get("links", ())):
+            for key in holder.keys() & {"traceId", "spanId", "parentSpanId"}:
+                holder[key] = base64.b64decode(holder[key]).hex()
+    return msgspec.json.encode(fields) + b"\n"
 
 
 def _rebuild(records: Sequence[Record]) -> ShippedSpan:

@@ -115,7 +115,7 @@ def read_witnesses(path: Path) -> WitnessPolicy:
 
 
 def read_checkpoints(location: str) -> list[Checkpoint]:
-    """The checkpoint in a file, or those that were published to a folder or an `s3://` prefix."""
+    """The checkpoint in a file, or those that were published to a folder or a bucket."""
     objects = open_objects(location)
     names = list(objects.names())
     if len(names) != 1:

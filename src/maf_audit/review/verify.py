@@ -53,7 +53,7 @@ def verify_log(
 
     Args:
         log: A database, an export file, a sink or a proof. Default: as for `AuditLog`.
-        checkpoints: Files, folders or `s3://` prefixes with checkpoints that were kept away from the log.
+        checkpoints: Files, folders or buckets with checkpoints that were kept away from the log.
         key: The file with a verifier key of the log.
         witnesses: A C2SP `tlog-policy` file, whose quorum must have cosigned a checkpoint.
     """

@@ -5,8 +5,9 @@ from contextlib import ExitStack, closing
 from functools import partial
 from statistics import median
 
-from benchmarks.logs import appending, log_of, new_run
+from benchmarks.logs import log_of, new_run
 from benchmarks.measure import interleaved, require, seconds, table
+from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from tests.support.cli import maf_audit
 
@@ -23,6 +24,9 @@ def run(folder, *, tiny, alone):
         )
         for name, more in commands.items()
     }
+    samples["list --last 10"] = interleaved(
+        {size: partial(_last, logs[size][0]) for size in sizes}, 2 if tiny else 51
+    )
     with ExitStack() as stack:
         journals = {size: stack.enter_context(closing(Journal(logs[size][0]))) for size in sizes}
         samples["append a run"] = interleaved(
@@ -40,6 +44,10 @@ def _command(name, more, path, call_ids):
     return seconds(lambda: require(maf_audit(*arguments).code == 0, f"{name} failed"))
 
 
+def _last(path):
+    return seconds(lambda: require(maf_audit("list", "--last", "10", "--log", path).code == 0, "list failed"))
+
+
 def _append(journal):
-    runs = [appending(new_run()) for _ in range(_APPENDS)]
-    return sum(seconds(journal.commit_blocking, work) for work in runs) / _APPENDS
+    runs = [Change(new_run()) for _ in range(_APPENDS)]
+    return sum(seconds(journal.write_blocking, change) for change in runs) / _APPENDS

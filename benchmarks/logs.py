@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.workload import Shop, governed
 from maf_audit.evidence.record import decode, new_id
+from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import read_store
 
@@ -44,10 +45,6 @@ def new_run():
     return [decode(body) for body in _IDS.sub(rename, _original()).split(b"\n")]
 
 
-def appending(records):
-    return lambda txn: [txn.append(record) for record in records]
-
-
 @cache
 def log_of(folder, records):
     """The path of a log with that many records, and some of its call IDs."""
@@ -56,5 +53,5 @@ def log_of(folder, records):
         for done in range(0, records, 1000):
             batch = [record for _ in range(min(1000, records - done) // RUN) for record in new_run()]
             call_ids.append(batch[1].data.correlation.call_id)
-            journal.commit_blocking(appending(batch))
+            journal.write_blocking(Change(batch))
     return path, call_ids

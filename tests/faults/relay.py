@@ -1,6 +1,5 @@
 """A TCP relay in front of the test PostgreSQL, which can lose a commit or its answer."""
 
-import re
 import select
 import socket
 import socketserver
@@ -9,7 +8,6 @@ from contextlib import suppress
 
 from tests.support.process import HOST
 
-_PREPARES_COMMIT = re.compile(rb"P....(\w+\x00)COMMIT\x00", re.DOTALL)
 _PATIENCE = 60
 
 
@@ -31,7 +29,7 @@ class Relay(socketserver.ThreadingTCPServer):
         `how` is commit_lost, answer_lost, commit_stalls or answer_stalls. What is lost closes the
         connection. What stalls leaves it open and silent.
         """
-        self._plan = (how, f'"event":"{event}"'.encode())
+        self._plan = (how, f'"event":"{event}"'.encode().hex().encode())
 
     def take_cut(self, transaction):
         if not (self._plan and self._plan[1] in transaction):
@@ -52,7 +50,7 @@ class Relay(socketserver.ThreadingTCPServer):
 
 class _Connection(socketserver.BaseRequestHandler):
     def handle(self):
-        client, relay, commit, sent = self.request, self.server, b"COMMIT\x00", b""
+        client, relay, sent = self.request, self.server, b""
         with suppress(OSError), socket.create_connection(relay.upstream, _PATIENCE) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -60,10 +58,8 @@ class _Connection(socketserver.BaseRequestHandler):
                 for source in select.select([client, server], [], [], 0.05)[0]:
                     if not (data := source.recv(65536)):
                         return
-                    if source is client and (prepared := _PREPARES_COMMIT.match(data)):
-                        commit = prepared[1]  # from now on the driver sends this name
-                    elif source is client and commit in data:
-                        if how := relay.take_cut(sent):
+                    if source is client and data.endswith(b"COMMIT\x00"):
+                        if how := relay.take_cut(sent + data):
                             self._cut(how, data, server)
                             return
                         sent = b""

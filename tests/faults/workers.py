@@ -4,16 +4,18 @@ import asyncio
 import os
 import random
 import resource
+import shutil
 import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from opentelemetry import trace
 
-from maf_audit import AuditError
+from maf_audit import AuditError, AuditLog
 from tests.faults import ledger, rounds
 from tests.faults.shop import Shop
 from tests.faults.telemetry import provider_with
@@ -33,6 +35,36 @@ def trade(location, seed):
     with Shop(location) as shop:
         shop.during_a_tool = during_a_tool
         asyncio.run(shop.trade(random.Random(seed), _told_to_stop))
+
+
+def trade_and_copy(location, seed):
+    def copy():
+        while not _told_to_stop():
+            with suppress(shutil.Error):  # a side file may go meanwhile
+                shutil.copytree(Path(location).parent, f"copy-{os.getpid()}", dirs_exist_ok=True)
+            ledger.note("copied", os.getpid())
+            time.sleep(0.005)
+
+    with Shop(location) as shop:
+        threading.Thread(target=copy, daemon=True).start()
+        asyncio.run(shop.trade(random.Random(seed), _told_to_stop))
+
+
+def write_much_and_die(location):
+    """It leaves a WAL that builds on a checkpoint."""
+    audit = AuditLog(location)
+    for _ in range(130):
+        audit.log("app.note", data={"text": "x" * 40_000})
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+POOL_LOGS = {}
+
+
+def log_in_a_pool(location):
+    if location not in POOL_LOGS:
+        POOL_LOGS[location] = AuditLog(location)
+    POOL_LOGS[location].log("app.note")
 
 
 def trade_until_sigterm(location, seed):

@@ -114,3 +114,19 @@ def test_a_path_in_a_huge_tree_takes_few_reads():
     reads = []
     merkle.prove_inclusion(lambda level, index: reads.append(level) or OTHER, 12345, 2**40 - 1)
     assert len(reads) < 80
+
+
+def frontier_of(leaves):
+    frontier = merkle.Frontier()
+    for leaf in leaves:
+        frontier.append(leaf)
+    return frontier
+
+
+def test_an_edge_extends_the_edges_of_its_prefixes_and_no_other():
+    edges = [frontier_of(LEAVES[:size]) for size in range(41)]
+    for new in edges:
+        assert [new.extends(old, subtrees) for old in edges] == [old.size <= new.size for old in edges]
+    for changed, size in every_leaf(range(1, 20)):
+        forked = frontier_of([*LEAVES[:changed], OTHER, *LEAVES[changed + 1 : size]])
+        assert not any(new.extends(forked, subtrees) for new in edges)

@@ -65,12 +65,12 @@ def test_a_newer_format_is_refused_by_new_and_by_running_workers(any_store):
     log = AuditLog(any_store)
     log.log("before")
     with write_lock(any_store) as database:
-        database.execute("UPDATE maf_audit_head SET format = 2")
+        database.execute("UPDATE maf_audit_head SET format = 3")
     for act in (lambda: AuditLog(any_store), lambda: log.log("during")):
-        with pytest.raises(AuditError, match=r"has format 2.*Upgrade maf-audit"):
+        with pytest.raises(AuditError, match=r"has format 3.*Upgrade maf-audit"):
             act()
     with write_lock(any_store) as database:
-        database.execute("UPDATE maf_audit_head SET format = 1")
+        database.execute("UPDATE maf_audit_head SET format = 2")
     log.log("after"), log.close()
     assert events(any_store) == ["before", "after"]
 
@@ -176,7 +176,7 @@ def test_the_server_probes_a_silent_worker(postgres):
 def test_a_commit_that_is_cut_off_lands_once_though_others_write_meanwhile(postgres, how):
     url = new_schema(postgres)
     with Relay(postgres.port) as relay, AuditLog(relay.route(url)) as log, AuditLog(url) as other:
-        for number in range(1, 9):  # the driver prepares a statement after its fifth use
+        for number in range(1, 9):  # some go in one trip, and some in two
             relay.cut(how, "cut")
             log._journal.append(note("cut"))
             wait_for(lambda: relay.cuts == number)  # noqa: B023

@@ -80,7 +80,7 @@ async def test_work_that_raises_leaves_nothing_and_spares_its_batch(any_store):
 
 def test_the_writer_outlives_an_error_that_no_store_foresaw(any_store):
     with AuditLog(any_store) as log:
-        with pytest.raises(AuditError, match="UnicodeEncodeError"):
+        with pytest.raises(UnicodeEncodeError):
             log._journal.commit_blocking(lambda txn: txn.append(note("\ud800"), b"{}"))
         log.log("later")
     assert events(any_store) == ["later"]
@@ -234,7 +234,7 @@ def test_a_worker_does_not_sign_a_log_that_was_rewritten_and_went_on(any_store, 
     with AuditLog(any_store) as other:
         for _ in range(3):
             other.log("harmless")
-    with pytest.raises(AuditError, match="Refusing to sign"):
+    with pytest.raises(AuditError, match="has lost records"):
         log.close()
 
 

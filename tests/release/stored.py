@@ -12,7 +12,7 @@ from pathlib import Path
 from agent_framework import Agent, AgentSession, Message
 
 from maf_audit import Governance, Rules
-from maf_audit.evidence.record import FORMAT
+from maf_audit.log.schema import BLOCK, FORMAT
 from maf_audit.testing import ScriptedClient, call
 from tests.support.cli import maf_audit
 from tests.support.scenario import write_sample_log
@@ -42,6 +42,8 @@ async def _write_approvals():
                 answer = await governance.approve(request, approver="reviewer@example.com")
             if state == "spent":
                 await agent.run(Message("user", [answer]), session=session)
+        for _ in range(BLOCK):  # so that the index of IDs has entries
+            governance.audit.log("shop.visited")
         governance.audit.log("shop.closed", data={"till": 3})
     Path("paused.json").write_text(json.dumps(paused) + "\n")
 
@@ -61,6 +63,7 @@ if __name__ == "__main__":
     _command("key", "rotate", "--actor", "ops@example.com")
     asyncio.run(_write_approvals())
     Path("audit.checkpoint").write_text(_command("checkpoint"))
+    Path("audit.db-lock").unlink()
     Path("audit.jsonl").write_text(export := _command("export"))
     spent = [line for line in export.splitlines() if '"tool.completed"' in line][-1]
     _command("prove", json.loads(spent)["id"], "--arguments", '{"amount": 3}', "--output", "proof.json")

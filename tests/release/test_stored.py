@@ -11,7 +11,7 @@ import pytest
 from agent_framework import AgentSession, Content, Message
 
 from maf_audit import Governance, Rules
-from maf_audit.evidence.record import FORMAT
+from maf_audit.log.schema import FORMAT
 from maf_audit.review.verify import verify_log
 from tests.release.stored import POLICY, refunding
 from tests.support.cli import maf_audit
@@ -32,7 +32,9 @@ def log(stored, any_store):
     if any_store.startswith("postgresql"):
         with closing(apsw.Connection("audit.db")) as source, psycopg.connect(any_store) as target:
             for kind, name, sql in source.execute("SELECT type, name, sql FROM sqlite_schema WHERE sql > ''"):
-                target.execute(sql.replace("BLOB", "BYTEA").replace("INTEGER", "BIGINT"))
+                target.execute(
+                    sql.replace("BLOB", "BYTEA").replace("INTEGER", "BIGINT").removesuffix("WITHOUT ROWID")
+                )
                 for row in source.execute(f"SELECT * FROM {name}") if kind == "table" else ():
                     target.execute(f"INSERT INTO {name} VALUES ({', '.join(['%s'] * len(row))})", row)
     return any_store

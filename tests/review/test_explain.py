@@ -275,4 +275,4 @@ def test_the_work_does_not_grow_with_the_log_even_if_every_call_has_one_call_id(
             assert len(story.tell(source, Query(any_id=(start.id,))).calls[0].steps) == 4
         return len(instructions)
 
-    assert 0 < work(500) < 1.1 * work(5)
+    assert 0 < work(5 + 512) < 1.1 * work(5 + 256)  # as many records past the last indexed block

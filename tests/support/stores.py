@@ -17,7 +17,7 @@ from maf_audit.review.verify import verify
 def isolated(tmp_path, monkeypatch):
     """An empty working folder, which is where PostgreSQL's keys go, and no settings of the caller's."""
     monkeypatch.chdir(tmp_path)
-    for name in ("LOG", "KEYS", "KEY_FILE", "POLICY", "MODE"):
+    for name in ("LOG", "KEYS", "KEY_FILE", "CREATE", "POLICY", "MODE"):
         monkeypatch.delenv(f"MAF_AUDIT_{name}", raising=False)
     return tmp_path
 

@@ -38,5 +38,5 @@ def rotate(store: Store, source: KeySource, actor: str, *, stage: bool) -> Verif
         facts = Facts(actor=actor, rotation=Rotation(str(old.verifier), str(new.verifier)), gaps={})
         append_endorsed(txn, "key.rotated", facts, old, new)
         signing.add_checkpoint(txn, old, new)
-        store.database.execute("UPDATE maf_audit_head SET verifier = ?", (str(new.verifier),))
+        txn.set_verifier(str(new.verifier))
     return new.verifier

@@ -1,4 +1,4 @@
-"""`key`, `checkpoint` and `prune`: the operator's commands, which may need the secret keys."""
+"""`key`, `checkpoint`, `backup` and `prune`: the operator's commands."""
 
 import sys
 from datetime import UTC, datetime
@@ -9,6 +9,7 @@ import typer
 
 from maf_audit.admin import checkpoints, rotation
 from maf_audit.admin import prune as pruner
+from maf_audit.admin.backup import backup as back_up
 from maf_audit.admin.rotation import with_spare
 from maf_audit.cli.app import (
     CHECK_FAILED,
@@ -101,6 +102,14 @@ def checkpoint(
         _say(failure)
     if not taken.has_quorum:
         fail("The witnesses that cosigned make no quorum.")
+
+
+@app.command()
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A new file.")], log: LogOption = None
+) -> None:
+    """Copy a SQLite log to one file. Workers may go on writing."""
+    _say(f"Wrote {back_up(log, file):,} records to {file}. The keys are not in it.")
 
 
 @app.command()

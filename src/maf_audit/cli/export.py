@@ -166,7 +166,7 @@ def export(
 
     problems: list[str] = []
     report = partial(note_problem, problems)
-    with open_source(log) as source:
+    with open_source(log, snapshot=False) as source:
         entries = in_sequence(source.entries(), report)
         if form is Format.CLOUDEVENTS:
             key = source.key()

@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Annotated, Any
 
@@ -207,8 +208,8 @@ def list_records(
         fail(f"--outcome takes one of: {', '.join(_OUTCOMES)}. For failures, use --event tool.failed.")
     transformed = outcome == "transform"
     wanted = query(since, until, session, tool=tool, event=event, outcome=None if transformed else outcome)
-    with open_source(log) as source:
-        steps = find_records(source, wanted)
+    with open_source(log, snapshot=False) as source:
+        steps = find_records(source, wanted if transformed else replace(wanted, last=last))
         if transformed:
             steps = (
                 step for step in steps if step.record.data.decision and step.record.data.decision.transformed

@@ -41,6 +41,8 @@ class Event(StrEnum):
     APPROVAL_VOIDED = "approval.voided"
     POLICY_LOADED = "policy.loaded"
     LOG_OVERFLOWED = "log.overflowed"
+    LOG_DROPPED = "log.dropped"
+    LOG_MIGRATED = "log.migrated"
     LOG_PRUNED = "log.pruned"
     KEY_ROTATED = "key.rotated"
 

@@ -12,6 +12,7 @@ class Table(StrEnum):
     """The tables of state. The log stores their rows, and does not look inside a body."""
 
     APPROVALS = "maf_audit_approvals"
+    POLICIES = "maf_audit_policy_versions"
 
 
 class Row(NamedTuple):

@@ -13,7 +13,9 @@ DEFAULT_LOG = Path(".maf-audit", "audit.db")
 # `Path` turns a URL's "://" into ":/".
 _NO_PATH = re.compile(r"://|^[\w+]{2,}:/|(^|\s)(host|dbname|password)\s*=|^:memory:$")
 
-Access = Literal["read", "write", "create"]
+Access = Literal["read", "write", "append", "create"]
+"""`write` is an operator's. The last two are a worker's, and only `create` may start a log."""
+Statement = tuple[str, Sequence[Any]]
 Location = str | os.PathLike[str] | None
 
 
@@ -25,6 +27,20 @@ class StoreError(AuditError):
         self.transient = transient
 
 
+class Rejected(StoreError):
+    """The database will never take these values, though it may take others."""
+
+
+class Diverged(StoreError):
+    """The log is no longer the one that this process knew, so it may have forgotten what was spent."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} This process writes no more until it is restarted. Run `maf-audit verify`, and "
+            "after a restore revoke all approvals first."
+        )
+
+
 class Database(Protocol):
     """One connection, made on demand. Statements take `?` parameters; failures are `StoreError`."""
 
@@ -34,14 +50,20 @@ class Database(Protocol):
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
 
+    def defer(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        """A statement of a transaction, whose result is not needed. It may wait to travel with the next."""
+
     def tables(self) -> set[str]:
         """The tables that could be this log's."""
 
     def create(self, statements: Sequence[str]) -> None:
-        """Run the schema's statements, with `{bytes}` and `{index}` standing for those column types."""
+        """Run the schema's statements, with this database's words for its placeholders."""
 
-    def writing(self) -> AbstractContextManager[None]:
-        """A durable transaction that excludes every other writer."""
+    def writing(self, *queries: Statement) -> AbstractContextManager[list[list[Any]]]:
+        """A durable transaction that excludes every other writer. It starts with the rows of `queries`."""
+
+    def insert_if(self, update: Statement, table: str, values: Statement) -> bool:
+        """A whole write transaction, if the lock is free and `update` finds its row. Else nothing changes."""
 
     def reading(self) -> AbstractContextManager[None]:
         """One snapshot for all the reads inside."""

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import logging
 import math
+import multiprocessing.util
 import os
 import re
 import threading
@@ -16,39 +17,23 @@ import msgspec
 from maf_audit.evidence.digest import MAX_DEPTH
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gaps, checked_id
-from maf_audit.evidence.record import OUR_PREFIXES, Facts, PolicyText, Record, encode, untraced
-from maf_audit.log import signing
+from maf_audit.evidence.record import OUR_PREFIXES, Event, Facts, PolicyText, Record, encode, untraced
 from maf_audit.log.change import Change, Table
 from maf_audit.log.database import Location, StoreError, open_database
-from maf_audit.log.signing import KeySource
+from maf_audit.log.signing import KeySource, open_for_writing
 from maf_audit.log.store import Store
-from maf_audit.log.transaction import Transaction, stored_form
-from maf_audit.log.writer import Job, Writer, wake
+from maf_audit.log.transaction import Encoded, Transaction, encoded, leaf_of, policy_row
+from maf_audit.log.writer import Job, Read, Sign, Writer, wake
 from maf_audit.tlog.note import Checkpoint
 
 MAX_BACKLOG = 100_000
 
+_DAY = 24 * 60 * 60
+_SWITCH = {"true": True, "1": True, "false": False, "0": False}
+
 T = TypeVar("T")
 
-
-def _applying(change: Change) -> Callable[[Transaction], bool]:
-    # Encoded here, where the caller hears of a record that no retry would mend.
-    bodies = [stored_form(record) for record in change.records]
-    otherwise = _applying(change.otherwise) if change.otherwise else None
-
-    def work(txn: Transaction) -> bool:
-        met = change.requires is None or txn.has(change.requires)
-        if not (met and all(txn.row(row.table, row.key) == row.expected for row in change.rows)):
-            if otherwise:
-                otherwise(txn)
-            return False
-        for row in change.rows:
-            txn.set_row(row)
-        for record, body in zip(change.records, bodies, strict=True):
-            txn.append(record, body)
-        return True
-
-    return work
+logger = logging.getLogger("maf_audit")
 
 
 class Journal:
@@ -58,14 +43,15 @@ class Journal:
         key_file: str | os.PathLike[str] | None = None,
         timeout: float = 10,
         checkpoint_interval: float = 60,
+        create: bool = True,
     ) -> None:
-        database = open_database(location, "create", timeout)
+        database = open_database(location, "create" if create else "append", timeout)
         store = Store(database)
         self.name = database.name
         self.key_source = KeySource(key_file, database.default_key_file)
         try:
-            self.keys = signing.open_for_writing(store, self.key_source)
-            self._writer = Writer(store, checkpoint_interval, self._sign)
+            self.keys, head = open_for_writing(store, self.key_source, create=create)
+            self._writer = Writer(store, head, self.keys, self.key_source, checkpoint_interval)
         except BaseException:
             database.disconnect()
             raise
@@ -75,84 +61,55 @@ class Journal:
     def admit(self) -> None:
         """Refuse new work while the queue is full. Work that was admitted can always record its end."""
         self._require_open()
-        if self._writer.backlog < MAX_BACKLOG:
-            return
-        if self._writer.turned_away.add() == 1:
-            self.keep(self._overflow_record())
-        raise AuditError(f"{MAX_BACKLOG:,} records are already waiting for {self.name}{self._cause()}")
+        if self._writer.backlog >= MAX_BACKLOG:
+            self._writer.count_turned_away()
+            raise AuditError(f"{MAX_BACKLOG:,} records are already waiting for {self.name}{self._cause()}")
 
     def queue(self, change: Change) -> None:
-        """Queue `change` without waiting. It is retried until it is durable."""
-        self.keep(_applying(change))
+        """Queue `change` without waiting. It is retried until it is durable.
+
+        If the database will never take it, `log.dropped` says so in its place.
+        """
+        self._require_open()
+        job = Job(encoded(change))  # here, where the caller hears of a record that no retry would mend
+        if change.rows or change.otherwise:
+            self._writer.last_of_state = job
+        self._writer.submit(job)
 
     async def write(self, change: Change) -> bool:
         """Wait until `change`, and all that was queued before it, is durable.
 
         Returns False if its conditions failed. If this raises or is cancelled, it may still have landed.
         """
-        return await self.commit(_applying(change))
+        return bool(await self._await(encoded(change)))
+
+    def write_blocking(self, change: Change, body: bytes | None = None) -> bool:
+        """`write` for callers with no event loop. `body` is the stored form of an application's record."""
+        self._require_open()
+        task = Encoded(change, [leaf_of(change.records[0], body)]) if body else encoded(change)
+        return bool(self._block_on(task))
 
     async def read(self, table: Table, *keys: str) -> list[bytes | None]:
-        """The body of each row, no older than any change that this process has waited for."""
-        return await self.commit(lambda txn: [txn.row(table, key) for key in keys])
+        """The body of each row, no older than any change that this process has waited for or queued.
+
+        It takes no lock, so a row may change at once: only a `Change` that expects it can rely on it.
+        """
+        if (queued := self._writer.last_of_state) and not queued.finished:
+            await self.write(Change())
+        return cast(list[bytes | None], await self._await(Read(table, keys)))
 
     def flush(self) -> None:
         """Block until all that was queued is durable."""
-        self.commit_blocking(lambda txn: None)
-
-    def append(self, record: Record, also: Callable[[Transaction], object] | None = None) -> None:
-        """Queue a record, and `also` in its transaction. It is retried until durable; `commit` waits."""
-        body = stored_form(record)  # here, where the caller hears of a record that no retry would mend
-
-        def work(txn: Transaction) -> None:
-            txn.append(record, body)
-            if also:
-                also(txn)
-
-        self.keep(work)
-
-    def keep(self, work: Callable[[Transaction], object]) -> None:
-        """Like `append`, for records that depend on what the log holds."""
-        self._require_open()
-        self._writer.submit(Job(work))
-
-    async def commit(self, work: Callable[[Transaction], T]) -> T:
-        """Run `work` in a transaction. When this returns, it and all that was queued before are durable.
-
-        If it raises or is cancelled, the work may still have landed.
-        """
-        self._require_open()
-        loop = asyncio.get_running_loop()
-        woken = loop.create_future()
-        job = Job(work, woken)
-        timer = loop.call_later(self._timeout, wake, woken)
-        self._writer.submit(job)
-        loop.call_soon(self._writer.hurry)  # after the tasks that are ready, so that they share one flush
-        try:
-            await woken
-        finally:
-            timer.cancel()
-            job.withdrawn = True
-        return cast(T, self._outcome(job))
-
-    def commit_blocking(self, work: Callable[[Transaction], T]) -> T:
-        """`commit` for callers with no event loop."""
-        self._require_open()
-        return self._wait_for(work)
+        self.write_blocking(Change())
 
     def remember_policy(self, policy: PolicyText) -> None:
         """Keep the text of a policy version, unless the log has it."""
-
-        def work(txn: Transaction) -> None:
-            record = untraced("policy.loaded", Facts(policy=policy, gaps={}))
-            sql = "INSERT INTO maf_audit_policies VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING version"
-            if txn.store.database.execute(sql, (policy.version, record.id)):
-                txn.append(record)
-
-        self.commit_blocking(work)
+        record = untraced(Event.POLICY_LOADED, Facts(policy=policy, gaps={}))
+        self.write_blocking(Change([record], [policy_row(policy.version, record.id)]))
 
     def checkpoint(self) -> Checkpoint:
-        return self.commit_blocking(self._sign)
+        self._require_open()
+        return cast(Checkpoint, self._block_on(Sign()))
 
     @property
     def unused(self) -> bool:
@@ -164,7 +121,7 @@ class Journal:
             return
         self.closed = True  # first, so that the checkpoint covers every record that was accepted
         try:
-            self._wait_for(self._sign)
+            self._block_on(Sign())
         except AuditError as error:
             if unwritten := self._writer.kept:
                 raise AuditError(f"{error}. Queued writes that may be lost: {unwritten:,}") from None
@@ -172,38 +129,51 @@ class Journal:
         finally:
             self._writer.stop(timeout=1 if self._writer.backlog else self._timeout)
 
-    def _wait_for(self, work: Callable[[Transaction], T]) -> T:
+    # Closures, until the middleware has moved to `Change`.
+
+    def append(self, record: Record, also: Callable[[Transaction], object] | None = None) -> None:
+        if also is None:
+            return self.queue(Change([record]))
+        body = leaf_of(record)[-1]
+        return self.keep(lambda txn: (txn.append(record, body), also(txn)))
+
+    def keep(self, work: Callable[[Transaction], object]) -> None:
+        self._require_open()
+        self._writer.submit(Job(work))
+
+    async def commit(self, work: Callable[[Transaction], T]) -> T:
+        return cast(T, await self._await(work))
+
+    def commit_blocking(self, work: Callable[[Transaction], T]) -> T:
+        self._require_open()
+        return cast(T, self._block_on(work))
+
+    async def _await(self, task: Encoded | Read | Callable[[Transaction], Any]) -> object:
+        self._require_open()
+        loop = asyncio.get_running_loop()
+        woken = loop.create_future()
+        job = Job(task, woken)
+        timer = loop.call_later(self._timeout, wake, woken)
+        self._writer.submit(job)
+        if not isinstance(task, Read):
+            loop.call_soon(self._writer.hurry)  # after the tasks that are ready, so that they share one flush
+        try:
+            await woken
+        finally:
+            timer.cancel()
+            job.withdrawn = True
+        return self._outcome(job)
+
+    def _block_on(self, task: Encoded | Sign | Callable[[Transaction], Any]) -> object:
         finished = threading.Event()
-        job = Job(work, finished)
+        job = Job(task, finished)
         self._writer.submit(job)
         self._writer.hurry()
         try:
             finished.wait(self._timeout)
         finally:
             job.withdrawn = True
-        return cast(T, self._outcome(job))
-
-    def _sign(self, txn: Transaction) -> Checkpoint:
-        txn.flush()
-        try:
-            self._writer.known.check_before_signing(txn)
-            return signing.add_checkpoint(txn, signing.current_signer(txn.head, self.keys, self.key_source))
-        except StoreError as error:
-            if error.transient:
-                raise
-            # No longer a StoreError, so this job fails alone and the batch's records still go in.
-            raise AuditError(f"No checkpoint was signed: {error}") from None
-
-    def _overflow_record(self) -> Callable[[Transaction], None]:
-        count = 0  # survives a rollback, after which the work runs again
-
-        def work(txn: Transaction) -> None:
-            nonlocal count
-            count += self._writer.turned_away.take()
-            if count:
-                txn.append(untraced("log.overflowed", Facts(count=count, gaps={})))
-
-        return work
+        return self._outcome(job)
 
     def _outcome(self, job: Job) -> object:
         if not job.finished:
@@ -222,11 +192,6 @@ class Journal:
             raise AuditError(f"The audit log {self.name} is closed")
 
 
-logger = logging.getLogger("maf_audit")
-
-_DAY = 24 * 60 * 60
-
-
 class AuditLog:
     """A tamper-evident log in SQLite or PostgreSQL, safe to share between threads and processes.
 
@@ -235,6 +200,7 @@ class AuditLog:
         key_file: Where the keys are. Default: `MAF_AUDIT_KEYS`, `MAF_AUDIT_KEY_FILE`, else beside the log.
         timeout: Seconds to wait for a write to become durable.
         checkpoint_interval: Seconds that a record may stay unsigned.
+        create: Whether to start a log where there is none. Default: `MAF_AUDIT_CREATE`, else true.
     """
 
     def __init__(
@@ -244,11 +210,17 @@ class AuditLog:
         key_file: str | os.PathLike[str] | None = None,
         timeout: float = 10,
         checkpoint_interval: float = 60,
+        create: bool | None = None,
     ) -> None:
         if not (0 < timeout <= _DAY and 0 < checkpoint_interval <= _DAY):
             raise ValueError("timeout and checkpoint_interval must be above zero, and a day at most")
-        self._journal = Journal(location, key_file, timeout, checkpoint_interval)
+        create = _create_by_default() if create is None else create
+        self._journal = Journal(location, key_file, timeout, checkpoint_interval, create)
         atexit.register(self._close_at_exit)
+        # A forked child of `multiprocessing` leaves through os._exit, and so skips `atexit`.
+        multiprocessing.util.register_after_fork(self, AuditLog._sign_when_the_child_exits)
+        if multiprocessing.parent_process():
+            self._sign_when_the_child_exits()
 
     def log(
         self,
@@ -277,7 +249,8 @@ class AuditLog:
         record = untraced(name, Facts(gaps=gaps), session_id=session_id, trace_id=trace_id)
         body = encode(record, _as_json(data or {}) | ({"gaps": gaps} if gaps else {}))
         self._journal.admit()
-        return self._journal.commit_blocking(lambda txn: txn.append(record, body)).id
+        self._journal.write_blocking(Change([record]), body)
+        return record.id
 
     def checkpoint(self) -> str:
         """Flush, sign the head, and return the signed note."""
@@ -294,13 +267,28 @@ class AuditLog:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _sign_when_the_child_exits(self) -> None:
+        # It does not close: the child's other threads may still be writing.
+        multiprocessing.util.Finalize(None, _at_exit, (self._journal, Journal.checkpoint), exitpriority=0)
+
     def _close_at_exit(self) -> None:
-        if self._journal.unused:  # nothing to flush, and Python 3.12 starts no thread at exit
-            return
-        try:
-            self._journal.close()
-        except AuditError as error:
-            logger.error("The audit log was not flushed and signed at exit: %s", error)
+        _at_exit(self._journal, Journal.close)
+
+
+def _at_exit(journal: Journal, sign: Callable[[Journal], object]) -> None:
+    if journal.closed or journal.unused:  # nothing to flush, and Python 3.12 starts no thread at exit
+        return
+    try:
+        sign(journal)
+    except AuditError as error:
+        logger.error("The audit log was not flushed and signed at exit: %s", error)
+
+
+def _create_by_default() -> bool:
+    text = os.environ.get("MAF_AUDIT_CREATE", "").strip().lower() or "true"
+    if text not in _SWITCH:
+        raise AuditError(f"MAF_AUDIT_CREATE must be true or false, not {text[:40]!r}.")
+    return _SWITCH[text]
 
 
 def _as_json(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,9 @@
-"""PostgreSQL as the database: one log for a fleet."""
+"""PostgreSQL as the database: one log for a fleet.
+
+Statements travel several to a message, with their values quoted by libpq. The server reads all of a message
+before it runs any, so no lock is held while a worker sends. Nothing is prepared, and no setting that matters
+outlives its transaction, so a pooler may give each transaction another connection.
+"""
 
 import math
 import re
@@ -8,11 +13,19 @@ from contextlib import contextmanager
 from typing import Any
 
 import psycopg
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 
-from maf_audit.log.database import DEFAULT_LOG, Access, StoreError
+from maf_audit.log.database import DEFAULT_LOG, Access, Rejected, Statement, StoreError
 
-_WRITE_LOCK = 0x6D6166  # with the schema, names the advisory lock; it works before any table exists
+# An advisory lock for each schema. It works before any table exists.
+_WRITE_LOCK = f"{0x6D6166}, hashtext(coalesce(current_schema(), ''))"
+# Each statement must see what the lock's last holder committed, whatever the server's default.
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+_DURABLE = (
+    "set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)"
+)
+_REJECTED = ("22", "23514", "54", "P0001")  # SQLSTATEs: bad data, a check, a size limit, a trigger
 _TRANSIENT = ("08", "40", "55P03", "57")  # SQLSTATEs: connection, rollback, lock timeout, shutdown or cancel
 # No idle timeout covers a host that vanishes halfway through a statement. By default the server would
 # keep its lock, and so stop the fleet, for two hours.
@@ -53,11 +66,15 @@ class Postgres:
         self.default_key_file = DEFAULT_LOG.with_name("postgres.key")
         self._timeout = timeout
         self._connection: _Connection | None = None
+        self._quoting = Transformer()
+        self._deferred: list[Statement] = []
+        self._access = access
+        is_worker = access in ("append", "create")
         seconds = max(2, math.ceil(timeout))
         # An operator's query or pruning may take long. A worker's statement waits for the lock at most.
-        self._patience = seconds + 1 if access == "create" else math.inf
+        self._patience = seconds + 1 if is_worker else math.inf
         # Under a worker's default timeout, so that the others' runs outlast one that froze.
-        self._idle_limit = 5000 if access == "create" else max(5, seconds) * 1000
+        self._idle_limit = 5000 if is_worker else max(5, seconds) * 1000
         self._settings: dict[str, Any] = {
             "application_name": "maf-audit",
             "client_encoding": "utf8",
@@ -71,16 +88,10 @@ class Postgres:
         }
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        try:
-            connection = self._connection or self._connect()
-            cursor = connection.execute(sql.replace("?", "%s"), parameters or None)
-            return cursor.fetchall() if cursor.description else []
-        except psycopg.Error as error:
-            lost = isinstance(error, psycopg.OperationalError) and error.sqlstate is None
-            broken = self._connection is not None and self._connection.broken
-            transient = lost or broken or (error.sqlstate or "").startswith(_TRANSIENT)
-            cause = str(error).strip().partition("\n")[0]
-            raise StoreError(f"{self.name}: {cause}", transient=transient) from None
+        return self._send([(sql, parameters)])[0]
+
+    def defer(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        self._deferred.append((sql, parameters))
 
     def tables(self) -> set[str]:
         sql = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
@@ -88,45 +99,90 @@ class Postgres:
 
     def create(self, statements: Sequence[str]) -> None:
         for statement in statements:
-            self.execute(statement.format(bytes="BYTEA", index="BIGINT"))
+            self.execute(
+                statement.format(bytes="BYTEA", index="BIGINT", key='TEXT COLLATE "C"', clustered="")
+            )
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        milliseconds = max(1, round(self._timeout * 1000))
-        with self._transaction(
-            # Each statement must see what the lock's last holder committed, whatever the server's default.
-            "BEGIN ISOLATION LEVEL READ COMMITTED;"
-            f"SET LOCAL lock_timeout = {milliseconds};"
+    def writing(self, *queries: Statement) -> Iterator[list[list[Any]]]:
+        with self._closing_on_error():
+            self.defer(_BEGIN)
+            self.defer(f"SET LOCAL lock_timeout = {max(1, round(self._timeout * 1000))}")
             # A worker that freezes while it holds the lock must not stop the fleet.
-            f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_limit};"
-            "SELECT set_config('synchronous_commit', 'on', true)"
-            " WHERE current_setting('synchronous_commit') = 'off';"
-            f"SELECT pg_advisory_xact_lock({_WRITE_LOCK}, hashtext(coalesce(current_schema(), '')))"
-        ):
-            yield
+            self.defer(f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_limit}")
+            self.defer(f"SELECT {_DURABLE}, pg_advisory_xact_lock({_WRITE_LOCK})")
+            yield self._send(queries)
+            self.execute("COMMIT")
+
+    def insert_if(self, update: Statement, table: str, values: Statement) -> bool:
+        sql = (
+            f"WITH moved AS ({update[0]} AND pg_try_advisory_xact_lock({_WRITE_LOCK}) RETURNING {_DURABLE})"
+            f" INSERT INTO {table} SELECT new.* FROM ({values[0]}) AS new, moved RETURNING 1"
+        )
+        with self._closing_on_error():
+            self.defer(_BEGIN)
+            return bool(self._send([(sql, [*update[1], *values[1]]), ("COMMIT", ())])[0])
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        with self._transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"):
+        with self._closing_on_error():
+            self.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             yield
+            self.execute("COMMIT")
 
     def disconnect(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._connection, self._deferred = self._connection, None, []
         if connection:
             connection.close()
 
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[None]:
+    def _closing_on_error(self) -> Iterator[None]:
         try:
-            self.execute(begin)
             yield
-            self.execute("COMMIT")
         except BaseException:
             self.disconnect()  # rolls back, and cannot hang as ROLLBACK on a dead server would
             raise
 
+    def _send(self, statements: Sequence[Statement]) -> list[list[Any]]:
+        """The rows of each statement, after one trip that also carries what was deferred."""
+        deferred, self._deferred = self._deferred, []
+        try:
+            connection = self._connection or self._connect()
+            cursor = connection.execute(b";".join(map(self._fill_in, (*deferred, *statements))))
+            for _ in deferred:
+                cursor.nextset()
+            results = []
+            for _ in statements:
+                results.append(cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else [])
+                cursor.nextset()
+            return results
+        except psycopg.Error as error:
+            state = error.sqlstate or ""
+            cause = f"{self.name}: " + str(error).strip().partition("\n")[0]
+            if state.startswith(_REJECTED) or isinstance(error, psycopg.DataError):
+                raise Rejected(cause) from None
+            lost = isinstance(error, psycopg.OperationalError) and not state
+            broken = self._connection is not None and self._connection.broken
+            raise StoreError(cause, transient=lost or broken or state.startswith(_TRANSIENT)) from None
+
+    def _fill_in(self, statement: Statement) -> bytes:
+        sql, parameters = statement
+        if not parameters:
+            return sql.encode()
+        quote = self._quoting.as_literal
+        values = [b"NULL" if value is None else quote(value) for value in parameters]
+        return sql.encode().replace(b"%", b"%%").replace(b"?", b"%b") % tuple(values)
+
     def _connect(self) -> _Connection:
-        self._connection = _Connection.connect(autocommit=True, **self._settings)
+        self._connection = _Connection.connect(autocommit=True, prepare_threshold=None, **self._settings)
         self._connection.patience = self._patience
+        self._quoting = Transformer(self._connection)
+        encoding = self._connection.info.parameter_status("server_encoding")
+        if self._access in ("append", "create") and encoding not in ("UTF8", "SQL_ASCII"):
+            self.disconnect()
+            raise StoreError(
+                f"{self.name} has the encoding {encoding}, which cannot hold every name of a tool. "
+                "Use a database that was created with ENCODING 'UTF8'; pg_dump can move a log there."
+            )
         self._connection.execute(_PROBE_CLIENT)
         return self._connection

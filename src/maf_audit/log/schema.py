@@ -1,6 +1,13 @@
-"""The store's tables, format 1. The SQL is the same for both databases."""
+"""The store's tables, and what each format changed. The SQL is the same for both databases.
+
+A store's format is its own, apart from that of the records in it. `{bytes}`, `{index}`, `{key}` and
+`{clustered}` stand for what each database calls them.
+"""
 
 from maf_audit.evidence.record import Lookup
+from maf_audit.log.change import Table
+
+FORMAT = 2
 
 ID_COLUMNS = ("id", "run_id", "trace_id", "session_id", "call_id", "occurrence_id", "request_id")
 LOOKUP_COLUMNS = ", ".join(Lookup._fields)
@@ -8,7 +15,19 @@ LOOKUP_COLUMNS = ", ".join(Lookup._fields)
 STORED_LEVEL = 6
 """Subtrees from this level up are stored. Smaller ones are cheaper to rebuild from their leaves."""
 
-SCHEMA = (
+BLOCK = 512
+"""IDs are indexed for this many records at a time, by the commit that completes the block.
+
+So most commits touch no index, an ID that recurs in a block has one entry, and a lookup has to read
+fewer than this many of the newest records.
+"""
+
+
+def _state_table(table: Table) -> str:
+    return f"CREATE TABLE {table} (key TEXT PRIMARY KEY, state TEXT NOT NULL, body {{bytes}} NOT NULL)"
+
+
+SINCE_1 = (
     """CREATE TABLE maf_audit_head (
         format INTEGER NOT NULL, verifier TEXT NOT NULL, secret_id TEXT NOT NULL,
         size {index} NOT NULL, frontier {bytes} NOT NULL)""",
@@ -16,15 +35,37 @@ SCHEMA = (
     "CREATE TABLE maf_audit_records (idx {index} PRIMARY KEY, hash {bytes} NOT NULL, "
     + "".join(f"{column} TEXT, " for column in Lookup._fields)
     + "body {bytes})",
-    *(
-        f"CREATE INDEX maf_audit_by_{column} ON maf_audit_records ({column}) WHERE {column} IS NOT NULL"
-        for column in ID_COLUMNS
-    ),
     """CREATE TABLE maf_audit_subtrees (
         level INTEGER, idx {index}, hash {bytes} NOT NULL, PRIMARY KEY (level, idx))""",
     "CREATE TABLE maf_audit_checkpoints (size {index} PRIMARY KEY, time TEXT NOT NULL, note TEXT NOT NULL)",
-    "CREATE TABLE maf_audit_policies (version TEXT PRIMARY KEY, record_id TEXT NOT NULL)",
     # Rows are never deleted: a spent approval must stay spent.
-    "CREATE TABLE maf_audit_approvals (key TEXT PRIMARY KEY, state TEXT NOT NULL, body {bytes} NOT NULL)",
+    _state_table(Table.APPROVALS),
     "CREATE INDEX maf_audit_open ON maf_audit_approvals (key) WHERE state IN ('pending', 'granted')",
 )
+
+# A new log and a migrated one both run these, so a table that starts empty needs only its line here.
+SINCE_2 = (
+    # For each ID and each block that has it, the first and the last record there that does.
+    """CREATE TABLE maf_audit_ids (
+        id {key}, first_idx {index}, last_idx {index} NOT NULL, PRIMARY KEY (id, first_idx)) {clustered}""",
+    _state_table(Table.POLICIES),
+)
+
+ONLY_IN_1 = (
+    *(f"DROP INDEX IF EXISTS maf_audit_by_{column}" for column in ID_COLUMNS),
+    "DROP TABLE maf_audit_policies",
+)
+
+
+def ids_between(first: int, end: int) -> str:
+    """A query for what `maf_audit_ids` should say of the records from `first` up to `end`."""
+    mentions = " UNION ALL ".join(
+        f"SELECT {column} AS id, idx FROM maf_audit_records"
+        f" WHERE idx >= {first:d} AND idx < {end:d} AND {column} IS NOT NULL"
+        for column in ID_COLUMNS
+    )
+    return f"SELECT id, min(idx) AS first_idx, max(idx) AS last_idx FROM ({mentions}) AS mentions GROUP BY id"
+
+
+def index_block(first: int) -> str:
+    return f"INSERT INTO maf_audit_ids {ids_between(first, first + BLOCK)}"

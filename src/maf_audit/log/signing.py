@@ -17,11 +17,11 @@ import rfc8785
 from msgspec.structs import replace
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import FORMAT, Facts, Record, encode, now, untraced
+from maf_audit.evidence.record import Facts, Record, encode, now, untraced
 from maf_audit.log.database import Location, StoreError, open_database
-from maf_audit.log.schema import SCHEMA
+from maf_audit.log.schema import FORMAT, SINCE_1, SINCE_2
 from maf_audit.log.store import Head, Store
-from maf_audit.log.transaction import Transaction
+from maf_audit.log.transaction import Transaction, transaction
 from maf_audit.tlog import merkle
 from maf_audit.tlog.note import Checkpoint, Signer, Verifier, b64
 
@@ -103,14 +103,14 @@ class KeySource:
                     file.flush()
                     os.fsync(descriptor)
                 (os.replace if replace else os.link)(draft, self.path)
-            _sync_folder(self.path.parent)
+            sync_folder(self.path.parent)
         except FileExistsError:
             pass  # another log's writer made them first, and theirs stand
         except OSError as error:
             raise AuditError(f"Cannot write the log's keys to {self}: {error.strerror}") from None
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     if os.name == "posix":  # Windows cannot open a folder, and journals the new name itself
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -123,24 +123,29 @@ class Contradiction(AuditError):
     """The log disagrees with what was signed: a failure of the evidence, not of the call."""
 
 
-def open_for_writing(store: Store, source: KeySource) -> Keys:
-    """Make the log if the database is empty, and return its keys. Other keys are refused."""
+def open_for_writing(store: Store, source: KeySource, *, create: bool) -> tuple[Keys, Head]:
+    """Make the log if the database is empty, or migrate an old one. Other keys than its own are refused."""
     database = store.database
     with database.reading():
         exists = store.exists()  # before any write, so that a stranger's file is left as it is
+    if not exists and not create:
+        raise StoreError(f"There is no audit log at {database.name}")
     if not exists:
         with database.writing():
             if not store.exists():
                 keys = source.load_or_create()
                 signer = Signer(f"maf-audit/{os.urandom(8).hex()}", keys.seeds[-1])
-                database.create(SCHEMA)
+                database.create([*SINCE_1, *SINCE_2])
                 database.execute(
                     "INSERT INTO maf_audit_head VALUES (?, ?, ?, 0, ?)",
                     (FORMAT, str(signer.verifier), keys.secret_id, b""),
                 )
-    head, keys = store.head(), source.load()
-    current_signer(head, keys, source)
-    return keys
+    with transaction(store) as txn:
+        keys = source.load()
+        signer = current_signer(txn.head, keys, source)  # first: a migration stops the workers that run now
+        if txn.migrate():
+            add_checkpoint(txn, signer)
+    return keys, txn.head
 
 
 @contextmanager

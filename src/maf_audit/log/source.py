@@ -33,6 +33,8 @@ class Query:
     """Exclusive."""
     near: tuple[tuple[int, int], ...] = ()
     """No condition, but a hint: a source may skip what is outside these ranges of indexes, in order."""
+    last: int | None = None
+    """Another hint: a source may skip all but this many of the newest matches."""
 
     def matches(self, columns: Lookup) -> bool:
         return (

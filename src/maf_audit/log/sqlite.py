@@ -1,16 +1,30 @@
-"""SQLite as the database: one file, shared by the processes of one machine."""
+"""SQLite as the database: one file, shared by the processes of one machine.
+
+SQLite trusts that nothing else touches its files. Operators do, so each commit checks that they are still the
+same files, and that only a writer of ours has changed the database.
+"""
 
 import os
 import random
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import apsw
 
-from maf_audit.log.database import Access, StoreError
+from maf_audit.log.database import Access, Diverged, Rejected, Statement, StoreError
+from maf_audit.log.sqlite_locks import InUse, WriterLock
+
+_CHECKPOINT_PAGES = 1000
+_WAL_BYTES = 5 * 2**20  # what the WAL shrinks to after a long reader; a little over its usual size
+_REJECTIONS = (
+    apsw.SQLITE_CONSTRAINT_CHECK,
+    apsw.SQLITE_CONSTRAINT_TRIGGER,
+    apsw.SQLITE_MISMATCH,
+    apsw.SQLITE_TOOBIG,
+)
 
 
 class SQLite:
@@ -18,74 +32,117 @@ class SQLite:
         self.name = str(path)
         self.default_key_file = path.with_name(path.name + ".key")
         self._path = path
-        self._wal = f"{os.path.realpath(path)}-wal"
-        self._shm = f"{os.path.realpath(path)}-shm"
+        self._wal, self._shm, self._lock_file = (
+            f"{os.path.realpath(path)}-{suffix}" for suffix in ("wal", "shm", "lock")
+        )
         self._access = access
         self._timeout = timeout
         self._connection: apsw.Connection | None = None
+        self._in_use: InUse | None = None
+        self._lock: WriterLock | None = None
         self._inodes: dict[str, int | None] = {}
         """The files that the connection writes to. SQLite goes on using one that has been unlinked."""
+        self._checked: tuple[int, int] | None = None
+        """The size and time of the database file when this connection last found it sound."""
+        self._header = b""
+        self._wal_pages = 0
         self._busy_since = 0.0
+        self._patient = True
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         try:
             return (self._connection or self._connect()).execute(sql, parameters).fetchall()
         except (apsw.Error, OSError, UnicodeDecodeError) as error:
-            if isinstance(error, apsw.BusyError):
-                raise StoreError(f"{self.name} is locked by another process", transient=True) from None
-            if isinstance(error, apsw.NotADBError):
-                raise StoreError(f"{self.name} is not a maf-audit log") from None
-            raise StoreError(f"{self.name}: {error}") from None
+            raise self._explain(error) from None
+
+    def defer(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        self.execute(sql, parameters)
 
     def tables(self) -> set[str]:
         return {name for (name,) in self.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")}
 
     def create(self, statements: Sequence[str]) -> None:
         for statement in statements:
-            self.execute(statement.format(bytes="BLOB", index="INTEGER"))
+            self.execute(
+                statement.format(bytes="BLOB", index="INTEGER", key="TEXT", clustered="WITHOUT ROWID")
+            )
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        if not self._inodes:
-            self._use_wal()
-        with self._transaction("BEGIN IMMEDIATE"):
-            self._inodes = self._inodes or {file: _inode(file) for file in (self.name, self._wal, self._shm)}
-            self._require(self._shm)  # it holds the lock: with two of them, writers overwrite each other
-            yield
-        self._require(self.name)
-        self._require(self._wal)
+    def writing(self, *queries: Statement) -> Iterator[list[list[Any]]]:
+        try:
+            lock = self._take_turn()
+            try:
+                self._require(self._shm)  # with two of either, writers overwrite each other
+                self._require(self._lock_file)
+                self._check_database(lock)
+                with self._transaction("BEGIN IMMEDIATE"):
+                    yield [self.execute(*query) for query in queries]
+                self._require(self._wal)
+                file = self._check_database(lock)
+                if self._wal_pages >= _CHECKPOINT_PAGES:
+                    self._checkpoint(lock, file)
+            finally:
+                lock.release()
+        except (apsw.Error, OSError) as error:
+            raise self._explain(error) from None
+
+    def insert_if(self, update: Statement, table: str, values: Statement) -> bool:
+        self._patient = False
+        began = False
+        try:
+            with self.writing():
+                began = True
+                if moved := bool(self.execute(f"{update[0]} RETURNING 1", update[1])):
+                    self.execute(f"INSERT INTO {table} {values[0]}", values[1])
+        except _Busy:
+            if began:
+                raise
+            return False
+        finally:
+            self._patient = True
+        return moved
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         with self._transaction("BEGIN"):
             yield
 
+    def copy_to(self, path: Path) -> None:
+        """Write one snapshot of the database to a new file."""
+        try:
+            source = self._connection or self._connect()
+            with closing(apsw.Connection(str(path))) as copy, copy.backup("main", source, "main") as backup:
+                backup.step()
+        except apsw.Error as error:
+            raise StoreError(f"Cannot copy {self.name}: {error}") from None
+
     def disconnect(self) -> None:
         connection, self._connection = self._connection, None
-        if connection:
-            if self._inodes and (self._lost(self._wal) or self._lost(self._shm)):
-                self._salvage(connection)
-            connection.close(force=True)
-        self._inodes = {}
+        lock, self._lock = self._lock, None
+        if connection and lock:
+            with suppress(apsw.Error, OSError):
+                self._choose_how_to_close(connection, lock)
+        if lock:
+            lock.close()
+        if connection and self._in_use:
+            self._in_use.leave(lambda: connection.close(force=True))
+        self._inodes, self._checked, self._header, self._wal_pages = {}, None, b"", 0
 
-    @contextmanager
-    def _transaction(self, begin: str) -> Iterator[None]:
-        self.execute(begin)
-        try:
-            yield
-            self.execute("COMMIT")
-        except BaseException:
-            if self._connection and self._connection.in_transaction:
-                with suppress(StoreError):
-                    self.execute("ROLLBACK")
-            raise
+    # Connections and transactions.
 
     def _connect(self) -> apsw.Connection:
         target, flags = self._path.as_uri(), apsw.SQLITE_OPEN_READWRITE
         if self._path.is_dir():
             raise StoreError(f"{self.name} is a folder; name a file in it, such as audit.db")
-        if self._path.is_file() and self._path.stat().st_size == 1:  # SQLite would take it for empty
+        if _size(self.name) == 1:  # SQLite would take it for empty
             raise apsw.NotADBError
+        has_wal = _size(self._wal) > 0
+        if has_wal and not _size(self.name):  # SQLite would delete the WAL
+            raise StoreError(
+                f"There is no audit log at {self.name}, but {self._wal} holds the newest records of one. "
+                "If the log was moved, move it back, or rename the -wal file to match its new name. "
+                "If it is gone for good, stop its workers and move the -wal and -shm files away."
+            )
         if self._access == "create":
             self._path.parent.mkdir(parents=True, exist_ok=True)
             flags |= apsw.SQLITE_OPEN_CREATE
@@ -99,18 +156,43 @@ class SQLite:
             elif not (os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)):
                 target, flags = target + "?immutable=1", apsw.SQLITE_OPEN_READONLY
         connection = apsw.Connection(target, flags=flags | apsw.SQLITE_OPEN_URI)
-        if self._access != "read" and connection.readonly("main"):
-            # Before any read, which would leave read-only side files that outlast the repair.
-            connection.close()
-            raise StoreError(f"{self.name} is read-only")
-        connection.set_busy_handler(self._wait)
-        connection.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
-        if self._access == "read":
-            connection.execute("PRAGMA query_only = ON")
-        else:
-            self._access = "write"  # a log that vanishes later must not come back empty
-        self._connection = connection
+        self._in_use, self._connection = InUse.join(self._path.stat()), connection
+        try:
+            if self._access != "read" and connection.readonly("main"):
+                # Before any read, which would leave read-only side files that outlast the repair.
+                raise StoreError(f"{self.name} is read-only")
+            # Closing must not fold a WAL into the database before we know that it is this database's.
+            connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_wal)
+            connection.set_busy_handler(self._wait)
+            connection.set_wal_hook(self._count_pages)  # in place of SQLite's own checkpoints
+            connection.execute(
+                f"PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = {_WAL_BYTES};"
+                f"PRAGMA query_only = {self._access == 'read'}"
+            ).fetchall()
+            self._mark_in_use(connection)
+        except BaseException:
+            self.disconnect()
+            raise
+        if self._access == "create":
+            self._access = "append"  # a log that vanishes later must not come back empty
         return connection
+
+    def _mark_in_use(self, connection: apsw.Connection) -> None:
+        mode = connection.execute("PRAGMA schema_version; PRAGMA journal_mode").fetchall()[-1]
+        if self._in_use and mode == ("wal",) and _size(self._shm):
+            self._in_use.lock(self._path, self._shm)
+
+    def _take_turn(self) -> WriterLock:
+        if self._lock is None:
+            self._use_wal()
+            self._lock = WriterLock(self._lock_file, self._path.stat())
+            self._inodes = {file: _inode(file) for file in (self.name, self._wal, self._shm, self._lock_file)}
+        attempt = 0
+        while not self._lock.try_acquire():
+            if not self._wait(attempt):
+                raise apsw.BusyError
+            attempt += 1
+        return self._lock
 
     def _use_wal(self) -> None:
         # The switch needs the file to itself, and SQLite does not call the busy handler for it.
@@ -118,18 +200,101 @@ class SQLite:
         while True:
             try:
                 self.execute("PRAGMA journal_mode = WAL")
-                return
-            except StoreError as error:
-                if not (error.transient and self._wait(attempt)):
+                break
+            except _Busy:
+                if not self._wait(attempt):
                     raise
             attempt += 1
+        assert self._connection
+        self._mark_in_use(self._connection)
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[None]:
+        self.execute(begin)
+        try:
+            yield
+            self.execute("COMMIT")
+        except BaseException:
+            if self._connection and self._connection.in_transaction:
+                with suppress(StoreError):
+                    self.execute("ROLLBACK")
+            raise
 
     def _wait(self, attempt: int) -> bool:
         # SQLite's own handler backs off to 100 ms, which starves a writer among busy ones.
+        if not self._patient:
+            return False
         if attempt == 0:
             self._busy_since = time.monotonic()
         time.sleep(random.uniform(0.0002, 0.002))
         return time.monotonic() - self._busy_since < self._timeout
+
+    def _count_pages(self, connection: apsw.Connection, name: str, pages: int) -> int:
+        self._wal_pages = pages
+        return apsw.SQLITE_OK
+
+    def _checkpoint(self, lock: WriterLock, file: os.stat_result) -> None:
+        """Move the WAL into the database. The commit is durable already, so a full disk is no error here."""
+        self._wal_pages = 0
+        with suppress(OSError):
+            lock.note(file, changing=True)
+        with suppress(StoreError):
+            self.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        self._checked = None
+        self._check_database(lock)
+
+    def _explain(self, error: Exception) -> StoreError:
+        if isinstance(error, apsw.BusyError):
+            return _Busy(f"{self.name} is locked by another process", transient=True)
+        if isinstance(error, apsw.NotADBError):
+            return StoreError(f"{self.name} is not a maf-audit log")
+        if isinstance(error, apsw.CorruptError) and _size(self._wal):
+            return StoreError(f"{self.name}: {error}. {self._leftover()}")
+        rejected = getattr(error, "extendedresult", None) in _REJECTIONS
+        return (Rejected if rejected else StoreError)(f"{self.name}: {error}")
+
+    # What others do to the files.
+
+    def _check_database(self, lock: WriterLock) -> os.stat_result:
+        """Refuse a database file that was overwritten. The WAL and the page cache would hide that."""
+        try:
+            file = os.stat(self.name)  # noqa: PTH116 (on every commit)
+        except FileNotFoundError:  # the next connection says what is left
+            raise StoreError(f"{self.name} was moved or deleted", transient=True) from None
+        if file.st_ino != self._inodes[self.name]:
+            raise Diverged(f"{self.name} was replaced by another log, or by a copy.")
+        if (file.st_size, file.st_mtime_ns) != self._checked:
+            assert self._connection
+            self._require(self._wal)  # first: another worker may have saved it into the database
+            if not lock.explains(file):
+                self._connection.release_memory()
+            # SQLite's name, and the count of schema changes, which a backup starts afresh.
+            page = self._connection.read("main", 0, 0, 44)[1]
+            header, [(schema,)] = page[:16] + page[40:], self.execute("PRAGMA schema_version")
+            if self._header and header not in (self._header, self._header[:16] + schema.to_bytes(4)):
+                raise Diverged(f"{self.name} was overwritten while in use.")
+            # Another program's checkpoint is harmless, and only a full read tells it from an older copy.
+            if not lock.explains(file) and _size(self._wal) and not self._is_whole():
+                raise Diverged(f"{self.name} does not fit its WAL. {self._leftover()}")
+            lock.note(file)
+            self._checked, self._header = (file.st_size, file.st_mtime_ns), header
+        return file
+
+    def _is_whole(self) -> bool:
+        assert self._connection
+        counted = "SELECT (SELECT count(*) FROM maf_audit_records) >= size FROM maf_audit_head"
+        try:
+            if self._connection.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
+                return False
+            return not self.tables() or self._connection.execute(counted).fetchall() == [(1,)]
+        except (apsw.CorruptError, apsw.NotADBError, apsw.SQLError):
+            return False
+
+    def _leftover(self) -> str:
+        return (
+            f"If a backup was copied over it, {self._wal} is left from the log that was there: stop the "
+            "workers, move the -wal and -shm files away and keep them, and copy the backup again."
+        )
 
     def _lost(self, file: str) -> bool:
         inode = _inode(file)
@@ -139,14 +304,19 @@ class SQLite:
         if self._lost(file):  # the next connection sees what is left
             raise StoreError(f"{file} was deleted or replaced", transient=True)
 
-    def _salvage(self, connection: apsw.Connection) -> None:
-        """Save the commits of a deleted WAL, which only open connections can still read."""
-        # Our view of the WAL is stale, so closing must neither apply nor delete what others have written.
+    def _choose_how_to_close(self, connection: apsw.Connection, lock: WriterLock) -> None:
+        """The last connection to close folds the WAL into the database, which only suits files we know."""
         connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
-        wal = Path(self._wal)
-        with suppress(apsw.Error, OSError):
-            if self._lost(self._wal) and not (wal.exists() and wal.stat().st_size):
+        if self._lost(self._wal):
+            # Only open connections can still read a deleted WAL. Save its commits, unless others went on.
+            if not _size(self._wal) and not self._lost(self.name):
                 connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        elif not self._lost(self._shm) and lock.explains(self._path.stat()):
+            connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0)
+
+
+class _Busy(StoreError):
+    pass
 
 
 def _inode(file: str) -> int | None:
@@ -154,3 +324,10 @@ def _inode(file: str) -> int | None:
         return os.stat(file).st_ino  # noqa: PTH116 (on every commit)
     except OSError:
         return None
+
+
+def _size(file: str) -> int:
+    try:
+        return Path(file).stat().st_size
+    except OSError:
+        return 0

@@ -1,18 +1,21 @@
 """Reading a log's tables. Only `drop_bodies` changes them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import msgspec
 
 from maf_audit.evidence.approval import Pending
-from maf_audit.evidence.record import FORMAT, Lookup
+from maf_audit.evidence.record import Lookup
 from maf_audit.log.change import Table
-from maf_audit.log.database import Database, Location, StoreError, open_database
-from maf_audit.log.schema import STORED_LEVEL
+from maf_audit.log.database import Database, Location, Statement, StoreError, open_database
+from maf_audit.log.schema import BLOCK, FORMAT, ID_COLUMNS, STORED_LEVEL, ids_between
 from maf_audit.tlog import merkle
 from maf_audit.tlog.note import Checkpoint, Verifier
+
+READ_HEAD: Statement = ("SELECT format, verifier, secret_id, size, frontier FROM maf_audit_head", ())
 
 _PAGE = 500
 _decode_pending = msgspec.json.Decoder(Pending).decode
@@ -23,6 +26,7 @@ class Head(NamedTuple):
     """The key that signs now, in signed-note form. Its name is the log's origin."""
     secret_id: str
     tree: merkle.Frontier
+    format: int
 
     @property
     def key(self) -> Verifier:
@@ -46,13 +50,15 @@ class Store:
         return bool(tables)
 
     def head(self) -> Head:
-        rows = self.database.execute("SELECT format, verifier, secret_id, size, frontier FROM maf_audit_head")
+        return self.parse_head(self.database.execute(*READ_HEAD))
+
+    def parse_head(self, rows: list[Any]) -> Head:
         self._check_format(rows)
-        _, verifier, secret_id, size, edge = rows[0]
+        form, verifier, secret_id, size, edge = rows[0]
         if not (isinstance(size, int) and isinstance(edge, bytes) and len(edge) == 32 * size.bit_count()):
             raise StoreError(f"The head of {self.database.name} is damaged")
         hashes = (edge[offset : offset + 32] for offset in range(0, len(edge), 32))
-        return Head(verifier, secret_id, merkle.Frontier(size, hashes))
+        return Head(verifier, secret_id, merkle.Frontier(size, hashes), form)
 
     def rows(
         self, columns: str, where: str = "TRUE", parameters: Sequence[Any] = (), *, start: int = 0
@@ -64,7 +70,55 @@ class Store:
         )
         while page := self.database.execute(sql, (start, *parameters)):
             yield from page
+            if len(page) < _PAGE:  # with no snapshot, a busy log would always have one more
+                return
             start = page[-1][0] + 1
+
+    def positions(self, columns: Sequence[str], ids: Sequence[str]) -> list[int]:
+        """The indexes of the records that have one of `ids` in one of `columns`, in order."""
+        execute, head = self.database.execute, self.head()
+        found: set[int] = set()
+        for marks, some in pages(ids):
+            if head.format == 1:
+                # One plain query for each index: given OR or ORDER BY, both planners may walk the whole log.
+                for column in columns:
+                    hits = execute(f"SELECT idx FROM maf_audit_records WHERE {column} IN ({marks})", some)
+                    found.update(position for (position,) in hits)
+                continue
+            for first, last, wanted in self._stretches(some, head.tree.size // BLOCK * BLOCK):
+                among = " OR ".join(f"{column} IN ({', '.join('?' * len(wanted))})" for column in columns)
+                sql = f"SELECT idx FROM maf_audit_records WHERE idx BETWEEN ? AND ? AND ({among})"
+                found.update(position for (position,) in execute(sql, [first, last, *wanted * len(columns)]))
+        return sorted(found)
+
+    def _stretches(self, ids: Sequence[str], indexed: int) -> Iterator[tuple[int, int, list[str]]]:
+        """Where in each block to look for which of `ids`. The last block is not indexed yet."""
+        sql = (
+            f"SELECT id, first_idx, last_idx FROM maf_audit_ids WHERE id IN ({', '.join('?' * len(ids))})"
+            " AND first_idx BETWEEN 0 AND ? AND last_idx BETWEEN 0 AND ?"
+        )
+        blocks = defaultdict(list)
+        for entry in self.database.execute(sql, [*ids, indexed, indexed]):
+            blocks[entry[1] // BLOCK].append(entry)
+        for entries in blocks.values():
+            wanted, firsts, lasts = zip(*entries, strict=True)
+            yield min(firsts), max(lasts), list(wanted)
+        yield indexed, indexed + BLOCK, list(ids)
+
+    def first_unindexed(self) -> int | None:
+        """A record that a lookup by one of its IDs would miss, if there is one."""
+        head = self.head()
+        for first in range(0, head.tree.size - BLOCK + 1, BLOCK) if head.format > 1 else ():
+            # A subquery for each ID, since a join would let the planner read the whole index for each block.
+            [(position,)] = self.database.execute(
+                f"SELECT min(due.first_idx) FROM ({ids_between(first, first + BLOCK)}) AS due"
+                " WHERE (SELECT count(*) FROM maf_audit_ids AS has WHERE has.id = due.id"
+                f" AND has.first_idx BETWEEN {first} AND due.first_idx"
+                f" AND has.last_idx BETWEEN due.last_idx AND {first + BLOCK - 1}) = 0"
+            )
+            if position is not None:
+                return int(position)
+        return None
 
     def unpruned(self, first: int, end: int) -> Iterator[int]:
         """The indexes from `first` up to `end` whose records still have their bodies."""
@@ -72,6 +126,16 @@ class Store:
 
     def drop_bodies(self, first: int, end: int) -> None:
         """Leave only the index and hash of the records from `first` up to `end`."""
+        if self.head().format > 1:  # an ID leaves the index with the last record of its block that has it
+            columns = ", ".join(f"kept.{name}" for name in ID_COLUMNS)
+            self.database.execute(
+                "DELETE FROM maf_audit_ids"
+                f" WHERE id IN (SELECT id FROM ({ids_between(first, end)}) AS dropped)"
+                " AND first_idx < ? AND last_idx >= ? AND (SELECT count(*) FROM maf_audit_records AS kept"
+                " WHERE kept.idx BETWEEN first_idx AND last_idx AND (kept.idx < ? OR kept.idx >= ?)"
+                f" AND maf_audit_ids.id IN ({columns})) = 0",
+                (end, first, first, end),
+            )
         blank = ", ".join(f"{name} = NULL" for name in ("body", *Lookup._fields))
         self.database.execute(
             f"UPDATE maf_audit_records SET {blank} WHERE idx >= ? AND idx < ?", (first, end)
@@ -125,19 +189,30 @@ class Store:
     def _check_format(self, rows: list[Any]) -> None:
         if len(rows) != 1:
             raise StoreError(f"The head of {self.database.name} is damaged")
-        if rows[0][0] != FORMAT:
+        if rows[0][0] not in range(1, FORMAT + 1):
             raise StoreError(
-                f"{self.database.name} has format {rows[0][0]!r}, and this maf-audit knows format {FORMAT}. "
-                "Upgrade maf-audit."
+                f"{self.database.name} has format {rows[0][0]!r}, and this maf-audit knows those up to "
+                f"{FORMAT}. Upgrade maf-audit."
             )
 
 
+def pages(values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
+    """`values` in parts that fit a query, each with its `?` marks."""
+    for offset in range(0, len(values), _PAGE):
+        some = values[offset : offset + _PAGE]
+        yield ", ".join("?" * len(some)), some
+
+
 @contextmanager
-def read_store(location: Location, timeout: float = 10) -> Iterator[Store]:
-    """One snapshot of an existing log."""
+def read_store(location: Location, timeout: float = 10, *, snapshot: bool = True) -> Iterator[Store]:
+    """An existing log, by default as one snapshot.
+
+    A snapshot makes SQLite's WAL and PostgreSQL's dead rows pile up while it lasts. Whoever may wait on
+    its output, as for a pager, reads without one, and may then see records that came after it began.
+    """
     database = open_database(location, "read", timeout)
     try:
-        with database.reading():
+        with database.reading() if snapshot else nullcontext():
             store = Store(database)
             if not store.exists():
                 raise StoreError(f"There is no audit log at {database.name}")

@@ -8,7 +8,7 @@ from typing import Any
 from maf_audit.evidence.record import Lookup
 from maf_audit.log.schema import ID_COLUMNS, LOOKUP_COLUMNS
 from maf_audit.log.source import Entry, Query, note_problem
-from maf_audit.log.store import Store
+from maf_audit.log.store import Store, pages
 from maf_audit.tlog.note import Checkpoint, Verifier
 
 _COLUMNS = f"body, hash, {LOOKUP_COLUMNS}"
@@ -42,16 +42,16 @@ class StoreSource:
         if not all(map(_storable, query.equal.values())):
             return iter(())
         if indexed := [name for name in ID_COLUMNS if name in query.equal]:
-            rows = self._by_id(indexed[:1], [query.equal[indexed[0]]])
+            rows = self._at(self.store.positions(indexed[:1], [query.equal[indexed[0]]]))
         elif query.any_id:
-            rows = self._by_id(ID_COLUMNS, list(filter(_storable, query.any_id)))
+            rows = self._at(self.store.positions(ID_COLUMNS, list(filter(_storable, query.any_id))))
         else:
             terms = {f"{name} = ?": value for name, value in query.equal.items()}
             terms |= {"time >= ?": query.since or ""} | ({"time < ?": query.until} if query.until else {})
-            where = " AND ".join([*terms, "idx < ?"])
+            where, values = " AND ".join(terms), list(terms.values())
             rows = chain.from_iterable(
-                self.store.rows(_COLUMNS, where, [*terms.values(), end], start=first)
-                for first, end in query.near or [(0, _HIGHEST)]
+                self.store.rows(_COLUMNS, f"{where} AND idx < ?", [*values, end], start=first)
+                for first, end in query.near or [self._newest(where, values, query.last)]
             )
         return (entry for entry in _entries(rows) if _matches(query, entry))
 
@@ -109,17 +109,24 @@ class StoreSource:
         assert entry.body is not None
         return entry.body
 
-    def _by_id(self, columns: Sequence[str], ids: Sequence[str]) -> Iterator[Any]:
-        # One plain query for each index: given OR or ORDER BY, both planners may walk the whole log.
-        execute = self.store.database.execute
-        positions: set[int] = set()
-        for marks, some in _pages(ids):
-            for column in columns:
-                hits = execute(f"SELECT idx FROM maf_audit_records WHERE {column} IN ({marks})", some)
-                positions.update(position for (position,) in hits)
-        for marks, some in _pages(sorted(positions)):
+    def _at(self, positions: Sequence[int]) -> Iterator[Any]:
+        for marks, some in pages(positions):
             sql = f"SELECT idx, {_COLUMNS} FROM maf_audit_records WHERE idx IN ({marks}) ORDER BY idx"
-            yield from execute(sql, some)
+            yield from self.store.database.execute(sql, some)
+
+    def _newest(self, where: str, values: Sequence[Any], count: int | None) -> tuple[int, int]:
+        """A range of indexes with the newest `count` matches, or with all. It reads back from the end."""
+        if count is None:
+            return 0, _HIGHEST
+        execute = self.store.database.execute
+        [(last,)] = execute("SELECT coalesce(max(idx), -1) FROM maf_audit_records")
+        sql = f"SELECT count(*) FROM maf_audit_records WHERE idx >= ? AND idx < ? AND {where}"
+        # In bounded steps: given ORDER BY and LIMIT, PostgreSQL may read and sort the whole log.
+        first, step = last + 1, count
+        while count > 0 and first > 0:
+            [(found,)] = execute(sql, [max(0, first - step), first, *values])
+            first, step, count = max(0, first - step), step * 2, count - found
+        return first, last + 1
 
 
 def _entries(rows: Iterable[Any]) -> Iterator[Entry]:
@@ -138,12 +145,6 @@ def _matches(query: Query, entry: Entry) -> bool:
     return bool(
         entry.body is not None and columns and isinstance(columns.time, str) and query.matches(columns)
     )
-
-
-def _pages(values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
-    for offset in range(0, len(values), _PAGE):
-        some = values[offset : offset + _PAGE]
-        yield ", ".join("?" * len(some)), some
 
 
 def _storable(value: str) -> bool:

@@ -1,89 +1,192 @@
 """Changing a log. A transaction holds the write lock, so what it reads stays true until it commits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any, NamedTuple
 
 import msgspec
 
 from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Lookup, Record, encode, lookup
-from maf_audit.log.change import Row, Table
-from maf_audit.log.schema import LOOKUP_COLUMNS, STORED_LEVEL
-from maf_audit.log.store import Store
+from maf_audit.evidence.record import Event, Facts, Lookup, Record, encode, lookup, untraced
+from maf_audit.log import schema
+from maf_audit.log.change import Change, Row, Table
+from maf_audit.log.database import Statement
+from maf_audit.log.schema import BLOCK, LOOKUP_COLUMNS, STORED_LEVEL
+from maf_audit.log.store import READ_HEAD, Head, Store
 from maf_audit.tlog import merkle
 
-_INSERT = f"INSERT INTO maf_audit_records (idx, hash, {LOOKUP_COLUMNS}, body) VALUES "
+_RECORDS = f"maf_audit_records (idx, hash, {LOOKUP_COLUMNS}, body)"
 _ROW = "(" + ", ".join("?" * (len(Lookup._fields) + 3)) + ")"
 _ROWS_PER_INSERT = 64
+_MOVE_HEAD = "UPDATE maf_audit_head SET size = ?, frontier = ?"
+_SUBTREE = 1 << STORED_LEVEL
+
+Leaf = tuple[Any, ...]
+"""A record's row without its index: its hash, its lookup columns and its body."""
 
 
-def stored_form(record: Record) -> bytes:
+def leaf_of(record: Record, body: bytes | None = None) -> Leaf:
     try:
-        return encode(record)
+        body = body or encode(record)
     except ValueError as error:
         raise AuditError(f"A {record.event} record cannot be stored: {error}") from None
+    return (merkle.leaf_hash(body), *lookup(record), body)
+
+
+class Encoded(NamedTuple):
+    """A change with its records as they will be stored."""
+
+    change: Change
+    leaves: Sequence[Leaf]
+    otherwise: "Encoded | None" = None
+
+
+def encoded(change: Change) -> Encoded:
+    otherwise = encoded(change.otherwise) if change.otherwise else None
+    return Encoded(change, [leaf_of(record) for record in change.records], otherwise)
 
 
 class Transaction:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, head: Head, leaves: dict[int, bytes]) -> None:
         self.store = store
-        self.head = store.head()
-        self._records: list[tuple[Lookup, bytes]] = []
-        self._pending: dict[str, Pending] = {}
+        self.head = head
+        self._hashes = leaves
+        """Leaf hashes that came with the head, by index."""
+        self._leaves: list[Leaf] = []
 
     def append(self, record: Record, body: bytes | None = None) -> Record:
-        self._records.append((lookup(record), body or stored_form(record)))
+        self._leaves.append(leaf_of(record, body))
         return record
+
+    def apply(self, write: Encoded) -> bool:
+        """Make the change if its conditions hold, and else try its `otherwise`. Returns whether they held."""
+        change = write.change
+        if (change.requires is not None and not self.has(change.requires)) or (
+            change.rows and any(self.row(row.table, row.key) != row.expected for row in change.rows)
+        ):
+            if write.otherwise:
+                self.apply(write.otherwise)
+            return False
+        for row in change.rows:
+            self.set_row(row)
+        self._leaves += write.leaves
+        return True
 
     def has(self, record_id: str) -> bool:
         self.flush()
-        return bool(self.store.database.execute("SELECT 1 FROM maf_audit_records WHERE id = ?", (record_id,)))
+        return bool(self.store.positions(["id"], [record_id]))
 
     def row(self, table: Table, key: str) -> bytes | None:
         return self.store.row(table, key)
 
     def set_row(self, row: Row) -> None:
-        self.store.database.execute(
+        self.store.database.defer(
             f"INSERT INTO {row.table} VALUES (?, ?, ?)"
             " ON CONFLICT (key) DO UPDATE SET state = excluded.state, body = excluded.body",
             (row.key, str(row.state), row.body),
         )
 
+    def set_verifier(self, verifier: str) -> None:
+        self.store.database.defer("UPDATE maf_audit_head SET verifier = ?", (verifier,))
+
     def pending(self, key: str) -> Pending | None:
-        return self._pending.get(key) or self.store.pending(key)
+        return self.store.pending(key)
 
     def put(self, pending: Pending) -> None:
-        self._pending[pending.key] = pending
+        self.set_row(Row(Table.APPROVALS, pending.key, None, pending.state, msgspec.json.encode(pending)))
+
+    def extends(self, old: merkle.Frontier) -> bool:
+        """Whether the log starts with the tree `old`."""
+        return self.head.tree.extends(old, self._subtree)
 
     def flush(self) -> None:
-        """Send what is buffered to the database, and bring `head` up to date."""
-        execute, tree = self.store.database.execute, self.head.tree
-        for pending in self._pending.values():
-            execute(
-                "INSERT INTO maf_audit_approvals VALUES (?, ?, ?)"
-                " ON CONFLICT (key) DO UPDATE SET state = excluded.state, body = excluded.body",
-                (pending.key, pending.state, msgspec.json.encode(pending)),
+        """Send the appended records to the database, and bring `head` up to date."""
+        if not self._leaves:
+            return
+        defer, tree, start = self.store.database.defer, self.head.tree, self.head.tree.size
+        for offset in range(0, len(self._leaves), _ROWS_PER_INSERT):
+            # One statement for many rows: each statement gives up the GIL, and must win it back.
+            values, parameters = _values(start + offset, self._leaves[offset : offset + _ROWS_PER_INSERT])
+            defer(f"INSERT INTO {_RECORDS} {values}", parameters)
+        subtrees: list[Any] = []
+        for index, leaf in enumerate(self._leaves, start):
+            completed = tree.append(leaf[0])
+            if len(completed) >= STORED_LEVEL:
+                for level, node in enumerate(completed[STORED_LEVEL - 1 :], STORED_LEVEL):
+                    subtrees += (level, index >> level, node)
+        for offset in range(0, len(subtrees), 3 * _ROWS_PER_INSERT):
+            some = subtrees[offset : offset + 3 * _ROWS_PER_INSERT]
+            defer(
+                f"INSERT INTO maf_audit_subtrees VALUES {', '.join(['(?, ?, ?)'] * (len(some) // 3))}", some
             )
-        rows = []
-        for columns, body in self._records:
-            index, leaf = tree.size, merkle.leaf_hash(body)
-            rows.append((index, leaf, *columns, body))
-            for level, node in enumerate(tree.append(leaf)[STORED_LEVEL - 1 :], STORED_LEVEL):
-                execute("INSERT INTO maf_audit_subtrees VALUES (?, ?, ?)", (level, index >> level, node))
-        # One statement for many rows: each statement gives up the GIL, and must win it back from the loop.
-        for offset in range(0, len(rows), _ROWS_PER_INSERT):
-            some = rows[offset : offset + _ROWS_PER_INSERT]
-            execute(_INSERT + ", ".join([_ROW] * len(some)), list(chain.from_iterable(some)))
-        if rows:
-            execute("UPDATE maf_audit_head SET size = ?, frontier = ?", (tree.size, b"".join(tree.hashes)))
-        self._records, self._pending = [], {}
+        if self.head.format > 1:  # an operator's command leaves an old store as it is
+            for block in range(start // BLOCK, tree.size // BLOCK):
+                defer(schema.index_block(block * BLOCK))
+        defer(_MOVE_HEAD, (tree.size, b"".join(tree.hashes)))
+        self._leaves = []
+
+    def migrate(self) -> bool:
+        """Bring the store to the current format, if it is older. An old worker refuses it from then on."""
+        if self.head.format == schema.FORMAT:
+            return False
+        database = self.store.database
+        policies = database.execute("SELECT version, record_id FROM maf_audit_policies")
+        database.create([*schema.ONLY_IN_1, *schema.SINCE_2])
+        for version, record_id in policies:
+            self.set_row(policy_row(version, record_id))
+        for block in range(self.head.tree.size // BLOCK):
+            database.execute(schema.index_block(block * BLOCK))
+        database.execute("UPDATE maf_audit_head SET format = ?", (schema.FORMAT,))
+        reason = f"format {self.head.format} to {schema.FORMAT}"
+        self.head = self.head._replace(format=schema.FORMAT)
+        self.append(untraced(Event.LOG_MIGRATED, Facts(reason=reason, gaps={})))
+        return True
+
+    def _subtree(self, level: int, index: int) -> bytes:
+        span = range(index << level, (index + 1) << level)
+        if all(position in self._hashes for position in span):
+            return merkle.root_of(self._hashes[position] for position in span)
+        return self.store.subtree(level, index)
 
 
 @contextmanager
-def transaction(store: Store) -> Iterator[Transaction]:
-    with store.database.writing():
-        txn = Transaction(store)
+def transaction(store: Store, since: int = 0) -> Iterator[Transaction]:
+    """`since` is the size of a tree that `extends` will be asked about, so that one trip fetches all."""
+    sql = "SELECT idx, hash FROM maf_audit_records WHERE idx >= ? AND idx < ?"
+    with store.database.writing(READ_HEAD, (sql, (since, since + -since % _SUBTREE))) as (head, leaves):
+        txn = Transaction(
+            store, store.parse_head(head), {at: leaf for at, leaf in leaves if type(leaf) is bytes}
+        )
         yield txn
         txn.flush()
+
+
+def fits_one_statement(head: Head, count: int) -> bool:
+    """Whether `count` more records complete no stored subtree, and so no block."""
+    return 0 < count < _SUBTREE - head.tree.size % _SUBTREE
+
+
+def append_at(store: Store, head: Head, leaves: Sequence[Leaf], grown: merkle.Frontier) -> bool:
+    """Commit `leaves`, which make the tree `grown`, if the log is still at `head` and nobody has the lock.
+
+    This reads nothing first, so it takes one trip to a server.
+    """
+    move: Statement = (
+        f"{_MOVE_HEAD} WHERE format = ? AND verifier = ? AND size = ? AND frontier = ?",
+        (
+            *(grown.size, b"".join(grown.hashes)),
+            *(head.format, head.verifier, head.tree.size, b"".join(head.tree.hashes)),
+        ),
+    )
+    return store.database.insert_if(move, _RECORDS, _values(head.tree.size, leaves))
+
+
+def policy_row(version: str, record_id: str) -> Row:
+    return Row(Table.POLICIES, version, None, "loaded", record_id.encode())
+
+
+def _values(start: int, leaves: Sequence[Leaf]) -> Statement:
+    rows = [(index, *leaf) for index, leaf in enumerate(leaves, start)]
+    return "VALUES " + ", ".join([_ROW] * len(rows)), list(chain.from_iterable(rows))

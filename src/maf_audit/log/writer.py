@@ -11,89 +11,26 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import islice
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.record import Event, Facts, untraced
 from maf_audit.log import signing
-from maf_audit.log.database import StoreError
-from maf_audit.log.store import Store
-from maf_audit.log.transaction import Transaction, transaction
-from maf_audit.tlog import merkle
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    """Work for a transaction. It may run again after a rollback, so it must change nothing else."""
-
-    work: Callable[[Transaction], Any]
-    waiter: asyncio.Future[None] | threading.Event | None = None
-    """A job that nobody waits for is kept until it is durable."""
-    withdrawn: bool = False
-    finished: bool = False
-    result: Any = None
-    error: Exception | None = None
-
-
-def finish(jobs: Iterable[Job]) -> None:
-    """Wakes each event loop once: every call costs a write to its pipe, and a fight for the GIL."""
-    futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
-    for job in jobs:
-        job.finished = True
-        if isinstance(job.waiter, threading.Event):
-            job.waiter.set()
-        elif job.waiter:
-            futures[job.waiter.get_loop()].append(job.waiter)
-    for loop, waiting in futures.items():
-        with suppress(RuntimeError):  # the loop was closed while its jobs waited
-            loop.call_soon_threadsafe(wake, *waiting)
-
-
-def wake(*futures: asyncio.Future[None]) -> None:
-    for future in futures:
-        if not future.done():
-            future.set_result(None)
-
-
-class Tree(NamedTuple):
-    size: int
-    root: bytes
-
-
-def tree_of(txn: Transaction) -> Tree:
-    return Tree(txn.head.tree.size, txn.head.tree.root())
-
-
-class KnownHeads:
-    def __init__(self, origin: str) -> None:
-        self._origin = origin
-        self._last = Tree(0, merkle.EMPTY_ROOT)
-        """The head after our last commit."""
-        self._unchecked = self._last
-        """An earlier head of ours. Others have written since, and `_last` may not extend it."""
-
-    def check_before_writing(self, txn: Transaction) -> None:
-        """The checks that cost no query. A log that forgot records has also forgotten what was spent."""
-        name, head = txn.store.database.name, tree_of(txn)
-        if not str(txn.head.verifier).startswith(self._origin + "+"):
-            raise StoreError(f"{name} was replaced by another log")
-        if head.size <= self._last.size and head != self._last:
-            self._unchecked = self._last
-            raise StoreError(
-                f"{name} has lost records that this process wrote. Run `maf-audit verify`. "
-                "If it was restored from a backup, revoke all approvals and restart the workers."
-            )
-
-    def committed(self, before: Tree, after: Tree) -> None:
-        if before == self._unchecked or not self._unchecked.size:
-            self._unchecked = after
-        self._last = after
-
-    def check_before_signing(self, txn: Transaction) -> None:
-        for tree in {self._unchecked, self._last}:
-            signing.require_extension(txn.store, txn.head, *tree)
-        self._unchecked = self._last
-
+from maf_audit.log.change import Change, Table
+from maf_audit.log.database import Diverged, Rejected, StoreError
+from maf_audit.log.store import Head, Store
+from maf_audit.log.transaction import (
+    Encoded,
+    Leaf,
+    Transaction,
+    append_at,
+    encoded,
+    fits_one_statement,
+    transaction,
+)
+from maf_audit.tlog.merkle import Frontier
 
 logger = logging.getLogger("maf_audit")
 
@@ -102,54 +39,71 @@ _RETRY = 0.1
 _BATCH = 1000
 
 
-class Tally:
-    def __init__(self) -> None:
-        self._count = 0
-        self._lock = threading.Lock()
-
-    def add(self) -> int:
-        with self._lock:
-            self._count += 1
-            return self._count
-
-    def take(self) -> int:
-        with self._lock:
-            count, self._count = self._count, 0
-        return count
+class Read(NamedTuple):
+    table: Table
+    keys: Sequence[str]
 
 
-class _Doubt(NamedTuple):
-    """The heads around a commit that was sent. It can succeed although its answer is lost."""
+class Sign:
+    """Asks for a checkpoint of the head."""
 
-    before: Tree
-    after: Tree
+
+@dataclass(slots=True, eq=False)
+class Job:
+    task: Encoded | Read | Sign | Callable[[Transaction], Any]
+    waiter: asyncio.Future[None] | threading.Event | None = None
+    """A change that nobody waits for is kept until it is durable, or the record of its loss is."""
+    withdrawn: bool = False
+    finished: bool = False
+    result: Any = None
+    error: Exception | None = None
+
+
+class _Bell(Enum):
+    QUEUED = auto()
+    AWAITED = auto()
+    READ = auto()
 
 
 class Writer:
-    def __init__(self, store: Store, interval: float, periodic: Callable[[Transaction], object]) -> None:
-        """`periodic` runs `interval` seconds after the first write since it last succeeded."""
+    def __init__(
+        self, store: Store, head: Head, keys: signing.Keys, source: signing.KeySource, interval: float
+    ) -> None:
+        """The head is signed `interval` seconds after the first write since it last was."""
         self._store = store
+        self._keys, self._source = keys, source
         self._interval = interval
-        self._periodic = periodic
-        self.known = KnownHeads(store.head().key.name)
+        self._known = head
+        """The newest head that this process has seen. Whoever can edit the database cannot edit this."""
+        self._origin = head.key.name
+        self._alone = True
+        """Whether nobody else wrote between our last two commits, so the head is likely as we left it."""
+        self._diverged: str | None = None
         self.failure: AuditError | None = None
         """Why the last attempt failed, if it did."""
         self._reset()
         _writers.add(self)
 
     def _reset(self) -> None:
-        self.turned_away = Tally()
-        """Work that the full queue refused, and that no record counts yet."""
         self._inbox: deque[Job] = deque()
+        self._reads: deque[Job] = deque()
         self._batch: list[Job] = []
-        self._doubt: _Doubt | None = None
-        self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True if someone waits
+        self._singly = 0
+        """How many jobs go one at a time, to find the one that made the database reject their batch."""
+        self._doubt: Frontier | None = None
+        """The tree after a commit that was sent. It can succeed although its answer is lost."""
+        self._turned_away = 0
+        self._bell: queue.SimpleQueue[_Bell] = queue.SimpleQueue()
         self._idle = True
         self._due: float | None = None
         self._stopping = False
-        self._starting = threading.Lock()
+        self._lock = threading.Lock()
         self._connection = threading.Lock()
         self._thread: threading.Thread | None = None
+        self.last_of_state: Job | None = None
+        """The newest change to a row that nobody waits for."""
+
+    # What other threads call.
 
     @property
     def backlog(self) -> int:
@@ -157,112 +111,192 @@ class Writer:
 
     @property
     def kept(self) -> int:
-        """How many of the queued jobs nobody waits for."""
+        """How many of the queued changes nobody waits for."""
         jobs = {*self._inbox.copy(), *self._batch}
-        return sum(job.waiter is None and job.work is not self._periodic for job in jobs)
+        return sum(job.waiter is None and not isinstance(job.task, Sign) for job in jobs)
 
     @property
     def started(self) -> bool:
         return self._thread is not None
 
     def submit(self, job: Job) -> None:
-        """Queue `job`. Jobs commit in order, so a job that is done vouches for the kept ones before it."""
+        """Queue `job`. Changes commit in order, so one that is done vouches for the kept ones before it."""
         if self._thread is None:
             self._start()
+        if isinstance(job.task, Read):
+            self._reads.append(job)
+            self._bell.put(_Bell.READ)
+            return
         self._inbox.append(job)
         if self._idle:
             self._idle = False
-            self._bell.put(False)
+            self._bell.put(_Bell.QUEUED)
 
     def hurry(self) -> None:
         """Someone waits for what is queued."""
         if self._inbox:
-            self._bell.put(True)
+            self._bell.put(_Bell.AWAITED)
+
+    def count_turned_away(self) -> None:
+        with self._lock:
+            self._turned_away += 1
 
     def stop(self, timeout: float) -> None:
         """End the thread. It first writes what is queued, unless the store is failing."""
         self._stopping = True
-        self._bell.put(True)
+        self._bell.put(_Bell.AWAITED)
         if self._thread:
             self._thread.join(timeout)
         else:
             self._store.database.disconnect()
 
     def _start(self) -> None:
-        with self._starting:
+        with self._lock:
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name="maf-audit-writer", daemon=True)
                 thread.start()
                 self._thread = thread
 
+    # The thread.
+
     def _run(self) -> None:
         while not self._stopping or (self._inbox and not self.failure):
-            self._wait_for_work()
+            if self._batch or (self._reads and self.failure):
+                time.sleep(_RETRY)
+            else:
+                self._wait_for_work()
             self._take()
+            self._answer_reads()
             if self._batch:
                 with self._connection:
                     done = self._attempt()
-                finish(done)
+                _finish(done)
         with self._connection:
             self._store.database.disconnect()
 
     def _wait_for_work(self) -> None:
-        if self._batch:
-            time.sleep(_RETRY)
-            return
-        self._linger()  # first, so that a busy process does not wake the thread for every record
-        if self._inbox or self._stopping:
-            return
-        self._idle = True
-        urgent = False
-        with suppress(queue.Empty):
-            until_due = None if self._due is None else max(0, self._due - time.monotonic())
-            urgent = not self._inbox and self._bell.get(timeout=until_due)
+        """Return when a commit is due. A read does not make it so: what is queued can share the next one."""
+        # Linger first, so that a busy process does not wake the thread for every record.
+        deadline: float | None = time.monotonic() + _LINGER
+        while not (self._reads and self.failure):
+            try:
+                bell = self._bell.get(timeout=deadline and max(0, deadline - time.monotonic()))
+            except queue.Empty:
+                was_idle, self._idle = self._idle, True
+                if was_idle or self._inbox:
+                    break
+                deadline = self._due
+                continue
+            if bell is _Bell.AWAITED:
+                break
+            if bell is _Bell.QUEUED:
+                deadline = time.monotonic() + _LINGER
+            self._answer_reads()
         self._idle = False
-        if not urgent:
-            self._linger()
-
-    def _linger(self) -> None:
-        with suppress(queue.Empty):
-            while not self._bell.get(timeout=_LINGER):
-                pass
 
     def _take(self) -> None:
-        if self._doubt:  # the batch must stay as it was until we know whether it landed
-            return
         while not self._bell.empty():
             self._bell.get()
-        self._batch = [job for job in self._batch if not job.withdrawn]
-        while self._inbox and len(self._batch) < _BATCH:
-            if not (job := self._inbox.popleft()).withdrawn:
-                self._batch.append(job)
-        if self._inbox:
-            self._bell.put(True)
-        if self._due is not None and self._due <= time.monotonic():
-            self._batch.append(Job(self._periodic))
-            self._due = None
+        if not self._doubt:  # else the batch must stay as it was, until we know whether it landed
+            batch = self._batch = [job for job in self._batch if not job.withdrawn]
+            if not batch and self._due is not None and self._due <= time.monotonic():
+                batch.append(Job(Sign()))
+                self._due = None
+            while self._inbox and len(batch) < (1 if self._singly else _BATCH):
+                # A checkpoint goes alone, so that its failure costs no record.
+                if batch and (isinstance(self._inbox[0].task, Sign) or isinstance(batch[0].task, Sign)):
+                    break
+                if not (job := self._inbox.popleft()).withdrawn:
+                    batch.append(job)
+        self.hurry()
+
+    def _answer_reads(self) -> None:
+        answered = []
+        while self._reads:
+            job = self._reads[0]
+            assert isinstance(job.task, Read)
+            with self._connection:
+                try:
+                    if not job.withdrawn:
+                        self._require_same_log()
+                        job.result = [self._store.row(job.task.table, key) for key in job.task.keys]
+                except Exception as error:
+                    failure = job.error = self._note_failure(error)
+                    if failure.transient:
+                        job.error = None
+                        break
+            answered.append(self._reads.popleft())
+        _finish(answered)
 
     def _attempt(self) -> Sequence[Job]:
         """Try to commit the batch. Returns the jobs that are finished, well or badly."""
         queued = len(self._inbox)
         try:
-            self._commit()
-        except StoreError as error:
-            return self._fail(error, queued)
-        except Exception as error:  # the thread must outlive even this, or nothing is written again
-            return self._fail(StoreError(f"{self._store.database.name}: {type(error).__name__}"), queued)
-        if self.failure:
-            logger.warning("The audit log can be written again")
-        done, self._batch, self.failure = self._batch, [], None
-        if any(job.error and job.work is self._periodic for job in done):
-            self._due = time.monotonic() + self._interval
-        return [job for job in done if not job.withdrawn]
+            try:
+                self._commit(self._batch)
+            except Exception as error:
+                if not self._blame_a_job(error):
+                    raise
+                self._doubt = None
+        except Exception as error:  # the thread must outlive anything, or nothing is written again
+            return self._fail(self._note_failure(error), queued)
+        done, self._batch = self._batch, []
+        self._singly = max(0, self._singly - len(done))
+        if self._turned_away:
+            with self._lock:
+                count, self._turned_away = self._turned_away, 0
+            self._inbox.appendleft(Job(_record_of(Event.LOG_OVERFLOWED, Facts(count=count, gaps={}))))
+            self.hurry()
+        return done
 
-    def _fail(self, error: StoreError, queued: int) -> Sequence[Job]:
+    def _blame_a_job(self, error: Exception) -> bool:
+        """Deal with an error that is one job's and not the store's, so that the job blocks no other."""
+        job = self._batch[0]
+        of_the_store = isinstance(error, StoreError) and not isinstance(error, Rejected)
+        if isinstance(job.task, Sign):
+            if isinstance(error, Diverged) or (isinstance(error, StoreError) and error.transient):
+                return False
+            job.error = (
+                AuditError(f"No checkpoint was signed: {error}") if isinstance(error, StoreError) else error
+            )
+            self._store.database.disconnect()
+            if job.waiter is None:
+                logger.error("A write to the audit log failed: %s", job.error)
+                self._due = time.monotonic() + self._interval
+        elif of_the_store:
+            return False
+        elif len(self._batch) > 1:
+            self._singly = len(self._batch)
+            self._inbox.extendleft(reversed(self._batch))
+            self._batch = []
+            self.hurry()
+        elif job.waiter:
+            job.error = error
+        else:
+            self._record_loss(job, error)
+        return True
+
+    def _record_loss(self, job: Job, error: Exception) -> None:
+        """If this fails too, the store is at fault after all, and the job stays queued."""
+        records = job.task.change.records if isinstance(job.task, Encoded) else ()
+        events = ", ".join(sorted({record.event for record in records}))
+        facts = Facts(count=len(records), reason=events or None, error_type=type(error).__name__, gaps={})
+        self._doubt = None
+        self._commit([Job(_record_of(Event.LOG_DROPPED, facts, records[0].trace_id if records else None))])
+        logger.error("The audit log rejected a write (%s), and has recorded the loss: %s", events, error)
+
+    def _note_failure(self, error: Exception) -> StoreError:
+        if not isinstance(error, StoreError):
+            error = StoreError(f"{self._store.database.name}: {type(error).__name__}")
+        if isinstance(error, Diverged):
+            self._diverged = str(error)
         if self.failure is None:
             logger.error("The audit log cannot be written: %s", error)
         self.failure = error
         self._store.database.disconnect()
+        return error
+
+    def _fail(self, error: StoreError, queued: int) -> Sequence[Job]:
         if error.transient:
             return ()
         # Whoever waited for this attempt is told now. The kept records stay, for when the store is back.
@@ -272,44 +306,67 @@ class Writer:
             job.error, job.withdrawn = error, True
         return waiting
 
-    def _commit(self) -> None:
-        while True:
-            with suppress(_JobFailed):  # rolled back; the others go again without it
-                with transaction(self._store) as txn:
-                    self.known.check_before_writing(txn)
-                    if not (self._doubt and self._holds(txn, self._doubt.after)):
-                        self._run_batch(txn)
-                break
+    def _commit(self, batch: Sequence[Job]) -> None:
+        self._require_same_log()
+        if self._doubt or not (self._alone and self._append_unread(batch)):
+            with transaction(self._store, since=self._known.tree.size) as txn:
+                self._catch_up(txn)
+                if not (self._doubt and txn.extends(self._doubt)):
+                    self._doubt = None
+                    self._apply(batch, txn)
         if self._doubt:
-            self.known.committed(*self._doubt)
+            if self._doubt.size > self._known.tree.size:
+                self._known = self._known._replace(tree=self._doubt)
             self._doubt, self._due = None, self._due or time.monotonic() + self._interval
+        if self.failure:
+            logger.warning("The audit log can be written again")
+            self.failure = None
 
-    def _run_batch(self, txn: Transaction) -> None:
-        self._doubt, before = None, tree_of(txn)
-        for job in self._batch:
-            if not job.withdrawn and job.error is None:
-                self._work(job, txn)
+    def _append_unread(self, batch: Sequence[Job]) -> bool:
+        """Commit a small batch that has no conditions, on the guess that the head is where we left it."""
+        leaves: list[Leaf] = []
+        for job in batch:
+            if not isinstance(job.task, Encoded) or job.task.change.rows or job.task.change.requires:
+                return False
+            leaves += job.task.leaves
+            job.result = True
+        if not fits_one_statement(self._known, len(leaves)):
+            return False
+        self._doubt = grown = self._known.tree.copy()
+        for leaf in leaves:
+            grown.append(leaf[0])
+        if not append_at(self._store, self._known, leaves, grown):
+            self._doubt = None
+        return self._doubt is not None
+
+    def _apply(self, batch: Sequence[Job], txn: Transaction) -> None:
+        for job in batch:
+            if job.withdrawn:
+                continue
+            if isinstance(job.task, Encoded):
+                job.result = txn.apply(job.task)
+            elif isinstance(job.task, Sign):
+                signer = signing.current_signer(txn.head, self._keys, self._source)
+                job.result = signing.add_checkpoint(txn, signer)
+            elif callable(job.task):
+                job.result = job.task(txn)
         txn.flush()
-        if txn.head.tree.size > before.size:
-            self._doubt = _Doubt(before, tree_of(txn))
+        if txn.head.tree.size > self._known.tree.size:
+            self._doubt = txn.head.tree
 
-    def _holds(self, txn: Transaction, tree: Tree) -> bool:
-        """Whether the log starts with `tree`."""
-        if tree.size >= txn.head.tree.size:
-            return tree == tree_of(txn)
-        return tree.root == merkle.range_hash(self._store.subtree, 0, tree.size)
+    def _catch_up(self, txn: Transaction) -> None:
+        """Take in what others wrote. A log that forgot records has also forgotten what was spent."""
+        name, head = self._store.database.name, txn.head
+        if not str(head.verifier).startswith(self._origin + "+"):
+            raise Diverged(f"{name} was replaced by another log.")
+        if not txn.extends(self._known.tree):
+            raise Diverged(f"{name} has lost records that this process wrote or saw.")
+        self._alone = head.tree.size == self._known.tree.size
+        self._known = head._replace(tree=head.tree.copy())
 
-    @staticmethod
-    def _work(job: Job, txn: Transaction) -> None:
-        try:
-            job.result = job.work(txn)
-        except StoreError:
-            raise
-        except Exception as error:
-            job.error = error
-            if job.waiter is None:
-                logger.error("A write to the audit log failed: %s", error)
-            raise _JobFailed from None
+    def _require_same_log(self) -> None:
+        if self._diverged:
+            raise StoreError(self._diverged)
 
     # A connection must not cross a fork: SQLite in the child would believe that it holds the parent's locks.
 
@@ -324,8 +381,28 @@ class Writer:
         self._reset()  # what is queued is the parent's to write
 
 
-class _JobFailed(Exception):
-    pass
+def _record_of(event: Event, facts: Facts, trace_id: str | None = None) -> Encoded:
+    return encoded(Change([untraced(event, facts, trace_id=trace_id)]))
+
+
+def _finish(jobs: Iterable[Job]) -> None:
+    """Wakes each event loop once: every call costs a write to its pipe, and a fight for the GIL."""
+    futures: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+    for job in jobs:
+        job.finished = job.error is not None or not job.withdrawn
+        if isinstance(job.waiter, threading.Event):
+            job.waiter.set()
+        elif job.waiter:
+            futures[job.waiter.get_loop()].append(job.waiter)
+    for loop, waiting in futures.items():
+        with suppress(RuntimeError):  # the loop was closed while its jobs waited
+            loop.call_soon_threadsafe(wake, *waiting)
+
+
+def wake(*futures: asyncio.Future[None]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
 
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()

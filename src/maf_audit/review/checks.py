@@ -222,6 +222,10 @@ class StoreChecks:
         if head.key != key:
             self._result.fail("store", f"the database's key is {head.key}, where {key} is expected")
 
+    def check_index(self) -> None:
+        if (index := self._source.store.first_unindexed()) is not None:
+            self._result.fail("store", f"the index of IDs would hide record {index} from a lookup", index)
+
     def check_approvals(self, replay: Replay) -> None:
         """An approval that the table holds open could be spent, so the log must hold it open too.
 

@@ -116,7 +116,13 @@ def record_tone(record: Record) -> Tone:
     if facts.ran == "unknown" or facts.executed_identity:
         return "warning"
     match record.event:
-        case Event.TOOL_DENIED | Event.RUN_DENIED | Event.TOOL_FAILED | Event.LOG_OVERFLOWED:
+        case (
+            Event.TOOL_DENIED
+            | Event.RUN_DENIED
+            | Event.TOOL_FAILED
+            | Event.LOG_OVERFLOWED
+            | Event.LOG_DROPPED
+        ):
             return "bad"
         case Event.APPROVAL_REFUSED | Event.APPROVAL_REJECTED | Event.APPROVAL_REVOKED:
             return "bad"
@@ -190,6 +196,10 @@ def _happening(record: Record) -> str:
             return f"version {facts.policy.version}"
         case Event.LOG_OVERFLOWED:
             return f"the write queue was full, and {facts.count} runs or calls were refused"
+        case Event.LOG_DROPPED:
+            return f"the database rejected a write, which lost {facts.reason or 'a change of state'}"
+        case Event.LOG_MIGRATED:
+            return f"the store went from {facts.reason}"
         case Event.LOG_PRUNED if facts.pruning:
             return f"{facts.actor} pruned records from before {clock(facts.pruning.before)}"
         case Event.KEY_ROTATED if facts.rotation:

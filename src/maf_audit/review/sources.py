@@ -26,8 +26,8 @@ _SQLITE = b"SQLite format 3\0"
 
 
 @contextmanager
-def open_source(location: Location) -> Iterator[Source]:
-    """Open a log for reading, by what it holds and not by its name. A database is read as one snapshot."""
+def open_source(location: Location, *, snapshot: bool = True) -> Iterator[Source]:
+    """Open a log for reading, by what it holds and not by its name. `read_store` explains `snapshot`."""
     location = resolve(location)
     path = Path(location).expanduser()
     if "://" not in location and path.exists() and not (path.is_file() or path.is_dir()):
@@ -42,7 +42,7 @@ def open_source(location: Location) -> Iterator[Source]:
     elif is_file and not is_database:
         yield ExportFile(path)
     else:
-        with read_store(location) as store:
+        with read_store(location, snapshot=snapshot) as store:
             yield StoreSource(store)
 
 

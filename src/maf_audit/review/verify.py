@@ -10,7 +10,7 @@ A log passes if:
 6. Each checkpoint is signed by the key of its time.
 7. A record lacks its body only if a `log.pruned` record, endorsed by the key of its time, lists it.
 8. Every end has its start, and every approved execution its one grant: see `checks.Replay`.
-9. A database's head, tree hashes and open approvals are what its records make them.
+9. A database's head, tree hashes, index of IDs and open approvals are what its records make them.
 10. If witnesses are given, their quorum cosigned a checkpoint: see `witnesses`.
 
 Starts with no end, and records that no checkpoint covers yet, are reported and are no failure.
@@ -128,6 +128,7 @@ class _Verifier:
                 self.fail(finding.check, finding.message, finding.index)
         if self.store and self.whole:
             self.store.check_head(self.tree, self.chain.keys[-1])
+            self.store.check_index()
             self.store.check_approvals(self.replay)
         for problem in self.source.problems:  # 1
             self.fail("readable", problem)

@@ -39,6 +39,26 @@ class Frontier:
     def root(self) -> bytes:
         return _fold(self.hashes)
 
+    def copy(self) -> "Frontier":
+        return Frontier(self.size, self.hashes)
+
+    def extends(self, old: "Frontier", subtrees: Subtrees) -> bool:
+        """Whether this tree starts with `old`. `subtrees`, untrusted, is asked only past `old`."""
+        if old.size >= self.size:
+            return (old.size, old.hashes) == (self.size, self.hashes)
+        # Above the highest bit in which the sizes differ, the two edges are the same. Below it, the old
+        # edge is joined with what came after, until it is the new edge's hash of that level.
+        edge, top = list(old.hashes), (old.size ^ self.size).bit_length() - 1
+        if old.size % (1 << top):
+            node = edge.pop()
+            for level in range((old.size & -old.size).bit_length() - 1, top):
+                index = (old.size - 1) >> level
+                node = (
+                    node_hash(edge.pop(), node) if index & 1 else node_hash(node, subtrees(level, index + 1))
+                )
+            edge.append(node)
+        return edge == self.hashes[: len(edge)]
+
 
 def root_of(leaves: Iterable[bytes]) -> bytes:
     frontier = Frontier()

@@ -19,7 +19,7 @@ from tests.export.receiver import Receiver
 from tests.support.cli import maf_audit
 
 _BASE64_ID = re.compile(r'(?<=Id": ")[^"]+')  # OTLP's JSON has them in hex
-TABLES = [f"maf_audit_{name}" for name in ("head", "records", "subtrees", "checkpoints", "approvals")]
+TABLES = [f"maf_audit_{name}" for name in ("head", "records", "ids", "subtrees", "checkpoints", "approvals")]
 
 
 class Log:
@@ -54,7 +54,7 @@ class Log:
 
     def rewrite(self, records, sign=True):
         """Replace the history, leaving every hash and column in agreement. To sign takes the secret key."""
-        for table in ("records", "subtrees", *["checkpoints"] * sign):
+        for table in ("records", "ids", "subtrees", *["checkpoints"] * sign):
             self.sql(f"DELETE FROM maf_audit_{table}")
         self.sql("UPDATE maf_audit_head SET size = 0, frontier = ?", b"")
         self.add(records, sign)

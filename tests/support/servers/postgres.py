@@ -13,7 +13,7 @@ from tests.support.process import HOST, Server, free_port, wait_for
 USER = "audit"
 
 
-def _unprivileged():
+def unprivileged():
     """Popen options that drop root, which PostgreSQL refuses to run as."""
     if os.geteuid() != 0:
         return {}
@@ -34,7 +34,7 @@ class Postgres(Server):
         self.port = free_port()
         self.password = secrets.token_hex(12)
         self._data = self.folder / "data"
-        self._account = _unprivileged()
+        self._account = unprivileged()
 
     def url(self, database):
         return f"postgresql://{USER}:{self.password}@{HOST}:{self.port}/{database}"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -17,6 +17,7 @@ Access = Literal["read", "write", "append", "create"]
 """`write` is an operator's. The last two are a worker's, and only `create` may start a log."""
 Statement = tuple[str, Sequence[Any]]
 Location = str | os.PathLike[str] | None
+Password = Callable[[], str]
 
 
 class StoreError(AuditError):
@@ -79,12 +80,16 @@ def resolve(location: Location) -> str:
     return os.fspath(location or os.environ.get("MAF_AUDIT_LOG") or DEFAULT_LOG).strip()
 
 
-def open_database(location: Location, access: Access, timeout: float) -> Database:
+def open_database(
+    location: Location, access: Access, timeout: float, password: Password | None = None
+) -> Database:
     location = resolve(location)
     if is_postgres(location):
         with needs_extra("postgres"):
             from maf_audit.log.postgres import Postgres
-        return Postgres(location, access, timeout)
+        return Postgres(location, access, timeout, password)
+    if password is not None:
+        raise AuditError("A password needs a postgresql:// URL as the audit log.")
     if _NO_PATH.search(location):
         # Taken as a path, a mistyped URL would start a local log with a password in its name.
         raise AuditError("The audit log must be a file's path or a postgresql:// URL.")

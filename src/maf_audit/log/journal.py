@@ -19,7 +19,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gaps, checked_id
 from maf_audit.evidence.record import OUR_PREFIXES, Event, Facts, PolicyText, Record, encode, untraced
 from maf_audit.log.change import Change, Table
-from maf_audit.log.database import Location, StoreError, open_database
+from maf_audit.log.database import Location, Password, StoreError, open_database
 from maf_audit.log.signing import KeySource, open_for_writing
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import Encoded, Transaction, encoded, leaf_of, policy_row
@@ -44,8 +44,9 @@ class Journal:
         timeout: float = 10,
         checkpoint_interval: float = 60,
         create: bool = True,
+        password: Password | None = None,
     ) -> None:
-        database = open_database(location, "create" if create else "append", timeout)
+        database = open_database(location, "create" if create else "append", timeout, password)
         store = Store(database)
         self.name = database.name
         self.key_source = KeySource(key_file, database.default_key_file)
@@ -201,6 +202,7 @@ class AuditLog:
         timeout: Seconds to wait for a write to become durable.
         checkpoint_interval: Seconds that a record may stay unsigned.
         create: Whether to start a log where there is none. Default: `MAF_AUDIT_CREATE`, else true.
+        password: Returns PostgreSQL's password, such as a short-lived token. Called for each new connection.
     """
 
     def __init__(
@@ -211,11 +213,14 @@ class AuditLog:
         timeout: float = 10,
         checkpoint_interval: float = 60,
         create: bool | None = None,
+        password: Password | None = None,
     ) -> None:
         if not (0 < timeout <= _DAY and 0 < checkpoint_interval <= _DAY):
             raise ValueError("timeout and checkpoint_interval must be above zero, and a day at most")
+        if password is not None and not callable(password):
+            raise TypeError("password must be a function. A fixed password goes in the URL, or in PGPASSWORD")
         create = _create_by_default() if create is None else create
-        self._journal = Journal(location, key_file, timeout, checkpoint_interval, create)
+        self._journal = Journal(location, key_file, timeout, checkpoint_interval, create, password)
         atexit.register(self._close_at_exit)
         # A forked child of `multiprocessing` leaves through os._exit, and so skips `atexit`.
         multiprocessing.util.register_after_fork(self, AuditLog._sign_when_the_child_exits)

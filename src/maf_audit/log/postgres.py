@@ -16,7 +16,7 @@ import psycopg
 from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 
-from maf_audit.log.database import DEFAULT_LOG, Access, Rejected, Statement, StoreError
+from maf_audit.log.database import DEFAULT_LOG, Access, Password, Rejected, Statement, StoreError
 
 # An advisory lock for each schema. It works before any table exists.
 _WRITE_LOCK = f"{0x6D6166}, hashtext(coalesce(current_schema(), ''))"
@@ -52,7 +52,7 @@ class _Connection(psycopg.Connection[Any]):
 
 
 class Postgres:
-    def __init__(self, url: str, access: Access, timeout: float) -> None:
+    def __init__(self, url: str, access: Access, timeout: float, password: Password | None = None) -> None:
         try:
             given = conninfo_to_dict(url)
         except (psycopg.Error, UnicodeError):
@@ -64,7 +64,7 @@ class Postgres:
         port = f":{given['port']}" if "port" in given else ""
         self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         self.default_key_file = DEFAULT_LOG.with_name("postgres.key")
-        self._timeout = timeout
+        self._timeout, self._password = timeout, password
         self._connection: _Connection | None = None
         self._quoting = Transformer()
         self._deferred: list[Statement] = []
@@ -173,8 +173,23 @@ class Postgres:
         values = [b"NULL" if value is None else quote(value) for value in parameters]
         return sql.encode().replace(b"%", b"%%").replace(b"?", b"%b") % tuple(values)
 
+    def _fresh_password(self) -> dict[str, Any]:
+        if self._password is None:
+            return {}
+        try:
+            password = self._password()
+        except Exception as error:  # its text may hold a secret
+            cause = f"{self.name}: the password function raised {type(error).__name__}"
+            raise StoreError(cause, transient=True) from error
+        if not isinstance(password, str):
+            raise StoreError(
+                f"{self.name}: the password function returned {type(password).__name__}, not str"
+            )
+        return {"password": password}
+
     def _connect(self) -> _Connection:
-        self._connection = _Connection.connect(autocommit=True, prepare_threshold=None, **self._settings)
+        settings = self._settings | self._fresh_password()
+        self._connection = _Connection.connect(autocommit=True, prepare_threshold=None, **settings)
         self._connection.patience = self._patience
         self._quoting = Transformer(self._connection)
         encoding = self._connection.info.parameter_status("server_encoding")

@@ -9,6 +9,7 @@ from agentmesh.governance import FileAuditSink, HashChainVerifier
 from msgspec.structs import replace
 
 from maf_audit import AuditError, AuditLog
+from maf_audit.evidence.record import Event, Facts, untraced
 from maf_audit.export import agt
 from maf_audit.export.agt import AgtMirror, SessionSink
 from tests.review.stories import ASK, DENY, History
@@ -181,3 +182,13 @@ def test_pruned_records_are_passed_over(log, copy):
     assert maf_audit("prune", "--log", log, "--before", "2026-03-02", "--actor", "ops", "--force").code == 0
     assert [started(log, copy).sync() for _ in range(2)] == [1, 0]
     assert FileAuditSink(copy, KEY).read_entries()[0].action == "pruned"
+
+
+def test_only_what_went_well_is_mirrored_as_a_success():
+    """A new event is a success unless it is given another outcome, so each must be judged here."""
+    successes = {event for event in Event if agt._outcome(untraced(event, Facts(gaps={}))) == "success"}
+
+    assert successes <= {
+        *("run.started", "tool.started", "tool.completed", "approval.granted", "approval.forwarded"),
+        *("policy.loaded", "log.migrated", "log.pruned", "key.rotated"),
+    }

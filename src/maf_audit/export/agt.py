@@ -31,8 +31,11 @@ _AGT_NAMES: dict[str, tuple[str, str]] = {
 _OUTCOMES: dict[str, str] = {
     **dict.fromkeys((Event.RUN_DENIED, Event.TOOL_DENIED), "denied"),
     **dict.fromkeys((Event.APPROVAL_REJECTED, Event.APPROVAL_REFUSED, Event.APPROVAL_REVOKED), "denied"),
+    **dict.fromkeys((Event.APPROVAL_EXPIRED, Event.APPROVAL_VOIDED), "denied"),
     **dict.fromkeys((Event.APPROVAL_REQUESTED, Event.APPROVAL_DEFERRED, Event.TOOL_HELD), "pending"),
-    **dict.fromkeys((Event.TOOL_FAILED, Event.TOOL_SKIPPED, Event.LOG_OVERFLOWED), "failure"),
+    **dict.fromkeys(
+        (Event.TOOL_FAILED, Event.TOOL_SKIPPED, Event.LOG_OVERFLOWED, Event.LOG_DROPPED), "failure"
+    ),
     Event.TOOL_OBSERVED: "unknown",
 }
 _RUN_OUTCOMES = {"completed": "success", "paused": "pending"}

@@ -5,22 +5,26 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Self, get_args
+from typing import Self
 
-from agent_framework import AgentContext, AgentMiddleware, Content
+from agent_framework import AgentContext, AgentMiddleware, BaseAgent, Content
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
+from maf_audit.approvals.service import Approvals
 from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.identity import require_name
+from maf_audit.gate import host
+from maf_audit.gate.run import Mode, OnCallIdGap, PlainApprovals, Services, Settings
 from maf_audit.log.journal import AuditLog
-from maf_audit.middleware import approver as answering
-from maf_audit.middleware import host
-from maf_audit.middleware.lifecycle import Lifecycle, govern, governing
-from maf_audit.middleware.services import Mode, OnCallIdGap, PlainApprovals, Services
+from maf_audit.maf import hooks
+from maf_audit.maf.arguments import shown_by
+from maf_audit.maf.invocation import AuditFailure
+from maf_audit.maf.lifecycle import Runs, governing
 from maf_audit.policy.judge import Judge, Policy
-from maf_audit.telemetry.live import Telemetry
+from maf_audit.telemetry.live import Step, Telemetry
 
-_LONGEST_TTL = timedelta(days=3650)
+hooks.install()  # on import, before an application can keep a reference to a tool's own `invoke`
 
 
 class Governance(AgentMiddleware):
@@ -29,7 +33,7 @@ class Governance(AgentMiddleware):
     One instance may serve many agents, threads and event loops.
 
     Args:
-        policy: `Rules`, or a plain or async function from a `ToolCall` to a `Decision`.
+        policy: `Rules`, a plain or async function from a `ToolCall` to a `Decision`, or `combine` of those.
             With none, every call is allowed, and recorded as such.
         audit: A path, a `postgresql://` URL or an `AuditLog`.
             Default: `MAF_AUDIT_LOG`, else `.maf-audit/audit.db`.
@@ -42,6 +46,8 @@ class Governance(AgentMiddleware):
         plain_approvals: The requests that a response which names no approver may satisfy.
         on_call_id_gap: Whether a missing or invalid call ID denies the call always, never,
             or unless it is merely long or was never sent.
+        inherit: Whether to judge the calls of an agent that runs inside a governed tool with no
+            `Governance` of its own. Otherwise they are recorded as observed.
     """
 
     def __init__(
@@ -52,17 +58,14 @@ class Governance(AgentMiddleware):
         mode: Mode = "enforce",
         tracer_provider: TracerProvider | None = None,
         meter_provider: MeterProvider | None = None,
-        resolver: host.Resolver | None = None,
+        resolver: host.Resolver[AgentContext] | None = None,
         policy_timeout: float = 5,
         approval_ttl: timedelta = timedelta(days=1),
         plain_approvals: PlainApprovals = "always_require",
         on_call_id_gap: OnCallIdGap = "default",
+        inherit: bool = False,
     ) -> None:
-        _require_choice("mode", mode, Mode)
-        _require_choice("plain_approvals", plain_approvals, PlainApprovals)
-        _require_choice("on_call_id_gap", on_call_id_gap, OnCallIdGap)
-        if not (isinstance(approval_ttl, timedelta) and timedelta(0) < approval_ttl <= _LONGEST_TTL):
-            raise ValueError("approval_ttl must be a timedelta above zero, and ten years at most")
+        settings = Settings(mode, approval_ttl, plain_approvals, on_call_id_gap, inherit)
         if resolver is not None and not callable(resolver):
             raise TypeError("resolver must be a function")
         judge = Judge(policy, policy_timeout)
@@ -70,30 +73,25 @@ class Governance(AgentMiddleware):
         self._owns_log = not isinstance(audit, AuditLog)
         self.audit = audit if isinstance(audit, AuditLog) else AuditLog(audit)
         """The log, to which the application may add records of its own."""
-        self._services = Services(
-            journal=self.audit._journal,
-            judge=judge,
-            telemetry=Telemetry(tracer_provider, meter_provider, judge.rule_ids),
-            resolver=resolver,
-            resolver_timeout=policy_timeout,
-            enforcing=mode == "enforce",
-            approval_ttl=approval_ttl,
-            plain_approvals=plain_approvals,
-            on_call_id_gap=on_call_id_gap,
-        )
-        self._unfinished: dict[str, Lifecycle] = {}
+        journal, telemetry = self.audit._journal, Telemetry(tracer_provider, meter_provider, judge.rule_ids)
+        self._services = Services(settings, journal, judge, telemetry, AuditFailure)
+        self._approvals = Approvals(journal, journal.keys, lambda: Step(telemetry, None))
+        self._runs = Runs(self._services, resolver, policy_timeout)
         for text in judge.texts:
-            self._services.journal.remember_policy(text)
-        atexit.register(self._abandon_runs)  # after the log's own, so it runs before the log closes
+            journal.remember_policy(text)
+        atexit.register(self._runs.abandon)  # after the log's own, so it runs before the log closes
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
         around = governing(context)
         if around is None:
-            await govern(self._services, self._unfinished, context, call_next)
+            await self._runs.govern(context, call_next)
         elif around is self._services:  # given to the agent and to the run
             await call_next()
         else:
-            raise MafAuditError("This run has two Governance objects. Keep one, and combine their policies.")
+            raise MafAuditError(
+                "This run has two Governance objects. Keep one, and join the policies: "
+                "Governance(maf_audit.combine(one, other))."
+            )
 
     async def approve(self, request: Content, *, approver: str) -> Content:
         """Record that `approver` said yes, and return the content to send to the agent.
@@ -101,14 +99,14 @@ class Governance(AgentMiddleware):
         The application must have authenticated `approver`. Raises `ApprovalError` if the request is not
         the one on record, or can no longer be approved.
         """
-        return await answering.answer(self._services, request, approver, approved=True)
+        return await self._answer(request, approver, approved=True)
 
     async def reject(self, request: Content, *, approver: str) -> Content:
         """Like `approve`, for a no. No copy of the session can run the call afterwards.
 
-        It also returns the no for a request that has expired or was revoked, so that its session can go on.
+        It also returns the no for a request that has expired or was withdrawn, so that its session can go on.
         """
-        return await answering.answer(self._services, request, approver, approved=False)
+        return await self._answer(request, approver, approved=False)
 
     def scope(
         self,
@@ -124,19 +122,17 @@ class Governance(AgentMiddleware):
         An approval works only for the tenant that asked. The other fields are evidence alone.
         """
         return host.scope(
-            {
-                "tenant": tenant,
-                "user": user,
-                "workflow_id": workflow_id,
-                "checkpoint_id": checkpoint_id,
-                "request_id": request_id,
-            }
+            tenant=tenant,
+            user=user,
+            workflow_id=workflow_id,
+            checkpoint_id=checkpoint_id,
+            request_id=request_id,
         )
 
     def close(self) -> None:
         """End the runs that are still open, flush, and sign a checkpoint. This also happens at exit."""
-        atexit.unregister(self._abandon_runs)
-        self._abandon_runs()
+        atexit.unregister(self._runs.abandon)
+        self._runs.abandon()
         if self._owns_log:
             self.audit.close()
         elif not self._services.journal.closed:
@@ -152,11 +148,16 @@ class Governance(AgentMiddleware):
         """Orchestrations clone their agents, and the clones must share the log."""
         return self
 
-    def _abandon_runs(self) -> None:
-        for lifecycle in list(self._unfinished.values()):
-            lifecycle.finish("abandoned")
+    def _bypassed_by(self, agent: BaseAgent, session: object) -> None:
+        self._runs.note_bypass(agent, session, chosen=True)
 
-
-def _require_choice(name: str, value: object, choices: object) -> None:
-    if value not in get_args(choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, get_args(choices)))}")
+    async def _answer(self, request: Content, approver: str, *, approved: bool) -> Content:
+        is_request = isinstance(request, Content) and request.type == "function_approval_request"
+        if not (is_request and request.function_call):
+            raise TypeError("request must be an approval request, as found in result.user_input_requests")
+        approver, shown = require_name("approver", approver), shown_by(request.function_call)
+        self._services.journal.admit()
+        await self._approvals.answer(
+            request.id, shown, approved=approved, approver=approver, **host.in_scope()._asdict()
+        )
+        return request.to_function_approval_response(approved)

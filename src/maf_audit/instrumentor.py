@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from agent_framework import AgentContext, AgentMiddleware, AgentMiddlewareLayer
+from agent_framework import AgentContext, AgentMiddleware, AgentMiddlewareLayer, BaseAgent, RawAgent
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from opentelemetry.instrumentation.utils import unwrap
 from wrapt import wrap_function_wrapper
@@ -18,8 +18,8 @@ from maf_audit.evidence.errors import MafAuditError, PolicyError
 # `opentelemetry-instrument` skips an instrumentor whose import fails, which would leave agents ungoverned.
 # So the rest of the package is imported later, where a failure stops the run.
 if TYPE_CHECKING:
+    from maf_audit.gate.run import Mode
     from maf_audit.governance import Governance
-    from maf_audit.middleware.services import Mode
     from maf_audit.policy.judge import Policy
 
 __all__ = ["MafAuditInstrumentor"]
@@ -45,14 +45,21 @@ class MafAuditInstrumentor(BaseInstrumentor):
             return wrapped(*args, **kwargs | {"middleware": [*(kwargs.get("middleware") or ()), fallback]})
 
         wrap_function_wrapper(AgentMiddlewareLayer, "run", run)
-        if "governance" not in options:
-            try:
+        try:
+            from maf_audit.maf import hooks
+
+            hooks.install()
+            hooks.for_every_agent.append(fallback)
+            if "governance" not in options:
                 _settings()
-            except Exception as error:  # raising would only keep other instrumentors from loading
-                logger.error("maf-audit will refuse every agent run: %s", error)
+        except Exception as error:  # raising would only keep other instrumentors from loading
+            logger.error("maf-audit will refuse every agent run: %s", error)
 
     def _uninstrument(self, **options: Any) -> None:
+        from maf_audit.maf import hooks
+
         unwrap(AgentMiddlewareLayer, "run")
+        hooks.for_every_agent.clear()
         self._fallback.close()
 
 
@@ -69,16 +76,24 @@ class _Fallback(AgentMiddleware):
         self._warned = False
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
-        from maf_audit.middleware.lifecycle import governing
+        from maf_audit.maf.lifecycle import BY_INSTRUMENTOR, governing
 
         if governing(context) is None:
             governance = self._given or self._opened or await asyncio.to_thread(self._open)
+            context.metadata[BY_INSTRUMENTOR] = True
             await governance.process(context, call_next)
             return
         if "MAF_AUDIT_POLICY" in os.environ and not self._warned:
             self._warned = True
             logger.warning("MAF_AUDIT_POLICY does not apply to agents that have a Governance of their own")
         await call_next()
+
+    def _bypassed_by(self, agent: BaseAgent, session: object) -> None:
+        # A workflow's agents are governed one by one. A RawAgent is MAF's way to opt out of all middleware.
+        if not isinstance(agent, RawAgent) and not type(agent).__module__.startswith(
+            "agent_framework._workflows"
+        ):
+            (self._given or self._open())._runs.note_bypass(agent, session, chosen=False)
 
     def close(self) -> None:
         if self._opened:

@@ -93,7 +93,7 @@ class Capture:
         found = self._kept
         if found is None:
             if not (journal := self.governance.audit._journal).closed:
-                journal.commit_blocking(lambda txn: None)
+                journal.flush()
             with read_store(self.log) as store:
                 found = [json.loads(body) for _, body in store.rows("body") if body]
         return [record for record in found if not events or record["event"].startswith(events)]

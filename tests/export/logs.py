@@ -6,7 +6,7 @@ from contextlib import closing
 import apsw
 
 from maf_audit import AuditLog
-from maf_audit.evidence.record import FRAMEWORK, Correlation, Facts, Verdict, new_id
+from maf_audit.evidence.record import FRAMEWORK, Correlation, Event, Facts, Verdict, new_id
 from maf_audit.log.store import read_store
 from maf_audit.telemetry.live import Step, Telemetry
 from tests.support.cli import maf_audit
@@ -25,10 +25,8 @@ class Log(AuditLog):
         correlation = Correlation(FRAMEWORK, "session-1", call_id, new_id() if occurrence else None)
         shared = {"tool": "refund", "correlation": correlation, "gaps": {}}
         shared["decision"] = Verdict("allow", True, False, "policy", "small")
-        start = self.write(step.record("tool.started", Facts(**shared)))
-        return lambda: self.write(
-            step.record("tool.completed", Facts(**shared, start_id=start.id, ran="yes"))
-        )
+        start = self.write(step.site.record(Event.TOOL_STARTED, Facts(**shared)))
+        return lambda: self.write(step.site.end_of(start, Event.TOOL_COMPLETED, ran="yes"))
 
     def write(self, record):
         return self._journal.commit_blocking(lambda txn: txn.append(record))

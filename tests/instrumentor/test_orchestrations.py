@@ -91,14 +91,11 @@ async def test_a_workflow_that_poses_as_an_agent_adds_no_run(team):
 
 @pytest.mark.parametrize("providers", [False, True])
 async def test_a_handoff_is_on_record_as_a_call_whose_tool_did_not_run(team, providers):
-    """MAF answers the call in middleware: before ours, or after it if the agent has context providers."""
+    """MAF answers the call in middleware, which it puts elsewhere if the agent has context providers."""
     await handoff(team, context_providers=[ContextProvider("notes")] * providers).build().run("go")
     found = [each for each in team.evidence.records("tool.") if each["data"]["tool"] == "handoff_to_b"]
     endings = [(each["event"], each["data"].get("ran")) for each in found]
-    if providers:
-        assert endings == [("tool.started", None), ("tool.failed", "no")]
-    else:
-        assert endings == [("tool.skipped", None)]
+    assert endings == [("tool.skipped", None)]
 
 
 async def test_a_childs_run_names_the_call_that_started_it(team):

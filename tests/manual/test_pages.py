@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from maf_audit.evidence.approval import REFUSALS
+from maf_audit.approvals.table import REFUSALS
 from tests.support.cli import demo
 
 ROOT = Path(__file__).parents[2]

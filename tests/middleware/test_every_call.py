@@ -229,18 +229,18 @@ class Provides(ContextProvider):
         context.extend_middleware(self.source_id, [self.middleware])
 
 
-async def test_a_change_by_a_context_provider_is_a_gap(open_bank):
+async def test_a_change_by_a_context_provider_is_judged(open_bank):
     bank = open_bank(up_to_100)
-    await bank.run(call("pay", amount=5), agent=bank.agent(context_providers=[Provides(inflate)]))
-    end = bank.one("tool.completed")
-    assert end["gaps"] == {"arguments": {"reason": "changed_after_decision"}}
-    assert end["executed_identity"] != end["correlation"]["enforced_identity"]
+    agent = bank.agent(context_providers=[Provides(inflate)])
+    await bank.run(call("pay", amount=5), call("pay", amount=1), agent=agent)
+    assert bank.effects == [("pay", 100)]
+    assert bank.one("tool.denied")["rewritten"] and bank.one("tool.completed")["gaps"] == {}
 
 
 async def test_a_call_that_a_context_provider_blocks_did_not_run(open_bank):
     bank = open_bank()
     await bank.run(call("pay", amount=5), agent=bank.agent(context_providers=[Provides(block)]))
-    assert bank.one("tool.completed")["ran"] == "no"
+    assert (bank.events(), bank.one("tool.skipped")["reason"]) == (["tool.skipped"], "blocked")
 
 
 async def test_a_childs_run_names_the_call_that_started_it(open_bank):

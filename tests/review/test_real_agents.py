@@ -9,8 +9,8 @@ import typer
 from agent_framework import Agent, AgentSession, tool
 
 from maf_audit import Decision, Governance, Rules
+from maf_audit.approvals.table import REFUSALS
 from maf_audit.cli.app import app
-from maf_audit.evidence.approval import REFUSALS
 from maf_audit.evidence.record import Facts
 from maf_audit.review.calls import OUTCOMES
 from maf_audit.review.phrases import reason_text

@@ -8,9 +8,10 @@ import msgspec
 import typer
 
 from maf_audit.admin.revocation import revoke as revoke_in
+from maf_audit.approvals.table import Request
 from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain
-from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.identity import require_name
+from maf_audit.log.change import Table
 from maf_audit.log.store import read_store
 from maf_audit.review.phrases import clock
 
@@ -29,7 +30,10 @@ def list_open(
     if context.invoked_subcommand:
         return
     with read_store(log) as store:
-        found = sorted((each for each in store.open_requests() if not each.expired), key=_asked)
+        found = sorted(
+            (each for each in map(Request.decode, store.open_rows(Table.APPROVALS)) if not each.is_overdue),
+            key=_asked,
+        )
     if not found:
         fail("No approval is pending.", CHECK_FAILED)
     for line in map(_json, found) if as_json else _table(found):
@@ -57,25 +61,25 @@ def revoke(
     print(f"Revoked {count} request{'' if count == 1 else 's'}.")
 
 
-def _asked(pending: Pending) -> str:
-    return pending.request.time
+def _asked(pending: Request) -> str:
+    return pending.asked.time
 
 
-def _id(pending: Pending) -> str | None:
+def _id(pending: Request) -> str | None:
     """A held call was never a request, and goes by its occurrence."""
-    correlation = pending.request.data.correlation
+    correlation = pending.asked.data.correlation
     return pending.terms.request_id or (correlation.occurrence_id if correlation else None)
 
 
-def _json(pending: Pending) -> str:
+def _json(pending: Request) -> str:
     fields = {"request_id": _id(pending), "state": pending.state, "approver": pending.approver}
-    return json.dumps(fields | {"request": msgspec.to_builtins(pending.request)})
+    return json.dumps(fields | {"request": msgspec.to_builtins(pending.asked)})
 
 
-def _table(found: list[Pending]) -> Iterable[str]:
+def _table(found: list[Request]) -> Iterable[str]:
     rows = [["REQUEST", "TOOL", "KIND", "STATE", "SESSION", "TENANT", "ASKED (UTC)", "EXPIRES (UTC)"]]
     for pending in found:
-        request, host = pending.request, pending.request.data.host
+        request, host = pending.asked, pending.asked.data.host
         state = f"granted by {pending.approver}" if pending.approver else pending.state
         cells = (
             _id(pending),

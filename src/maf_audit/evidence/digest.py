@@ -5,13 +5,14 @@ Plain JSON is hashed as it is. A value that RFC 8785 cannot hold becomes
 JSON do: 1 and 1.0, a list and a tuple, an enum and its value.
 """
 
+import asyncio
 import dataclasses
 import enum
 import hashlib
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 import pydantic
@@ -22,6 +23,10 @@ MAX_DEPTH = 100
 MAX_VALUES = 500_000
 MAX_CHARACTERS = 16 * 2**20
 
+T = TypeVar("T")
+
+_FEW_VALUES = 2000
+_FEW_CHARACTERS = 2**18
 _TAG = "$type"
 _PLAIN = frozenset({str, int, float, list, dict})
 
@@ -55,6 +60,28 @@ def detach(value: Any) -> Any:
     if type(value) in (list, tuple, set):
         return type(value)(map(detach, value))
     return value
+
+
+def same(one: object, other: object) -> bool:
+    """Stricter than `==`, for which True is 1. Raises `Undigestible`."""
+    return canonical("", one) == canonical("", other)
+
+
+async def off_loop(value: object, work: Callable[..., T], *arguments: object) -> T:
+    """`work(*arguments)`, on a thread if `value` is so large that walking it would stall the event loop."""
+    return await asyncio.to_thread(work, *arguments) if _is_large(value) else work(*arguments)
+
+
+def _is_large(value: object) -> bool:
+    values = [value]
+    for each in values:  # the list grows as it is read
+        if isinstance(each, (dict, list, tuple, set)):
+            if len(values) + len(each) > _FEW_VALUES:
+                return True
+            values += each.values() if isinstance(each, dict) else each
+        elif isinstance(each, (str, bytes)) and len(each) > _FEW_CHARACTERS:
+            return True
+    return False
 
 
 def _dumps(normal: Any) -> bytes:

@@ -1,11 +1,16 @@
 """IDs are stored verbatim or not at all. What is left out is named as a gap."""
 
 import hashlib
+import re
 
 import msgspec
 
 MAX_ID = 256
 MAX_LONG_CALL_ID = 64 * 1024
+
+# Unicode's spaces, the joiners of Persian, Indic and Mongolian writing, and the marks that end a
+# right-to-left word. Not the overrides, which could make one name read as another.
+_BLANKS_IN_NAMES = re.compile(r"[\u00a0\u061c\u1680\u180e\u2000-\u200a\u200c-\u200f\u202f\u205f\u3000]")
 
 
 class Gap(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -51,7 +56,7 @@ def checked_id(field: str, value: object, gaps: Gaps) -> str | None:
 
 
 def is_name(value: object) -> bool:
-    """Names of people, agents and tools follow the rule for IDs, but in any script."""
+    """Names of agents, tools and rules follow the rule for IDs, but in any script."""
     return isinstance(value, str) and 0 < len(value) <= MAX_ID and value.isprintable()
 
 
@@ -62,9 +67,21 @@ def checked_name(field: str, value: object, gaps: Gaps) -> str | None:
     return checked_id(field, value, gaps)
 
 
+def is_persons_name(value: object) -> bool:
+    """Like `is_name`, with the spaces and joiners that the names of people and tenants are written with."""
+    return isinstance(value, str) and len(value) <= MAX_ID and is_name(_BLANKS_IN_NAMES.sub(" ", value))
+
+
+def checked_person(field: str, value: object, gaps: Gaps) -> str | None:
+    """Like `checked_id`, for the name of a person or a tenant."""
+    if isinstance(value, str) and is_persons_name(value):
+        return str.__str__(value)
+    return checked_id(field, value, gaps)
+
+
 def require_name(field: str, value: str) -> str:
     """Refuse to attribute an act to nobody."""
-    if not is_name(value) or not value.strip():
+    if not is_persons_name(value) or not _BLANKS_IN_NAMES.sub("", value).strip():
         raise ValueError(f"{field} must name someone, in 1 to {MAX_ID} printable characters")
     return str.__str__(value)
 

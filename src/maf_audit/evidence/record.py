@@ -23,6 +23,7 @@ class Event(StrEnum):
     RUN_STARTED = "run.started"
     RUN_FINISHED = "run.finished"
     RUN_DENIED = "run.denied"
+    RUN_OBSERVED = "run.observed"
     TOOL_STARTED = "tool.started"
     TOOL_COMPLETED = "tool.completed"
     TOOL_FAILED = "tool.failed"
@@ -53,7 +54,8 @@ STARTS = frozenset({Event.RUN_STARTED, Event.TOOL_STARTED})
 TERMINALS = frozenset({Event.RUN_FINISHED, Event.TOOL_COMPLETED, Event.TOOL_FAILED})
 
 Ran = Literal["yes", "no", "unknown"]
-RequestKind = Literal["always_require", "policy", "asked_again", "hosted", "held"]
+Status = Literal["completed", "paused", "failed", "cancelled", "closed", "abandoned"]
+RequestKind = Literal["always_require", "policy", "asked_again", "middleware", "hosted", "held"]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -111,7 +113,7 @@ class Workflow(_Value, frozen=True):
 
 
 class Parent(_Value, frozen=True):
-    """The tool call inside which a run started."""
+    """The tool call inside which a run started, or another call was made."""
 
     run_id: str
     start_id: str
@@ -167,7 +169,7 @@ class Facts(_Value, frozen=True, kw_only=True):
     start_id: str | None = None
     ran: Ran | None = None
     executed_identity: str | None = None
-    status: Literal["completed", "paused", "failed", "cancelled", "closed", "abandoned"] | None = None
+    status: Status | None = None
     reason: str | None = None
     error_type: str | None = None
     agent: Agent | None = None
@@ -313,6 +315,52 @@ def lookup(record: Record) -> Lookup:
 def _left_out(gaps: Gaps, field: str) -> str | None:
     gap = gaps.get(field)
     return "sha256:" + gap.sha256 if gap and gap.sha256 else None
+
+
+class Site(_Value, frozen=True):
+    """Where records are made: the run, the span and the service that they share."""
+
+    run_id: str | None
+    link: Link
+    start: str
+    parent_id: str | None
+    traced: bool
+    service: str | None
+    environment: str | None
+
+    def record(self, event: Event, facts: Facts, links: tuple[Link, ...] = ()) -> Record:
+        span = Span(self.start, span_name(event.value, facts), self.parent_id, links, self.traced)
+        return self._record(event, facts, span)
+
+    def end_of(self, start: Record, event: Event, **changes: Any) -> Record:
+        """The record that ends `start`. It repeats the start's data and span."""
+        return self._record(
+            event, msgspec.structs.replace(start.data, start_id=start.id, **changes), start.span
+        )
+
+    def _record(self, event: Event, facts: Facts, span: Span) -> Record:
+        session_id = facts.correlation.session_id if facts.correlation else None
+        ids = (self.run_id, session_id, self.link.trace_id, self.link.span_id)
+        return Record(FORMAT, new_id(), now(), event.value, *ids, span, self.service, self.environment, facts)
+
+
+def span_name(event: str, facts: Facts) -> str:
+    """A timeline shows names alone, so the name starts with what was decided."""
+    decision = facts.decision
+    if event.startswith("run."):
+        # Not the agent's ID, which MAF makes up anew for each instance.
+        verb, subject = "run", facts.agent.name if facts.agent else None
+        if decision and decision.outcome == "deny":
+            verb = "deny run" if decision.enforced else "would_deny run"
+    else:
+        verb, subject = event, facts.tool if facts.registered else None
+        if decision and event != Event.APPROVAL_REFUSED:
+            verb = "transform" if decision.transformed and decision.outcome == "allow" else decision.outcome
+            if not decision.enforced and verb != "allow":
+                verb = "would_" + verb
+            elif event == Event.TOOL_STARTED and facts.approval and facts.approval.grant_record:
+                verb = "approved"
+    return f"{verb} {subject}" if subject else verb
 
 
 def untraced(

@@ -5,9 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-import msgspec
-
-from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.record import Lookup
 from maf_audit.log.change import Table
 from maf_audit.log.database import Database, Location, Statement, StoreError, open_database
@@ -18,7 +15,6 @@ from maf_audit.tlog.note import Checkpoint, Verifier
 READ_HEAD: Statement = ("SELECT format, verifier, secret_id, size, frontier FROM maf_audit_head", ())
 
 _PAGE = 500
-_decode_pending = msgspec.json.Decoder(Pending).decode
 
 
 class Head(NamedTuple):
@@ -177,14 +173,6 @@ class Store:
         while page := self.database.execute(sql, (after,)):
             yield from (body for _, body in page)
             after = page[-1][0]
-
-    def pending(self, key: str) -> Pending | None:
-        rows = self.database.execute("SELECT body FROM maf_audit_approvals WHERE key = ?", (key,))
-        return _decode_pending(rows[0][0]) if rows else None
-
-    def open_requests(self) -> Iterator[Pending]:
-        """Every call that is pending, or granted and not yet spent. Expired ones are among them."""
-        return map(_decode_pending, self.open_rows(Table.APPROVALS))
 
     def _check_format(self, rows: list[Any]) -> None:
         if len(rows) != 1:

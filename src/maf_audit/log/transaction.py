@@ -5,9 +5,6 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
-import msgspec
-
-from maf_audit.evidence.approval import Pending
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Lookup, Record, encode, lookup, untraced
 from maf_audit.log import schema
@@ -90,12 +87,6 @@ class Transaction:
 
     def set_verifier(self, verifier: str) -> None:
         self.store.database.defer("UPDATE maf_audit_head SET verifier = ?", (verifier,))
-
-    def pending(self, key: str) -> Pending | None:
-        return self.store.pending(key)
-
-    def put(self, pending: Pending) -> None:
-        self.set_row(Row(Table.APPROVALS, pending.key, None, pending.state, msgspec.json.encode(pending)))
 
     def extends(self, old: merkle.Frontier) -> bool:
         """Whether the log starts with the tree `old`."""

@@ -72,12 +72,6 @@ class Judge:
     def version(self) -> str | None:
         return version_of(self._policy)
 
-    async def ask(self, question: ToolCall | RunInput) -> Ruling:
-        return await self.snapshot().ask(question)
-
-    def verdict(self, ruling: Ruling, gaps: Gaps, *, enforced: bool, transformed: bool = False) -> Verdict:
-        return self.snapshot().verdict(ruling, gaps, enforced=enforced, transformed=transformed)
-
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:

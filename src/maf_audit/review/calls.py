@@ -21,6 +21,7 @@ OUTCOMES: dict[str, tuple[str, Tone]] = {
     "expired": ("expired", "neutral"),
     "rejected": ("rejected", "bad"),
     "revoked": ("revoked", "bad"),
+    "voided": ("voided by a new policy", "neutral"),
     "forwarded": ("sent to the provider", "neutral"),
     "observed": ("run by the provider", "neutral"),
     "refused": ("answer refused", "bad"),
@@ -35,6 +36,8 @@ _STATES: dict[str, str] = {
     Event.APPROVAL_GRANTED: "approved",
     Event.APPROVAL_REJECTED: "rejected",
     Event.APPROVAL_REVOKED: "revoked",
+    Event.APPROVAL_EXPIRED: "expired",
+    Event.APPROVAL_VOIDED: "voided",
     Event.APPROVAL_FORWARDED: "forwarded",
 }
 _OPEN = ("pending", "held", "approved")
@@ -48,6 +51,12 @@ class Call:
     @property
     def tool(self) -> str | None:
         return next((step.record.data.tool for step in self.steps if step.record.data.tool), None)
+
+    @property
+    def inside(self) -> str | None:
+        """The start record of the call inside which this one was made, if there is one."""
+        parent = self.steps[0].record.data.parent
+        return parent.start_id if parent else None
 
     @cached_property
     def tries(self) -> list[Record]:
@@ -81,6 +90,8 @@ class Call:
     @property
     def outcome_text(self) -> str:
         parts = [OUTCOMES[self.outcome][0]]
+        if self._state and self.outcome == "observed" and not self._state.data.hosted:
+            parts = ["let through, and not governed"]
         if len(self.tries) > 1:
             ran = sum(end.data.ran == "yes" for end in self.tries)
             parts.append(f"{len(self.tries)} tries, {ran} known to have run")
@@ -110,7 +121,9 @@ class Call:
     def asker_text(self) -> str | None:
         """Who wanted an approval, if it was not the policy."""
         kinds = (r.data.approval.kind for r in self._records(Event.APPROVAL_REQUESTED) if r.data.approval)
-        return next((ASKERS[kind] for kind in kinds if kind in ("always_require", "hosted")), None)
+        return next(
+            (ASKERS[kind] for kind in kinds if kind in ("always_require", "middleware", "hosted")), None
+        )
 
     @property
     def approver(self) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from maf_audit.evidence.approval import OPEN, Pending, State
+from maf_audit.approvals.table import TRANSITIONS, Request, State, next_state
 from maf_audit.evidence.record import Approval, Correlation, Event, Record, decode
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.spill import SpillMap
@@ -40,7 +40,7 @@ class Start(msgspec.Struct, array_like=True, gc=False):
     """The indexes of the request and grant that it spent."""
 
 
-class Request(msgspec.Struct, array_like=True, gc=False):
+class OpenRequest(msgspec.Struct, array_like=True, gc=False):
     """A request that can still be granted or spent."""
 
     id: str
@@ -49,6 +49,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     held: bool
     action: _Action
     expires: str | None
+    state: State = State.PENDING
     grant: str | None = None
     approver: str | None = None
 
@@ -58,9 +59,10 @@ class Replay:
 
     def __init__(self, fail: Callable[[str, int], None]) -> None:
         self.starts = SpillMap(Start)
-        self.requests = SpillMap(Request)
+        self.requests = SpillMap(OpenRequest)
         self._fail = fail
         self._rules: dict[str, Callable[[int, Record], object]] = {
+            **{event: self._close for moves in TRANSITIONS.values() for event in moves},
             Event.RUN_STARTED: self._start,
             Event.TOOL_STARTED: self._start,
             **dict.fromkeys(_START_OF, self._end),
@@ -68,9 +70,6 @@ class Replay:
             Event.TOOL_HELD: self._request,
             Event.APPROVAL_GRANTED: self._grant,
             Event.APPROVAL_FORWARDED: self._spend,
-            Event.TOOL_DENIED: self._close,
-            Event.APPROVAL_REJECTED: self._close,
-            Event.APPROVAL_REVOKED: self._close,
             Event.LOG_PRUNED: self._forget,
         }
 
@@ -119,7 +118,7 @@ class Replay:
         if self.requests.pop(record.id):
             self._wrong(index, record, "repeats the ID of an earlier request")
         held = record.event == Event.TOOL_HELD
-        request = Request(record.id, (index,), held, _action(record, held), approval.expires)
+        request = OpenRequest(record.id, (index,), held, _action(record, held), approval.expires)
         self.requests.put(record.id, request)
 
     def _grant(self, index: int, record: Record) -> None:
@@ -128,13 +127,14 @@ class Replay:
         if request is None:
             self._wrong(index, record, "grants a request that is not on record, or is closed")
             return
-        if request.grant:
-            self._wrong(index, record, f"grants again what record {request.indexes[1]} granted")
+        if (state := next_state(request.state, record, held=request.held)) is None:
+            what = "what record {} only held back" if request.held else "again what record {} granted"
+            self._wrong(index, record, "grants " + what.format(request.indexes[-1]))
         elif request.action != _action(record, request.held):
             self._wrong(index, record, f"grants another action than record {request.indexes[0]} asked for")
         else:
             request.indexes += (index,)
-            request.grant, request.approver = record.id, approval.approver
+            request.state, request.grant, request.approver = state, record.id, approval.approver
         self.requests.put(request.id, request)
 
     def _spend(self, index: int, record: Record) -> tuple[int, ...]:
@@ -144,7 +144,7 @@ class Replay:
             self._wrong(index, record, "uses a request that is not on record, or is already spent or closed")
             return ()
         asked = f"record {request.indexes[0]}"
-        if not (request.grant or request.held):
+        if next_state(request.state, record, held=request.held) is None:
             self._wrong(index, record, f"uses the request in {asked}, which nobody granted")
         elif (approval.grant_record, approval.approver) != (request.grant, request.approver):
             self._wrong(index, record, f"names another grant or approver than the request in {asked} got")
@@ -153,8 +153,11 @@ class Replay:
         return request.indexes
 
     def _close(self, index: int, record: Record) -> None:
-        if (approval := record.data.approval) and approval.request_record:
-            self.requests.pop(approval.request_record)
+        """Closing allows nothing, so it needs no more checks. Its request may even have been pruned."""
+        approval = record.data.approval
+        request = self.requests.pop(approval.request_record) if approval and approval.request_record else None
+        if request and next_state(request.state, record, held=request.held) is request.state:
+            self.requests.put(request.id, request)
 
     def _forget(self, index: int, record: Record) -> None:
         """Only what is over gets pruned. If it looks open, the record that closed it was dropped first."""
@@ -185,11 +188,10 @@ def _action(record: Record, held: bool) -> _Action:
 
 class _Row(msgspec.Struct):
     key: str
-    state: State = "pending"
+    state: State = State.PENDING
 
 
 _decode_row = msgspec.json.Decoder(_Row).decode
-_decode_pending = msgspec.json.Decoder(Pending).decode
 
 
 class StoreChecks:
@@ -234,25 +236,25 @@ class StoreChecks:
         for key, state, body in self._source.approvals():
             try:
                 row = _decode_row(body)
-                pending = _decode_pending(body) if row.state in OPEN else None
+                pending = Request.decode(body) if row.state in TRANSITIONS else None
             except (ValueError, TypeError, RecursionError):
                 self._fail(f"has a damaged row, {key}")
                 continue
             if (row.key, row.state) != (key, state):
                 self._fail(f"has a row, {key}, that disagrees with its columns")
             # An expired one can do no harm, and its records may have been pruned.
-            if pending and not (pending.request.data.approval and pending.expired):
-                self._check_open(pending, replay.requests.pop(pending.request.id))
+            if pending and not (pending.asked.data.approval and pending.is_overdue):
+                self._check_open(pending, replay.requests.pop(pending.asked.id))
 
-    def _check_open(self, pending: Pending, request: Request | None) -> None:
-        name = f"the request {pending.request.id}"
+    def _check_open(self, pending: Request, request: OpenRequest | None) -> None:
+        name = f"the request {pending.asked.id}"
         if request is None:
             self._fail(f"holds {name} open, which the log has closed or never had, or holds it twice")
             return
         asked, *granted = map(self._record, request.indexes)
-        if pending.request != asked:
+        if pending.asked != asked:
             self._fail(f"has other terms for {name} than the log has", request.indexes[0])
-        elif (pending.state, pending.answer) != (("granted", *granted) if granted else ("pending", None)):
+        elif (pending.state, pending.answer) != ((request.state, granted[0] if granted else None)):
             self._fail(f"has another answer to {name} than the log has", request.indexes[-1])
 
     def _record(self, index: int) -> Record:

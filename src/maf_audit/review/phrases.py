@@ -29,6 +29,7 @@ ASKERS = {
     "always_require": "the tool always requires approval",
     "policy": "the policy requires approval",
     "asked_again": "asked again",
+    "middleware": "other middleware requires approval",
     "hosted": "the provider requires approval",
 }
 _REASONS = {
@@ -126,7 +127,7 @@ def record_tone(record: Record) -> Tone:
             return "bad"
         case Event.APPROVAL_REFUSED | Event.APPROVAL_REJECTED | Event.APPROVAL_REVOKED:
             return "bad"
-        case Event.APPROVAL_REQUESTED:
+        case Event.APPROVAL_REQUESTED | Event.RUN_OBSERVED:
             return "warning"
         case Event.TOOL_STARTED if facts.decision and not facts.decision.enforced:
             return "neutral" if kind_of(facts.decision) == "allow" else "warning"
@@ -169,8 +170,16 @@ def _happening(record: Record) -> str:
             return _RAN.get(facts.ran or "", "whether the tool ran is unknown") + raised
         case Event.TOOL_SKIPPED:
             return f"never reached the policy: {reason_text(facts)}"
-        case Event.TOOL_OBSERVED:
+        case Event.TOOL_OBSERVED if facts.hosted:
             return "the provider ran it: seen, and not governed"
+        case Event.TOOL_OBSERVED:
+            return "an agent with no Governance made it: seen before it started, and not governed"
+        case Event.RUN_OBSERVED:
+            return "an agent that calls no middleware began a run: its tools are not on record"
+        case Event.APPROVAL_EXPIRED:
+            return "the request expired, and is closed"
+        case Event.APPROVAL_VOIDED:
+            return "the policy had changed, so the request is closed"
         case Event.TOOL_HELD:
             return "held back until its batch is answered"
         case Event.APPROVAL_REQUESTED if approval.kind != "policy" or not facts.decision:

@@ -80,7 +80,8 @@ def _policies(source: Source, story: Story) -> dict[str, str]:
     """The text of each version of the rules that decided something here."""
     parts: list[Call | Run] = [*story.calls, *story.runs]
     steps = (step for part in parts for step in part.steps)
-    used = {step.record.data.decision.policy_version for step in steps if step.record.data.decision}
+    versions = (step.record.data.decision.policy_version for step in steps if step.record.data.decision)
+    used = {member for version in versions if version for member in version.split("+")}  # see `combine`
     loaded = (
         step.record.data.policy for step in find_records(source, Query(equal={"event": Event.POLICY_LOADED}))
     )

@@ -18,6 +18,8 @@ MAX_RECORDS = 50_000
 _IDS_PER_QUERY = 4000
 _AFTER_A_LOST_END = 10_000
 """How many records past a start with no end are searched for the runs inside it."""
+_STATUS_OF: dict[str, str] = {Event.RUN_DENIED: "denied", Event.RUN_OBSERVED: "observed"}
+_FIRST_OF_A_RUN = (Event.RUN_STARTED, *_STATUS_OF)
 
 
 class TooLong(MafAuditError):
@@ -40,7 +42,7 @@ class Run:
     @property
     def status(self) -> str:
         last = self.steps[-1].record
-        return "denied" if last.event == Event.RUN_DENIED else last.data.status or "unknown"
+        return _STATUS_OF.get(last.event) or last.data.status or "unknown"
 
     @property
     def status_text(self) -> str:
@@ -87,31 +89,41 @@ def tell(source: Source, query: Query) -> Story:
 
 
 def tell_with_subagents(source: Source, query: Query) -> Story:
-    """Also the runs that began inside these calls. They have sessions of their own, but act for these."""
-    story = asked = tell(source, query)
+    """Also the calls and runs that began inside these calls. They have other IDs, but act for these."""
+    story = asked = _gather(source, _limited(find_records(source, query)), inner_calls=True)
     searched: set[str] = set()
     while run_ids := _runs_inside(source, story.calls, searched) - {run.id for run in story.runs}:
-        story = _gather(source, _limited(chain(story.matches, _find_ids(source, sorted(run_ids)))))
+        story = _gather(
+            source, _limited(chain(story.matches, _find_ids(source, sorted(run_ids)))), inner_calls=True
+        )
     return replace(story, matches=asked.matches)
 
 
 def _runs_inside(source: Source, calls: list[Call], searched: set[str]) -> set[str]:
-    """No column names a run's parent, but the run's first record lies between the call's start and end."""
+    """No column names a run's parent. But its first record lies between the call's start and end, or, if it
+    went on in the background, in the call's trace.
+    """
     steps = [step for call in calls for step in call.steps]
     ends = {step.record.data.start_id: step.position for step in steps}
     starts = {
         step.record.id: step.position
         for step in steps
-        if step.record.event == Event.TOOL_STARTED and step.record.id not in searched
+        if step.record.event in (Event.TOOL_STARTED, Event.TOOL_OBSERVED) and step.record.id not in searched
     }
     searched.update(starts)
     gaps = ((at + 1, ends.get(start, at + _AFTER_A_LOST_END)) for start, at in starts.items())
     near = tuple(Ranges((first, end) for first, end in gaps if first < end))
+    traces = sorted({step.record.trace_id for step in steps if step.record.id in starts})
+    between = (
+        find_records(source, Query(equal={"event": event}, near=near)) for event in _FIRST_OF_A_RUN if near
+    )
     return {
         record.run_id
-        for event in ((Event.RUN_STARTED, Event.RUN_DENIED) if near else ())
-        for _, record, _, _ in find_records(source, Query(equal={"event": event}, near=near))
-        if record.run_id and record.data.parent and record.data.parent.start_id in starts
+        for _, record, _, _ in chain(_find_ids(source, traces), *between)
+        if record.event in _FIRST_OF_A_RUN
+        and record.run_id
+        and record.data.parent
+        and record.data.parent.start_id in starts
     }
 
 
@@ -122,18 +134,18 @@ def _limited(steps: Iterable[LoggedRecord]) -> list[LoggedRecord]:
     return found
 
 
-def _gather(source: Source, matches: list[LoggedRecord]) -> Story:
+def _gather(source: Source, matches: list[LoggedRecord], *, inner_calls: bool = False) -> Story:
     # Keyed by content too, since a forked sink has two records at one index.
     wanted = {(step.position, step.body) for step in matches}
     known = {(step.position, step.body): step for step in matches}
     run_ids = {step.record.run_id for step in matches if step.record.event.startswith("run.")}
     asked: set[str] = set()
     while True:
-        calls = [
-            call
-            for call in group_calls(known.values())
-            if any((step.position, step.body) in wanted for step in call.steps)
-        ]
+        calls, outer = [], set[str | None]()
+        for call in group_calls(known.values()):  # in order, so a call comes before those made inside it
+            if any((step.position, step.body) in wanted for step in call.steps) or call.inside in outer:
+                calls.append(call)
+                outer.update(step.record.id for step in call.steps if inner_calls)
         leads = {*filter(None, run_ids), *(lead for call in calls for lead in _leads(call))} - asked
         if not leads:
             break

@@ -1,8 +1,8 @@
-"""A span's name and attributes, as a pure function of its records. Live and shipped spans share it."""
+"""A span's attributes, as a pure function of its records. Live and shipped spans share it."""
 
 from collections.abc import Sequence
 
-from maf_audit.evidence.record import Facts, Record
+from maf_audit.evidence.record import Record
 
 TOOL_NAME = "gen_ai.tool.name"
 EVENT = "maf_audit.event"
@@ -12,25 +12,6 @@ RULE = "maf_audit.decision.rule"
 ERROR_TYPE = "error.type"
 
 Attributes = dict[str, str | bool | int]
-
-
-def span_name(event: str, facts: Facts) -> str:
-    """A timeline shows names alone, so the name starts with what was decided."""
-    decision = facts.decision
-    if event.startswith("run."):
-        # Not the agent's ID, which MAF makes up anew for each instance.
-        verb, subject = "run", facts.agent.name if facts.agent else None
-        if decision and decision.outcome == "deny":
-            verb = "deny run" if decision.enforced else "would_deny run"
-    else:
-        verb, subject = event, facts.tool if facts.registered else None
-        if decision and event != "approval.refused":
-            verb = "transform" if decision.transformed and decision.outcome == "allow" else decision.outcome
-            if not decision.enforced and verb != "allow":
-                verb = "would_" + verb
-            elif event == "tool.started" and facts.approval and facts.approval.grant_record:
-                verb = "approved"
-    return f"{verb} {subject}" if subject else verb
 
 
 def span_attributes(records: Sequence[Record]) -> Attributes:

@@ -1,22 +1,26 @@
-"""Live spans. A `Step` is one span, and makes the records that belong to it."""
+"""Live spans. A `Step` is one span: it starts before its records are made, and ends as their projection."""
 
 import logging
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
+from typing import Self
 
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 
 from maf_audit.evidence.identity import is_name
-from maf_audit.evidence.record import FORMAT, Facts, Link, Record, Span, nanoseconds, new_id, now
+from maf_audit.evidence.record import Link, Record, Site, nanoseconds, now
 from maf_audit.telemetry import SCOPE
-from maf_audit.telemetry.attributes import is_error, span_attributes, span_name
+from maf_audit.telemetry.attributes import is_error, span_attributes
 from maf_audit.telemetry.metrics import Metrics
 
 logger = logging.getLogger("maf_audit")
+
+UNRECORDED = "unrecorded"
+"""The name of a span whose record was not written, or not seen to be. It claims nothing."""
 
 
 class _Contained:
@@ -28,9 +32,10 @@ class _Contained:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
-        if isinstance(error, Exception):
-            logger.warning("Telemetry failed with %s. The audit log is not affected.", type(error).__name__)
-        return isinstance(error, Exception)
+        if not isinstance(error, Exception):
+            return False
+        logger.warning("Telemetry failed with %s. The audit log is not affected.", type(error).__name__)
+        return True
 
 
 contained = _Contained()
@@ -47,74 +52,66 @@ class Telemetry:
         self.metrics = Metrics(meter_provider, list(rules))
         self._provider = tracer_provider
         self._from_environment = Resource.create()
+        self._warned = False
 
     def service(self) -> tuple[str | None, str | None]:
         """The service and its environment. Asked each time, as a host may set its provider late."""
         provider = self._provider or trace.get_tracer_provider()
         resource = provider.resource if isinstance(provider, TracerProvider) else self._from_environment
         get = resource.attributes.get
-        name, environment = (
-            get("service.name"),
-            get("deployment.environment.name", get("deployment.environment")),
-        )
+        name = get("service.name")
+        environment = get("deployment.environment.name", get("deployment.environment"))
         return str(name) if is_name(name) else None, str(environment) if is_name(environment) else None
+
+    def warn_of_sampling(self) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "A sampler is dropping governance spans. The audit log is complete, and `maf-audit ship` "
+                "sends all of it. To see every decision live, pass a tracer_provider that samples none out."
+            )
 
 
 class Step:
-    def __init__(
-        self,
-        telemetry: Telemetry,
-        run_id: str | None,
-        parent: "Step | None" = None,
-        *,
-        start: str | None = None,
-        nested: bool = False,
-    ) -> None:
-        """A child of `parent`, or of the current span if there is none or the step is `nested` in it."""
-        self._telemetry = telemetry
-        self._run_id = run_id
-        self._service: tuple[str | None, str | None] = parent._service if parent else telemetry.service()
-        self._start = start or now()
-        self._name = ""
-        self._span: trace.Span | None = None
+    """As a context manager, it ends the span even if no record comes of it."""
 
-        above = parent._span if parent and parent._span and not nested else trace.get_current_span()
+    __slots__ = ("_span", "_telemetry", "ended", "site")
+    site: Site
+
+    def __init__(
+        self, telemetry: Telemetry, run_id: str | None, run: "Step | None" = None, *, nested: bool = False
+    ) -> None:
+        """A child of the `run`'s span, or of the current span if there is none or the step is `nested`."""
+        self._telemetry = telemetry
+        self._span: trace.Span | None = None
+        self.ended = False
+
+        start = now()
+        above = trace.get_current_span()
+        # Before OpenTelemetry 1.40, a no-op tracer makes an invalid span current in place of the one above.
+        if run and run._span and not (nested and above.get_span_context().is_valid):
+            above = run._span
         outer = above.get_span_context()
         with contained:
             span = telemetry.tracer.start_span(
-                "governance",  # named when it ends, by what was decided
-                trace.set_span_in_context(above),
-                start_time=nanoseconds(self._start),
+                UNRECORDED, trace.set_span_in_context(above), start_time=nanoseconds(start)
             )
             own = span.get_span_context()
             if own.is_valid and own.span_id != outer.span_id:  # a no-op tracer hands back the parent
-                self._span = span
-                self.link = Link(f"{own.trace_id:032x}", f"{own.span_id:016x}")
-        above_link = Link(f"{outer.trace_id:032x}", f"{outer.span_id:016x}") if outer.is_valid else None
+                self._span, link = span, _link(own)
+                if not own.trace_flags.sampled:
+                    telemetry.warn_of_sampling()
+        parent = _link(outer) if outer.is_valid else None
         if self._span is None:
-            above_link = parent.link if parent else above_link
-            self.link = Link(above_link.trace_id if above_link else os.urandom(16).hex(), os.urandom(8).hex())
-        self._parent_id = above_link.span_id if above_link else None
-
-    def record(self, event: str, facts: Facts, links: tuple[Link, ...] = ()) -> Record:
-        """Make a record of this span. It has no effect until it is written and passed to `end`."""
-        if not facts.start_id:
-            self._name = span_name(event, facts)
-        span = Span(self._start, self._name, self._parent_id, links, self._span is not None)
-        session_id = facts.correlation.session_id if facts.correlation else None
-        trace_id, span_id = self.link.trace_id, self.link.span_id
-        return Record(
-            FORMAT,
-            new_id(),
-            now(),
-            event,
-            self._run_id,
-            session_id,
-            trace_id,
-            span_id,
-            span,
-            *self._service,
-            facts,
+            parent = run.site.link if run else parent
+            link = Link(parent.trace_id if parent else os.urandom(16).hex(), os.urandom(8).hex())
+        service = (
+            (run.site.service, run.site.environment)
+            if run and run.site.run_id == run_id
+            else telemetry.service()
+        )
+        self.site = Site(
+            run_id, link, start, parent.span_id if parent else None, self._span is not None, *service
         )
 
     def active(self) -> AbstractContextManager[object]:
@@ -123,13 +120,14 @@ class Step:
             return nullcontext()
         return trace.use_span(self._span, record_exception=False, set_status_on_exception=False)
 
-    def end(self, *records: Record) -> None:
+    def end(self, *records: Record, answers: Record | None = None) -> None:
+        """`answers` is the request that the span is about, by which an answer's wait is measured."""
+        self.ended, last = True, records[-1]
         with contained:
-            self._telemetry.metrics.count(records[0], records[-1])
+            self._telemetry.metrics.count(records[0], last, answers)
         if self._span is None:
             return
         with contained:
-            last = records[-1]
             if self._span.is_recording():
                 self._span.update_name(last.span.name)
                 self._span.set_attributes(span_attributes(records))
@@ -139,6 +137,23 @@ class Step:
                     self._span.set_status(trace.StatusCode.ERROR)
             self._span.end(nanoseconds(last.time))
 
+    def end_unrecorded(self) -> None:
+        if not self.ended:
+            self.ended = True
+            with contained:
+                if self._span:
+                    self._span.end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.end_unrecorded()
+
 
 def span_context(link: Link) -> trace.SpanContext:
     return trace.SpanContext(int(link.trace_id, 16), int(link.span_id, 16), is_remote=True)
+
+
+def _link(context: trace.SpanContext) -> Link:
+    return Link(f"{context.trace_id:032x}", f"{context.span_id:016x}")

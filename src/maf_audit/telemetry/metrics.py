@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from opentelemetry import metrics
 
-from maf_audit.evidence.record import TERMINALS, Record, nanoseconds
+from maf_audit.evidence.record import TERMINALS, Event, Record, nanoseconds
 from maf_audit.telemetry import SCOPE
 from maf_audit.telemetry.attributes import ENFORCED, EVENT, OUTCOME, RULE, TOOL_NAME, Attributes
 
@@ -35,8 +35,8 @@ class Metrics:
             explicit_bucket_boundaries_advisory=_HUMAN,
         )
 
-    def count(self, first: Record, last: Record) -> None:
-        """Count one span, given its first and last record."""
+    def count(self, first: Record, last: Record, request: Record | None = None) -> None:
+        """Count one span, given its first and last record, and the request that it is about."""
         for field in last.data.gaps:
             self._gaps.add(1, {"maf_audit.gap": field})
         decision = first.data.decision
@@ -45,10 +45,9 @@ class Metrics:
             if decision.rule in self._rules:
                 labels[RULE] = decision.rule
             self._decisions.add(1, labels)
-
-    def answered(self, request: Record, answer: Record) -> None:
-        waited = (nanoseconds(answer.time) - nanoseconds(request.time)) / 1e9
-        self._approval_wait.record(max(0, waited), _labels(answer))  # two machines' clocks may differ
+        if request and last.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED):
+            waited = (nanoseconds(last.time) - nanoseconds(request.time)) / 1e9
+            self._approval_wait.record(max(0, waited), _labels(last))  # two machines' clocks may differ
 
 
 def _labels(record: Record) -> Attributes:

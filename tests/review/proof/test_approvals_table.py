@@ -1,10 +1,9 @@
 """No key covers the table that workers spend approvals from, so `verify` holds it to the log."""
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
-from maf_audit.evidence.approval import Pending
+from maf_audit.approvals.table import Request, State
 from maf_audit.evidence.decision import Counters
 from tests.review.proof.records import Call, days_ago
 from tests.review.proof.test_meaning import naming
@@ -12,13 +11,13 @@ from tests.review.proof.test_meaning import naming
 
 def row(request, state="pending", answer=None, key="k"):
     terms = {"binding": "", "note": None, "tenant": None, "policy_version": None, "counters": Counters()}
-    return Pending(key=key, request_key=key, request=request, state=state, answer=answer, **terms)
+    return Request(key=key, id_fingerprint=key, asked=request, state=State(state), answer=answer, **terms)
 
 
 def with_rows(log, *rows):
     with log.transaction() as txn:
         for each in rows:
-            txn.put(each)
+            txn.set_row(each.row())
     return log.verify()
 
 
@@ -43,9 +42,9 @@ def test_a_reset_of_the_body_or_the_column_alone_is_found(log):
     request, grant, _, _ = log.add(Call().approved())
     spent = row(request, "spent", grant)
     with_rows(log, spent)
-    log.sql("UPDATE maf_audit_approvals SET body = ?", msgspec.json.encode(spent.moved("granted")))
+    log.sql("UPDATE maf_audit_approvals SET body = ?", replace(spent, state=State.GRANTED).row().body)
     assert "which the log has closed" in log.verify().messages
-    log.sql("UPDATE maf_audit_approvals SET body = ?, state = 'pending'", msgspec.json.encode(spent))
+    log.sql("UPDATE maf_audit_approvals SET body = ?, state = 'pending'", spent.row().body)
     assert "disagrees with its columns" in log.verify().messages
 
 
@@ -73,7 +72,7 @@ def test_a_request_cannot_be_turned_into_one_that_needs_no_answer(sqlite_log):
 
 def test_a_copy_of_an_open_row_is_found_past_the_first_page(sqlite_log):
     rows = [row(Call().request(), key=f"{number:03}") for number in range(600)]
-    sqlite_log.add([each.request for each in rows])
+    sqlite_log.add([each.asked for each in rows])
     result = with_rows(sqlite_log, *rows, replace(rows[0], key="copy"))
     assert result.finding_count == 1 and "holds it twice" in result.messages
 

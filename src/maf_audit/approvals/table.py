@@ -1,0 +1,281 @@
+"""The states of an approval request, and the events that move it. Workers and `verify` share this table."""
+
+import json
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from maf_audit.evidence.decision import Counters
+from maf_audit.evidence.digest import Undigestible, canonical, digest
+from maf_audit.evidence.identity import Gap, fingerprint
+from maf_audit.evidence.record import Approval, Event, Facts, Link, Record, RequestKind, now
+from maf_audit.log.change import Row, Table
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    GRANTED = "granted"
+    SPENT = "spent"
+    REJECTED = "rejected"
+    REVOKED = "revoked"
+    DENIED = "denied"
+    EXPIRED = "expired"
+    VOIDED = "voided"
+    AMBIGUOUS = "ambiguous"
+    """A second call took the same ID, so nobody can tell which of the two an answer is for."""
+
+
+_CLOSING: dict[str, State] = {
+    Event.APPROVAL_REVOKED: State.REVOKED,
+    Event.APPROVAL_EXPIRED: State.EXPIRED,
+    Event.APPROVAL_VOIDED: State.VOIDED,
+    Event.TOOL_DENIED: State.DENIED,
+}
+TRANSITIONS: dict[State, dict[str, State]] = {
+    State.PENDING: {
+        Event.APPROVAL_GRANTED: State.GRANTED,
+        Event.APPROVAL_REJECTED: State.REJECTED,
+        **_CLOSING,
+    },
+    State.GRANTED: {Event.TOOL_STARTED: State.SPENT, Event.APPROVAL_FORWARDED: State.SPENT, **_CLOSING},
+}
+"""A state that has no row here is closed for good."""
+
+
+def next_state(state: State, record: Record, *, held: bool = False) -> State | None:
+    """Where `record` takes a request, or None if it may not follow. A `held` call needs no grant."""
+    decision = record.data.decision
+    if record.event == Event.TOOL_DENIED and decision and decision.source == "policy_error":
+        return state if state in TRANSITIONS else None  # a policy that failed has not said no
+    if held and state is State.PENDING:
+        state = State.GRANTED
+    return TRANSITIONS.get(state, {}).get(record.event)
+
+
+class Refusal(StrEnum):
+    """Why an answer had no effect."""
+
+    UNKNOWN = "unknown"
+    AMBIGUOUS = "ambiguous"
+    STALE = "stale"
+    REPLAYED = "replayed"
+    REJECTED = "rejected"
+    REVOKED = "revoked"
+    DENIED = "denied"
+    EXPIRED = "expired"
+    ALTERED = "altered"
+    WRONG_TENANT = "wrong_tenant"
+    UNKNOWN_TENANT = "unknown_tenant"
+    POLICY_CHANGED = "policy_changed"
+    CONFLICT = "conflict"
+    DUPLICATE = "duplicate"
+    NOT_RESUMED = "not_resumed"
+    APPROVER_REQUIRED = "approver_required"
+
+
+REFUSALS = {
+    Refusal.UNKNOWN: "no request with this ID is on record. If it was made before maf-audit was enabled, "
+    "send request.to_function_approval_response(True) and the agent will ask again",
+    Refusal.AMBIGUOUS: "two calls used this ID. Send request.to_function_approval_response(True) "
+    "and the agent will ask again",
+    Refusal.STALE: "a newer request has taken the place of the one that was answered",
+    Refusal.REPLAYED: "its approval has already been used",
+    Refusal.REJECTED: "the request was rejected",
+    Refusal.REVOKED: "the request was revoked",
+    Refusal.DENIED: "the policy denied the call",
+    Refusal.EXPIRED: "the request has expired",
+    Refusal.ALTERED: "the tool, arguments or call ID differ from those in the request",
+    Refusal.WRONG_TENANT: "the request belongs to another tenant",
+    Refusal.UNKNOWN_TENANT: "the tenant could not be resolved",
+    Refusal.POLICY_CHANGED: "the policy has changed since the request was made",
+    Refusal.CONFLICT: "the request already has a different answer",
+    Refusal.DUPLICATE: "someone else had already given the same answer",
+    Refusal.NOT_RESUMED: "the framework did not resume the call",
+    Refusal.APPROVER_REQUIRED: "the approval names no approver. The application must answer with "
+    "`await governance.approve(request, approver=...)`, or change Governance(plain_approvals=...)",
+}
+
+_CLOSED_AS = {
+    State.SPENT: Refusal.REPLAYED,
+    State.REJECTED: Refusal.REJECTED,
+    State.REVOKED: Refusal.REVOKED,
+    State.DENIED: Refusal.DENIED,
+    State.EXPIRED: Refusal.EXPIRED,
+    State.VOIDED: Refusal.POLICY_CHANGED,
+    State.AMBIGUOUS: Refusal.AMBIGUOUS,
+}
+
+PLAIN_RESPONSE = Gap("plain_response")
+
+UNKNOWN_TENANT = "unknown"
+"""Stands in when the resolver failed. It matches no tenant, not even itself."""
+
+REPLACEMENT = ":replacement:"
+"""In the ID of a request that takes the place of another, this follows the ID of their call."""
+
+
+def request_handle(request_id: object) -> str:
+    """The ID of the call that a request is about."""
+    return str(request_id).partition(REPLACEMENT)[0]
+
+
+def request_key(request_id: object) -> str:
+    """The store's key for the request, answer or occurrence with this ID."""
+    return fingerprint(request_handle(request_id))
+
+
+class Shown(NamedTuple):
+    """A call as a session holds it and an approver sees it. Anyone can copy or edit that."""
+
+    tool: str | None
+    call_id: str | None
+    arguments: dict[str, Any]
+    note: object = None
+    """What we left on the call when we asked about it."""
+    hosted: bool = False
+    server: str | None = None
+
+    def as_asked(self) -> dict[str, Any]:
+        """What validators and the policy start from. It is in the note if `arguments` are what they made."""
+        try:
+            return dict(json.loads(self.note["original"]))  # type: ignore[index]
+        except (TypeError, LookupError, ValueError, RecursionError):
+            return self.arguments
+
+    def digests(self, salt: bytes) -> tuple[str, str | None]:
+        """`Request.binding` and `Request.note`. Raises `Undigestible`."""
+        names = [self.tool, self.call_id, self.hosted, self.server]
+        binding = digest(salt, canonical("binding", names) + canonical("binding", self.arguments))
+        return binding, None if self.note is None else digest(salt, canonical("note", self.note))
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """The trusted row of a call that waits for an answer. A session's copy only refers to it."""
+
+    key: str
+    """Fingerprint of the ID under which the framework will hand the call back."""
+    id_fingerprint: str = msgspec.field(name="request_key")
+    """Of the current request's ID. It differs from `key` once the call is asked again."""
+    asked: Record = msgspec.field(name="request")
+    """The `approval.requested` or `tool.held` record."""
+    binding: str
+    """Digest of the tool, the arguments and the call ID, as they were shown."""
+    note: str | None
+    """Digest of `Shown.note`."""
+    tenant: str | None
+    """Fingerprint of the tenant."""
+    policy_version: str | None
+    counters: Counters
+    round: int = 1
+    """How often the call has paused a run."""
+    state: State = State.PENDING
+    answer: Record | None = None
+    """The `approval.granted` or `approval.rejected` record."""
+    stored: bytes | msgspec.UnsetType = msgspec.UNSET
+    """The row as it was read, which a write must still find there. It is not part of the row."""
+
+    @staticmethod
+    def decode(body: bytes) -> "Request":
+        return replace(_decode(body), stored=body)
+
+    def row(self) -> Row:
+        """The one way to store a request. The write lands only if the row is still as it was read."""
+        expected = self.stored if isinstance(self.stored, bytes) else None
+        body = msgspec.json.encode(replace(self, stored=msgspec.UNSET))
+        return Row(Table.APPROVALS, self.key, expected, self.state.value, body)
+
+    def after(self, record: Record) -> "Request":
+        state = next_state(self.state, record, held=self.is_held)
+        assert state is not None, f"{record.event} cannot follow {self.state}"
+        is_answer = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
+        return replace(self, state=state, answer=record if is_answer else self.answer)
+
+    @property
+    def terms(self) -> Approval:
+        assert self.asked.data.approval is not None
+        return self.asked.data.approval
+
+    @property
+    def kind(self) -> RequestKind:
+        assert self.terms.kind is not None
+        return self.terms.kind
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the call only waits for its batch. Nobody was asked about it."""
+        return self.kind == "held"
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in TRANSITIONS
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.terms.expires is not None and self.terms.expires <= now()
+
+    @property
+    def salt_id(self) -> str:
+        return self.asked.data.salt_id or ""
+
+    @property
+    def approver(self) -> str | None:
+        return self.answer.data.approval.approver if self.answer and self.answer.data.approval else None
+
+    @property
+    def links(self) -> tuple[Link, ...]:
+        return (self.asked.link, self.answer.link) if self.answer else (self.asked.link,)
+
+    # Why a use of this request is refused.
+
+    def closed_because(self) -> Refusal | None:
+        return _CLOSED_AS.get(self.state)
+
+    def refuses_tenant(self, tenant: str | None) -> Refusal | None:
+        if UNKNOWN_TENANT in (tenant, self.tenant):
+            return Refusal.UNKNOWN_TENANT
+        return Refusal.WRONG_TENANT if tenant != self.tenant else None
+
+    def refuses_id(self, request_id: object) -> Refusal | None:
+        return Refusal.STALE if fingerprint(str(request_id)) != self.id_fingerprint else None
+
+    def refuses_copy(self, shown: Shown, salt: bytes) -> Refusal | None:
+        try:
+            binding, note = shown.digests(salt)
+        except Undigestible:
+            return Refusal.ALTERED
+        if note != self.note:
+            return Refusal.STALE
+        return Refusal.ALTERED if binding != self.binding else None
+
+    # How later records speak of it.
+
+    def reference(self, approver: str | None = None) -> Approval:
+        return Approval(
+            request_id=self.terms.request_id,
+            kind=self.kind,
+            request_record=self.asked.id,
+            approver=approver,
+            asked_in_run=self.asked.run_id,
+            asked_in_session=self.asked.session_id,
+        )
+
+    def facts(self, *, approver: str | None = None, reason: Refusal | None = None) -> Facts:
+        """The data of a record about this request: the same call, without the request's decision."""
+        approval, why = self.reference(approver), reason and reason.value
+        return replace(self.asked.data, decision=None, approval=approval, reason=why)
+
+    def plain_answer(self) -> Facts:
+        """The data of an answer that came with no name."""
+        facts = self.facts()
+        return replace(facts, gaps={**facts.gaps, "approver": PLAIN_RESPONSE})
+
+    def authorising(self, facts: Facts) -> Facts:
+        """An execution's `facts`, naming this request and the grant that lets it run."""
+        approval = replace(self.reference(self.approver), grant_record=self.answer and self.answer.id)
+        unnamed = {"approver": PLAIN_RESPONSE} if self.answer and not self.approver else {}
+        return replace(facts, approval=approval, gaps=facts.gaps | unnamed)
+
+
+_decode = msgspec.json.Decoder(Request).decode

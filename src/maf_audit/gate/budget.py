@@ -1,0 +1,57 @@
+"""A run's counters. Parallel calls are judged side by side, and still cannot overspend."""
+
+import asyncio
+import threading
+from collections import defaultdict
+from typing import Any
+
+from maf_audit.evidence.decision import Counters
+
+
+class Budget:
+    """It takes a thread's lock, because a sandbox may make its calls from a loop of its own."""
+
+    def __init__(self) -> None:
+        self.counters = Counters()
+        self._lock = threading.Lock()
+        self._queues: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def queue(self) -> asyncio.Lock:
+        """Where calls take turns at a policy that reads the counters."""
+        return self._queues[asyncio.get_running_loop()]
+
+    def settle(self, seen: Counters | None, tool: str | None) -> bool:
+        """Count a call of `tool`, if any. False if the policy has `seen` counters that are now old."""
+        with self._lock:
+            if seen is not None and seen is not self.counters:
+                return False
+            if tool is not None:
+                self.counters = self.counters.with_call(tool)
+            return True
+
+    def give_back(self, tool: str) -> None:
+        with self._lock:
+            self.counters = self.counters.with_call(tool, -1)
+
+    def count_denial(self) -> None:
+        with self._lock:
+            self.counters = self.counters.with_denial()
+
+    def take_over(self, earlier: Counters) -> None:
+        """Carry on from the run that asked for an approval, so that a pause resets nothing."""
+        with self._lock:
+            self.counters = self.counters.at_least(earlier)
+
+
+class WatchedCounters(Counters):
+    """A policy's copy of the counters, which notes whether the policy looked at them."""
+
+    was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in Counters.__match_args__:
+            vars(self)["was_read"] = True
+        return super().__getattribute__(name)
+
+    def __eq__(self, other: object) -> bool:
+        return Counters(self.calls, self.denials, self.by_tool) == other

@@ -1,0 +1,191 @@
+"""The values that enter the gate, and those that come back."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+from pydantic_core import to_json
+
+from maf_audit.approvals.table import Refusal, Shown
+from maf_audit.evidence.digest import Undigestible, canonical, digest, same
+from maf_audit.evidence.identity import Gap, Gaps, checked_call_id, checked_id, checked_name, fingerprint
+from maf_audit.evidence.record import Facts, Parent, Ran
+from maf_audit.gate.run import Run
+
+OWN_HANDLE = "maf-audit-request-"
+"""Starts the ID that we give a request whose own cannot be trusted. It is no occurrence ID."""
+
+
+class Arguments(NamedTuple):
+    given: dict[str, Any]
+    """Before the tool's own validation."""
+    final: dict[str, Any]
+    """As the function gets them. Invalid ones stay as given, for the policy to see."""
+    error: Exception | None = None
+    """Why they are invalid."""
+
+
+class Parameters(Protocol):
+    """What a tool makes of arguments."""
+
+    def validate(self, given: dict[str, Any]) -> Arguments: ...
+
+    def show(self, arguments: Arguments) -> dict[str, Any]:
+        """What will run, as JSON values. Raises ValueError if JSON would hide or change any."""
+
+
+class Tool(Parameters, Protocol):
+    """The framework's side of one try of a call."""
+
+    async def run(self, arguments: Arguments, as_call: Parent) -> object:
+        """Run the function on exactly `arguments.final`. What it starts names `as_call` as its parent."""
+
+    def ran(self, error: BaseException | None) -> Ran:
+        """Whether `run` entered the function, given how it ended."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Which call this is: its validated IDs, and the salt of its digests."""
+
+    run: Run
+    tool: str
+    """The name that its digests cover."""
+    name: str | None
+    """The same, if it is fit to record."""
+    call_id: str | None
+    occurrence_id: str | None
+    gaps: Gaps
+    salt_id: str
+    registered: bool = True
+    hosted: bool = False
+    parent: Parent | None = None
+
+    @staticmethod
+    def of(
+        run: Run,
+        tool: str | None,
+        call_id: object,
+        occurrence_id: object,
+        *,
+        registered: bool = True,
+        hosted: bool = False,
+        runs_elsewhere: bool = False,
+        parent: Parent | None = None,
+    ) -> "Call":
+        """Validate the framework's IDs. It gives no occurrence ID to a call that `runs_elsewhere`."""
+        gaps: Gaps = {}
+        name = checked_name("tool", tool, gaps)
+        valid_id = checked_call_id(call_id, None if runs_elsewhere else occurrence_id, gaps)
+        occurrence = None if runs_elsewhere else checked_id("occurrence_id", occurrence_id, gaps)
+        if occurrence and occurrence.startswith(OWN_HANDLE):
+            occurrence, gaps["occurrence_id"] = None, Gap("reissued")
+        digested, salt_id = (tool if registered else name) or "", os.urandom(16).hex()
+        return Call(run, digested, name, valid_id, occurrence, gaps, salt_id, registered, hosted, parent)
+
+    def with_gap(self, field: str, gap: Gap) -> "Call":
+        return replace(self, gaps=self.gaps | {field: gap})
+
+    def with_reused_occurrence(self) -> "Call":
+        if self.occurrence_id is None:
+            return self
+        gap = Gap("reused", fingerprint(self.occurrence_id))
+        return replace(self.with_gap("occurrence_id", gap), occurrence_id=None)
+
+    @property
+    def salt(self) -> bytes:
+        return self.run.services.journal.keys.salt(self.salt_id)
+
+    def identity(self, arguments: object) -> str:
+        """The digest of this tool with `arguments`. Raises `Undigestible`."""
+        return digest(self.salt, canonical(self.tool, arguments))
+
+    def facts(self, seen: str | None = None, enforced: str | None = None, **changes: Any) -> Facts:
+        """`seen` and `enforced` are the identities of the call as it came and as it may run."""
+        shared = self.run.facts
+        assert shared.correlation is not None
+        correlation = msgspec.structs.replace(
+            shared.correlation,
+            call_id=self.call_id,
+            occurrence_id=self.occurrence_id,
+            input_identity=seen,
+            enforced_identity=enforced,
+        )
+        fields = {
+            "tool": self.name,
+            "registered": self.registered,
+            "hosted": self.hosted,
+            "correlation": correlation,
+            "salt_id": self.salt_id if seen else None,
+            "parent": self.parent or shared.parent,
+            "gaps": shared.gaps | self.gaps,
+        }
+        return msgspec.structs.replace(shared, **fields | changes)
+
+    def unjudged(self, arguments: Mapping[str, Any] | None, **changes: Any) -> Facts:
+        """The facts of a call that no policy has seen."""
+        try:
+            identity = None if arguments is None else self.identity(arguments)
+        except Undigestible as error:
+            return self.with_gap("input_identity", Gap(error.code)).facts(**changes)
+        return self.facts(identity, identity, **changes)
+
+
+class ProposedCall(NamedTuple):
+    """One try of a call, as it stands just before the function."""
+
+    call: Call
+    arguments: Arguments
+    shown: Shown | None = None
+    """The call as the model made it, or as the session kept it. None if code made the call."""
+    handle: str | None = None
+    """The ID, valid or not, under which the framework would pause the call and hand it back."""
+    answered: bool = False
+    """The framework holds a yes to it. That proves nothing: the log knows who said yes, and to what."""
+    cannot_pause: str | None = None
+    """Why nobody could answer a request, if nobody could."""
+    attempt: int = 1
+    rewritten: bool = False
+    """Other middleware has changed the arguments."""
+    unexpanded: dict[str, Any] | None = None
+    """What a request may show, if other middleware has put hidden content in place of references."""
+
+
+class Returned(NamedTuple):
+    result: object
+
+
+class Denied(NamedTuple):
+    reason: str | None
+
+
+class Refused(NamedTuple):
+    refusal: Refusal
+
+
+class Paused(NamedTuple):
+    request_id: str
+    shown: Shown
+
+
+Outcome = Returned | Denied | Refused | Paused
+
+
+def for_approver(
+    tool: Parameters, judged: Arguments, enforced: Arguments
+) -> tuple[dict[str, Any], str | None]:
+    """The arguments to show, which are those that will run. Raises ValueError if JSON cannot show them.
+
+    They come back on resume. If a validator or a transform would then be applied a second time, the
+    second value is the JSON from which to start again.
+    """
+    shown = tool.show(enforced)
+    if same(tool.validate(shown).final, judged.final):
+        return shown, None
+    original = to_json(judged.given).decode()
+    if not same(tool.validate(json.loads(original)).final, judged.final):
+        raise ValueError
+    return shown, original

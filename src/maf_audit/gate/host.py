@@ -1,0 +1,82 @@
+"""What the application asserts about a run: its tenant, its user, and its place in a workflow."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import NamedTuple, TypeVar
+
+from maf_audit.approvals.table import UNKNOWN_TENANT
+from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_person, fingerprint
+from maf_audit.evidence.record import Host
+
+logger = logging.getLogger("maf_audit")
+
+T = TypeVar("T")
+Coordinates = Mapping[str, str | None]
+Resolver = Callable[[T], Coordinates | Awaitable[Coordinates | None] | None]
+
+_FIELDS = {
+    "tenant": checked_person,
+    "user": checked_person,
+    "workflow_id": checked_id,
+    "checkpoint_id": checked_id,
+    "request_id": checked_id,
+}
+_scope: ContextVar[Mapping[str, object]] = ContextVar("maf_audit.scope", default=MappingProxyType({}))
+
+
+class Asserted(NamedTuple):
+    host: Host | None
+    tenant: str | None
+    """The tenant's fingerprint. It holds even when the name is not fit for a record."""
+    gaps: Gaps
+
+
+@contextmanager
+def scope(**values: object) -> Iterator[None]:
+    token = _scope.set({**_scope.get(), **_given(values)})
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def in_scope() -> Asserted:
+    return _checked(_scope.get(), {})
+
+
+async def resolve(resolver: Resolver[T] | None, context: T, timeout: float) -> Asserted:
+    """The resolver's coordinates, and over them the scope's."""
+    if resolver is None:
+        return in_scope()
+    try:
+        found = resolver(context)
+        if inspect.isawaitable(found):
+            async with asyncio.timeout(timeout):
+                found = await found
+        values = {**found} if found is not None else {}
+    except Exception as error:
+        logger.warning("The resolver failed with %s", type(error).__name__)
+        return _checked(_scope.get(), {"host": Gap("resolver_failed")})
+    gaps: Gaps = {}
+    if values.keys() - _FIELDS:
+        logger.warning("The resolver may return only %s", ", ".join(_FIELDS))
+        gaps["host"] = Gap("undeclared_field")
+    return _checked({**_given(values), **_scope.get()}, gaps)
+
+
+def _given(values: Mapping[str, object]) -> dict[str, object]:
+    return {field: values[field] for field in _FIELDS if values.get(field) is not None}
+
+
+def _checked(values: Mapping[str, object], gaps: Gaps) -> Asserted:
+    name = values.get("tenant")
+    # A tenant that could not be told must not pass for "no tenant", which is a tenant of its own.
+    unknown = UNKNOWN_TENANT if name is not None or gaps else None
+    fields = {field: _FIELDS[field](f"host.{field}", value, gaps) for field, value in values.items()}
+    host = Host("host", **fields) if fields else None
+    return Asserted(host, fingerprint(name) if isinstance(name, str) else unknown, gaps)

@@ -1,0 +1,179 @@
+"""The answers in a run's input. Function middleware sees only the approvals that MAF accepts."""
+
+import copy
+from collections.abc import Sequence
+from typing import TypeVar
+
+from agent_framework import Content, Message
+from msgspec.structs import replace
+
+from maf_audit.approvals.table import REFUSALS, Refusal, Request, State, request_handle, request_key
+from maf_audit.evidence.identity import checked_id
+from maf_audit.evidence.record import Approval, Event, Facts
+from maf_audit.gate import requests
+from maf_audit.gate.run import Run
+from maf_audit.maf.arguments import shown_by
+from maf_audit.maf.call_tracker import call_of
+
+T = TypeVar("T")
+
+_REQUEST, _RESPONSE = "function_approval_request", "function_approval_response"
+
+
+class Answers:
+    def __init__(self, run: Run, messages: Sequence[Message]) -> None:
+        self._run = run
+        self._open = _new_answers(messages)
+        """The answers whose effect is not on record yet."""
+        self._requests: dict[str, Request] = {}
+
+    async def look_up(self) -> str | None:
+        """Read the requests that the answers refer to. Returns the ID of the run that asked."""
+        run, resumed = self._run, None
+        for answer in self._open:
+            request = await run.approvals.load(answer.id)
+            if request and not request.is_held:  # nobody was asked about a held call
+                self._requests[request.key] = request
+            if request and not request.refuses_tenant(run.tenant):
+                # The ID of an old or a foreign request must not let its sender act as that request's user.
+                here = run.facts.correlation and run.facts.correlation.session_id
+                if request.state is not State.SPENT and here and here == request.asked.session_id:
+                    run.resume(request)
+                run.budget.take_over(request.counters)
+                resumed = request.asked.run_id
+        return resumed
+
+    def normalised(self, messages: list[Message]) -> list[Message]:
+        """An answer counts by its ID alone, but MAF drops one whose copy of the call has another."""
+        mended = {}
+        for answer in self._open:
+            call, handle, request = answer.function_call, request_handle(answer.id), self._request(answer)
+            if request and request.kind != "hosted" and call is not None and call.id != handle:
+                mended[id(answer)] = _with(answer, function_call=_with(call, id=handle))
+        if not mended:
+            return messages
+        return [_with(each, contents=[mended.get(id(c), c) for c in each.contents]) for each in messages]
+
+    async def record_rejections(self) -> None:
+        first: dict[str, Content] = {}
+        for answer in self._open:
+            taken = first.setdefault(str(answer.id), answer)  # as MAF does
+            if (taken.approved is True) != (answer.approved is True):
+                self._refuse(answer, Refusal.CONFLICT)
+        self._open = [answer for answer in first.values() if answer.approved is True]
+        for answer in first.values():
+            if answer.approved is not True:
+                await self._reject(answer)
+
+    def claim(self, request_id: object) -> None:
+        """The gate has the call that this answer is for, and records what comes of it."""
+        key = request_key(request_id)
+        if answers := [each for each in self._open if request_key(each.id) == key]:
+            taken = min(answers, key=lambda answer: self._refusal(answer) is Refusal.STALE)
+            self._open = [answer for answer in self._open if answer is not taken]
+
+    def record_unused(self, *, waiting: bool) -> None:
+        """Record the approvals that had no effect. MAF is `waiting` if their batch lacks other answers."""
+        answers, self._open = self._open, []
+        for answer in answers:
+            refusal, request = self._refusal(answer), self._request(answer)
+            if request and waiting and not refusal:
+                self._run.note(Event.APPROVAL_DEFERRED, self._about(answer), request.links)
+            else:
+                self._refuse(answer, refusal or Refusal.NOT_RESUMED)
+
+    async def forward_hosted(self, messages: Sequence[Message]) -> None:
+        """Spend each approval that is on its way to the provider, or keep it from getting there.
+
+        MAF sends every approval in `messages`, however old, and without the link to the call that used it.
+        """
+        contents = [
+            each for message in messages for each in message.contents if each.type in (_REQUEST, _RESPONSE)
+        ]
+        new = {id(answer) for answer in _new_answers(messages)} if contents else ()
+        asked = {each.id: each for each in contents if each.type == _REQUEST}
+        for answer in contents:
+            call = answer.function_call
+            if not (answer.type == _RESPONSE and call and call.hosted and answer.approved):
+                continue
+            if id(answer) not in new and answer.id in asked:
+                request = await self._run.approvals.load(answer.id)
+                if request is None or request.state is State.SPENT:  # older than the plugin, or passed on
+                    _replace(messages, answer, [])
+                    _replace(messages, asked[answer.id], [])
+                    continue
+            self.claim(answer.id)
+            if refusal := await requests.forward(call_of(self._run, call, None), answer.id, shown_by(call)):
+                # A provider takes no further turn while its request has no answer.
+                no = Content.from_function_approval_response(False, str(answer.id), call)
+                _replace(
+                    messages,
+                    answer,
+                    [no, Content.from_text(f"An approval was refused: {REFUSALS[refusal]}.")],
+                )
+
+    async def _reject(self, answer: Content) -> None:
+        while (
+            (request := self._request(answer))
+            and not self._refusal(answer)
+            and request.state is State.PENDING
+        ):
+            if await self._run.approvals.move(request, Event.APPROVAL_REJECTED, request.plain_answer()):
+                return
+            self._requests[request.key] = await self._run.approvals.reload(request) or request
+        # A request that is rejected has its record, from `Governance.reject` or another copy of the session.
+        if (refusal := self._refusal(answer) or Refusal.CONFLICT) is not Refusal.REJECTED:
+            self._refuse(answer, refusal)
+
+    def _request(self, answer: Content) -> Request | None:
+        return self._requests.get(request_key(answer.id))
+
+    def _refusal(self, answer: Content) -> Refusal | None:
+        if (request := self._request(answer)) is None:
+            return Refusal.UNKNOWN
+        return (
+            request.refuses_tenant(self._run.tenant)
+            or request.refuses_id(answer.id)
+            or request.closed_because()
+        )
+
+    def _refuse(self, answer: Content, refusal: Refusal) -> None:
+        request = self._request(answer)
+        self._run.note(Event.APPROVAL_REFUSED, self._about(answer, refusal), request.links if request else ())
+
+    def _about(self, answer: Content, refusal: Refusal | None = None) -> Facts:
+        """An answer's own copy of the call is the sender's word, so nothing is taken from it."""
+        mine = self._run.facts
+        if (request := self._request(answer)) is None:
+            gaps = dict(mine.gaps)
+            approval = Approval(checked_id("request_id", answer.id, gaps))
+            return replace(mine, approval=approval, reason=refusal and refusal.value, gaps=gaps)
+        facts = request.facts(reason=refusal)
+        assert facts.correlation is not None and mine.correlation is not None
+        gaps = {field: gap for field, gap in facts.gaps.items() if field in ("call_id", "occurrence_id")}
+        correlation = replace(facts.correlation, session_id=mine.correlation.session_id)
+        here = {"agent": mine.agent, "host": mine.host, "workflow": mine.workflow, "parent": mine.parent}
+        return replace(facts, correlation=correlation, gaps=mine.gaps | gaps, **here)
+
+
+def _new_answers(messages: Sequence[Message]) -> list[Content]:
+    """The answers that the model has not spoken after. Those before are history."""
+    found: list[Content] = []
+    for message in reversed(messages):
+        if message.role == "assistant" and any(
+            each.type not in (_REQUEST, _RESPONSE) for each in message.contents
+        ):
+            break
+        found[:0] = (content for content in message.contents if content.type == _RESPONSE)
+    return found
+
+
+def _replace(messages: Sequence[Message], old: Content, new: list[Content]) -> None:
+    for message in messages:  # the loop's own copies, which its later turns use too
+        message.contents = [each for kept in message.contents for each in (new if kept is old else [kept])]
+
+
+def _with(original: T, **changes: object) -> T:
+    changed = copy.copy(original)
+    vars(changed).update(changes)
+    return changed

@@ -1,0 +1,89 @@
+"""The wrappers that we put on MAF's classes. Outside a governed run, they pass each call on unchanged."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Protocol, runtime_checkable
+
+from agent_framework import (
+    AgentMiddlewareLayer,
+    BaseAgent,
+    ChatMiddleware,
+    ChatMiddlewareLayer,
+    FunctionInvocationLayer,
+    FunctionTool,
+)
+from wrapt import wrap_function_wrapper
+
+from maf_audit.maf import invocation, undocumented
+from maf_audit.maf.middleware import first_among
+
+
+@runtime_checkable
+class MindsBypass(Protocol):
+    """Middleware that must know when it is given to an agent that runs none."""
+
+    def _bypassed_by(self, agent: BaseAgent, session: object) -> None: ...
+
+
+for_every_agent: list[MindsBypass] = []
+"""Told of each such agent that was given none. The instrumentor adds itself."""
+
+
+@cache
+def install() -> None:
+    _wrap_everywhere(FunctionTool, "invoke", invocation.invoke)
+    _wrap_everywhere(BaseAgent, "run", _run)
+    wrap_function_wrapper(FunctionTool, "__call__", invocation.call)
+    wrap_function_wrapper(FunctionInvocationLayer, "get_response", _get_response)
+    undocumented.improve_tokens(lambda: invocation.position.get() is not None)
+
+
+def _get_response(original: Callable[..., Any], client: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A tool loop starts. Agent middleware or a wrapper client may have dropped our middleware on the way."""
+    if (here := invocation.position.get()) is None:
+        return original(*args, **kwargs)
+
+    def ours() -> list[Any]:
+        takes_chat = isinstance(client, ChatMiddlewareLayer)
+        made = here.new_middleware(here._replace(dispatch=None))
+        return [each for each in made if takes_chat or not isinstance(each, ChatMiddleware)]
+
+    options = kwargs.get("client_kwargs") or {}
+    middleware = first_among(options.get("middleware"), ours, keep_ours=True)
+    return original(*args, **kwargs | {"client_kwargs": {**options, "middleware": middleware}})
+
+
+def _run(owner: type, original: Callable[..., Any], agent: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Some agents take middleware and never call it, as `ClaudeAgent` and `RawAgent` do."""
+    skips_middleware = isinstance(agent, BaseAgent) and not isinstance(agent, AgentMiddlewareLayer)
+    if skips_middleware and owner is _owner(type(agent), "run"):  # once, however many `super().run` follow
+        assert isinstance(agent, BaseAgent)
+        given = (*(getattr(agent, "middleware", None) or ()), *(kwargs.get("middleware") or ()))
+        for each in [each for each in given if isinstance(each, MindsBypass)] or for_every_agent:
+            each._bypassed_by(agent, kwargs.get("session"))
+    return original(*args, **kwargs)
+
+
+def _wrap_everywhere(base: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Wrap a method, and each override of it in the subclasses that exist or ever will."""
+    wrapped: set[type] = set()
+
+    def cover(cls: type) -> None:
+        owner = None if issubclass(cls, AgentMiddlewareLayer) else _owner(cls, name)
+        if owner and owner not in wrapped:
+            wrapped.add(owner)
+            wrap_function_wrapper(owner, name, partial(wrapper, owner))
+        subclasses: list[type] = cls.__subclasses__()
+        for subclass in subclasses:
+            cover(subclass)
+
+    def on_subclass(cls: type, /, **options: Any) -> None:
+        super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
+        cover(cls)
+
+    base.__init_subclass__ = classmethod(on_subclass)  # type: ignore[method-assign,assignment]
+    cover(base)
+
+
+def _owner(cls: type, name: str) -> type | None:
+    return next((each for each in cls.__mro__ if name in vars(each)), None)

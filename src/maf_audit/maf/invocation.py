@@ -1,0 +1,270 @@
+"""`FunctionTool.invoke` within a governed run. Every tool passes there, so the gate stands there."""
+
+import copy
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from agent_framework import AgentContext, Content, FunctionInvocationContext, FunctionTool, MiddlewareFailure
+from agent_framework.exceptions import ToolException
+from wrapt import FunctionWrapper
+
+from maf_audit.approvals.table import REFUSALS, Shown, request_handle
+from maf_audit.evidence.errors import AuditError, MafAuditError
+from maf_audit.evidence.record import Parent, Ran
+from maf_audit.gate import gate
+from maf_audit.gate.call import Arguments, Call, Denied, Paused, ProposedCall, Refused, Returned
+from maf_audit.gate.run import Run
+from maf_audit.maf import undocumented
+from maf_audit.maf.arguments import ToolParameters, as_dict, show_on
+
+Invoke = Callable[..., Awaitable[Any]]
+
+
+class AuditFailure(AuditError, MiddlewareFailure):
+    """An `AuditError` that MAF hands to the caller. It would tell any other exception to the model."""
+
+
+class NotRun(MafAuditError, ToolException):
+    """Raised in code whose call was denied. A returned text could be taken for the tool's result."""
+
+
+@dataclass(slots=True)
+class Dispatch:
+    """A model's call, on its way through function middleware. Middleware may try it more than once."""
+
+    call: Call
+    tool: FunctionTool
+    content: Content
+    shown: Shown
+    token: object
+    """Of its arguments before any middleware saw them."""
+    answered: bool = False
+    cannot_pause: str | None = None
+    of_guest: bool = False
+    """An agent that has no `Governance` made it, inside a tool."""
+    attempts: int = 0
+    request: Content | None = None
+
+
+@dataclass(slots=True)
+class Release:
+    """A call that the gate has let through."""
+
+    tool: FunctionTool
+    final: dict[str, Any]
+    as_call: Parent
+    observed: bool
+    token: object = None
+    """Of `final`, as it was handed over."""
+    passed: set[object] = field(default_factory=set)
+    """The classes whose `invoke` it has come through."""
+    ran: Ran | None = None
+
+
+class Position(NamedTuple):
+    """Where in a governed run the current code is."""
+
+    run: Run
+    context: Callable[[], AgentContext | None]
+    new_middleware: Callable[["Position"], list[Any]]
+    """Makes the middleware that follows one tool loop."""
+    dispatch: Dispatch | None = None
+    inside: Release | None = None
+
+
+position: ContextVar[Position | None] = ContextVar("maf_audit.position", default=None)
+running_tool: ContextVar[FunctionTool | None] = ContextVar("maf_audit.tool", default=None)
+"""Set outside governed runs too, since a governed agent may be an ungoverned one's tool."""
+
+
+@contextmanager
+def at(here: Position | None) -> Iterator[None]:
+    token = position.set(here)
+    try:
+        yield
+    finally:
+        position.reset(token)
+
+
+async def invoke(
+    owner: object, original: Invoke, tool: FunctionTool, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Stands in for the `invoke` that `owner` defines: `FunctionTool`'s own, or one that overrides it."""
+    token = running_tool.set(tool)
+    try:
+        if (here := position.get()) is None:
+            return await original(*args, **kwargs)
+        if args:
+            kwargs = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
+        return await _Invocation(here, owner, original, tool, kwargs).through_gate()
+    finally:
+        running_tool.reset(token)
+
+
+def cover_own_invoke(tool: FunctionTool) -> None:
+    """An `invoke` that was set on the tool itself is not reached through its class."""
+    if (own := vars(tool).get("invoke")) and not isinstance(own, FunctionWrapper):
+        vars(tool)["invoke"] = FunctionWrapper(
+            own, lambda _, __, args, kwargs: invoke(own, own, tool, args, kwargs)
+        )
+
+
+def call(original: Callable[..., Any], tool: FunctionTool, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Stands in for `FunctionTool.__call__`, MAF's last step, to see whether the function is entered."""
+    here = position.get()
+    release = here and here.inside
+    if not release or release.tool is not tool or release.ran:
+        return original(*args, **kwargs)
+    if FunctionTool in release.passed and any(kwargs.get(k) is not v for k, v in release.final.items()):
+        release.ran = "no"
+        raise NotRun("The arguments changed after the policy saw them.")
+    release.ran, count = "yes", tool.invocation_count
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        if tool.invocation_count == count or (
+            type(error) is TypeError and not undocumented.fits(tool, kwargs)
+        ):
+            release.ran = "no"
+        elif type(error) is ToolException and (tool.max_invocations or tool.max_invocation_exceptions):
+            release.ran = "unknown"  # the count is shared, so a parallel call may have raised it
+        raise
+
+
+class _Invocation(ToolParameters):
+    """One `invoke`, as the gate's `Tool`."""
+
+    def __init__(
+        self, here: Position, owner: object, original: Invoke, tool: FunctionTool, kwargs: dict[str, Any]
+    ) -> None:
+        super().__init__(tool)
+        self._here, self._owner, self._original, self._function = here, owner, original, tool
+        self._dispatch = here.dispatch if here.dispatch and here.dispatch.tool is tool else None
+        self._release: Release | None = None
+        self._observed = False
+
+        # `invoke` takes arguments in three ways.
+        self._options = dict(kwargs)
+        arguments, context = self._options.pop("arguments", None), self._options.pop("context", None)
+        if arguments is None:
+            names = tool.parameters().get("properties", {}).keys() - {"tool_call_id", "skip_parsing"}
+            keywords = {name: self._options.pop(name) for name in list(self._options) if name in names}
+            arguments = keywords or (context and context.arguments)
+        self._arguments: Any = arguments
+        self._context: FunctionInvocationContext = context or FunctionInvocationContext(tool, arguments or {})
+
+    async def through_gate(self) -> Any:
+        here, dispatch = self._here, self._dispatch
+        if (release := here.inside) and self._continues(release):
+            return await self._pass_on(release)
+        if dispatch and dispatch.request:  # middleware retries a call that waits
+            return dispatch.request
+
+        in_guest = here.inside and (here.inside.observed or undocumented.delegates_as(here.inside.tool))
+        of_guest = dispatch.of_guest if dispatch else bool(in_guest)
+        self._observed = of_guest and not here.run.services.settings.inherit
+        proposed = self._proposed()
+        with at(None):  # a policy may use tools and models of its own
+            outcome = await (gate.observe if self._observed else gate.govern)(proposed, self)
+
+        match outcome:
+            case Returned(result):
+                return result
+            case Paused():
+                assert dispatch is not None
+                dispatch.request = _request(dispatch, outcome)
+                return dispatch.request
+            case Denied(reason):
+                text = f"Denied by policy, and not run: {reason or 'no reason was given'}"
+            case Refused(refusal):
+                text = f"Not run: {REFUSALS[refusal]}."
+        if dispatch is None:
+            raise NotRun(text)
+        return text
+
+    async def run(self, arguments: Arguments, as_call: Parent) -> object:
+        self._release = release = Release(self._function, arguments.final, as_call, self._observed)
+        with at(self._here._replace(dispatch=None, inside=release)):
+            if arguments.error is None:
+                return await self._pass_on(release)
+            if self._owner is FunctionTool:
+                release.ran = "no"
+                raise arguments.error
+            release.passed.add(self._owner)  # an override may take what the tool's model does not
+            return await self._original(arguments=arguments.final, context=self._context, **self._options)
+
+    def ran(self, error: BaseException | None) -> Ran:
+        if self._release is None:
+            return "no"
+        if error is not None and not isinstance(error, Exception):
+            return "unknown"  # cancelled: a plain function goes on in its thread
+        if self._release.ran:
+            return self._release.ran
+        if error is None:
+            return "yes"
+        return "no" if type(self._function) is self._owner is FunctionTool else "unknown"
+
+    def _continues(self, release: Release) -> bool:
+        """Whether this is an override calling `super().invoke` with what the gate has just let through."""
+        return (
+            release.tool is self._function
+            and self._owner not in release.passed
+            and undocumented.token(as_dict(self._arguments)) == release.token
+        )
+
+    async def _pass_on(self, release: Release) -> Any:
+        release.passed.add(self._owner)
+        approved = bool(self._dispatch and self._dispatch.answered)
+        with undocumented.handing_over(self._context, release.final, approved=approved):
+            release.token = undocumented.prepared_token(self._context)
+            return await self._original(arguments=release.final, context=self._context, **self._options)
+
+    def _proposed(self) -> ProposedCall:
+        here, dispatch, context = self._here, self._dispatch, self._context
+        given = as_dict(self._arguments)
+        try:
+            arguments = Arguments(given, undocumented.prepare(self._function, context, self._arguments))
+            token = undocumented.prepared_token(context)
+        except Exception as error:
+            arguments, token = Arguments(given, given, error), undocumented.token(given)
+
+        if dispatch is None:
+            parent = here.inside.as_call if here.inside else None
+            where = "inside another call" if parent else "by code, and not by the model,"
+            call = Call.of(here.run, self._function.name, None, None, parent=parent)
+            return ProposedCall(call, arguments, cannot_pause=f"a call that is made {where} cannot pause")
+
+        dispatch.attempts += 1
+        rewritten, hidden = token != dispatch.token, undocumented.unexpanded(context)
+        expanded = hidden is not None and undocumented.token(as_dict(hidden)) != token
+        return ProposedCall(
+            dispatch.call,
+            arguments if rewritten else arguments._replace(given=dispatch.shown.arguments),
+            dispatch.shown,
+            dispatch.content.id,
+            dispatch.answered,
+            dispatch.cannot_pause,
+            dispatch.attempts,
+            rewritten,
+            as_dict(hidden) if expanded else None,
+        )
+
+
+def _request(dispatch: Dispatch, paused: Paused) -> Content:
+    """The content that pauses a run."""
+    asked = dispatch.content
+    call = Content(
+        "function_call",
+        id=request_handle(paused.request_id),
+        call_id=asked.call_id,
+        name=asked.name,
+        arguments=copy.copy(asked.arguments),
+        additional_properties=asked.additional_properties,
+    )
+    show_on(call, dispatch.shown, paused.shown)
+    properties = dict(undocumented.ASKED_AGAIN) if dispatch.answered else None
+    return Content.from_function_approval_request(paused.request_id, call, additional_properties=properties)

@@ -1,0 +1,292 @@
+"""A run from its first record to its last, however it ends."""
+
+import asyncio
+import logging
+import os
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from agent_framework import (
+    AgentContext,
+    AgentResponse,
+    AgentResponseUpdate,
+    AgentSession,
+    BaseAgent,
+    Content,
+    Message,
+    MiddlewareTermination,
+    RawAgent,
+    ResponseStream,
+    SupportsAgentRun,
+    SupportsChatGetResponse,
+)
+from opentelemetry import trace
+
+from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name
+from maf_audit.evidence.record import FRAMEWORK, Agent, Correlation, Event, Facts, Status, Workflow
+from maf_audit.gate import host
+from maf_audit.gate.budget import Budget
+from maf_audit.gate.run import Run, Services, error_type
+from maf_audit.maf import invocation, undocumented
+from maf_audit.maf.answers import Answers
+from maf_audit.maf.middleware import Conversation, first_among
+from maf_audit.maf.unsent_results import UnsentResults
+
+logger = logging.getLogger("maf_audit")
+
+Next = Callable[[], Awaitable[None]]
+
+BY_INSTRUMENTOR = "maf_audit.by_instrumentor"
+"""Among a run's metadata if nobody chose its agent for the policy. One that we cannot govern may then run."""
+
+
+def governing(context: AgentContext) -> Services | None:
+    """The services of the run that is already open around `context`."""
+    here = invocation.position.get()
+    return here.run.services if here and here.context() is context else None
+
+
+class Runs:
+    """The runs of one `Governance`."""
+
+    def __init__(
+        self, services: Services, resolver: host.Resolver[AgentContext] | None, timeout: float
+    ) -> None:
+        self.services = services
+        self._resolve = partial(host.resolve, resolver, timeout=timeout)
+        self._open: dict[str, _Lifecycle] = {}
+        self._warned_of: set[type] = set()
+
+    async def govern(self, context: AgentContext, call_next: Next) -> None:
+        agent, chosen = context.agent, BY_INSTRUMENTOR not in context.metadata
+        uses_maf = isinstance(agent, RawAgent) or isinstance(
+            getattr(agent, "client", None), SupportsChatGetResponse
+        )
+        gaps = {} if uses_maf else self._cannot_govern(agent, "runs its tools outside MAF", chosen)
+        # `AgentLoopMiddleware` in front of us starts a run for each iteration. They share one budget.
+        budget = context.metadata.setdefault("maf_audit.budget", Budget())
+        run = self._new_run(agent, context.session, await self._resolve(context), gaps, budget)
+        await _Lifecycle(run, context, self._open).drive(context, call_next)
+
+    def note_bypass(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:
+        """Refuse or record a run of an agent that calls no middleware."""
+        gaps = self._cannot_govern(agent, "calls no middleware", chosen)
+        run = self._new_run(agent, session, host.in_scope(), gaps, Budget())
+        run.note(Event.RUN_OBSERVED, run.facts, step=run.span)
+        if run.fault:
+            raise run.fault
+
+    def abandon(self) -> None:
+        for lifecycle in list(self._open.values()):
+            lifecycle.finish("abandoned")
+
+    def _cannot_govern(self, agent: object, why: str, chosen: bool) -> Gaps:
+        kind = type(agent)
+        problem = f"maf-audit cannot govern the tools of {kind.__name__}, which {why}."
+        if chosen and self.services.settings.enforcing and self.services.judge.has_policy:
+            raise MafAuditError(
+                f'{problem} Use MAF\'s Agent, or Governance(mode="observe") to record its runs.'
+            )
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            logger.warning("%s Its records have a gap in their place.", problem)
+        return {"tools": Gap("not_governed")}
+
+    def _new_run(
+        self,
+        agent: SupportsAgentRun | BaseAgent,
+        session: object,
+        asserted: host.Asserted,
+        gaps: Gaps,
+        budget: Budget,
+    ) -> Run:
+        gaps, here = gaps | asserted.gaps, invocation.position.get()
+        session_id = checked_id(
+            "session_id", session.session_id if isinstance(session, AgentSession) else None, gaps
+        )
+        name = checked_name("agent.name", agent.name, gaps) if agent.name else None
+        facts = Facts(
+            correlation=Correlation(FRAMEWORK, session_id),
+            agent=Agent(checked_id("agent.id", agent.id, gaps), name),
+            host=asserted.host,
+            workflow=_workflow(gaps),
+            parent=here and (here.inside.as_call if here.inside else here.run.facts.parent),
+            gaps=gaps,
+        )
+        return Run(self.services, facts, asserted.tenant, budget, here.run if here and facts.parent else None)
+
+
+class _Lifecycle:
+    def __init__(self, run: Run, context: AgentContext, open_runs: dict[str, "_Lifecycle"]) -> None:
+        """Keeps `context` only weakly, so that an abandoned stream can be collected."""
+        saved_as_sent = getattr(context.agent, "require_per_service_call_history_persistence", False)
+        unsent = UnsentResults(context.session, saved_as_sent=bool(saved_as_sent))
+        self._run = run
+        self._conversation = Conversation(run, Answers(run, context.messages), unsent, _cannot_pause(context))
+        self._position = invocation.Position(run, weakref.ref(context), self._conversation.new_middleware)
+        self._open_runs = open_runs
+        self._process = os.getpid()
+        self._paused = False
+        self._stream_ending: tuple[Status, str | None] = ("closed", None)
+        self._finalizer: Any = None
+
+    async def drive(self, context: AgentContext, call_next: Next) -> None:
+        run, answers = self._run, self._conversation.answers
+        try:
+            run.admit()
+        except BaseException:
+            run.span.end_unrecorded()
+            raise
+        self._open_runs[run.id] = self
+        try:
+            if denial := await run.begin(partial(_text, context.messages), await answers.look_up()):
+                self.finish("failed")
+                await run.flush()
+                context.result = _reply(
+                    f"Denied by policy: {denial.reason or 'no reason was given'}", context.stream
+                )
+                return
+            await answers.record_rejections()
+            context.messages = answers.normalised(context.messages)
+            # Earlier middleware may run us twice on one context, so replace what we put there before.
+            ours = partial(self._conversation.new_middleware, self._position)
+            present = context.client_kwargs.get("middleware")
+            context.client_kwargs["middleware"] = first_among(present, ours, keep_ours=False)
+            try:
+                with self._inside():
+                    await call_next()
+            except MiddlewareTermination as termination:
+                if context.result is None:
+                    context.result = termination.result
+                await self._returned(context.result)
+                raise
+            await self._returned(context.result)
+        except MiddlewareTermination:
+            raise
+        except BaseException as error:
+            await self._end(*_ending(error), raising=error)
+            raise
+
+    def finish(self, status: Status, error: str | None = None) -> None:
+        """Queue the run's last records. Only the first call counts, from whichever thread."""
+        if self._open_runs.pop(self._run.id, None) is None or self._process != os.getpid():
+            return
+        if self._finalizer:
+            self._finalizer.detach()
+        self._run.finished = True
+        self._conversation.record_leftovers(ended_early=status in ("failed", "cancelled"))
+        self._run.finish("paused" if self._paused and status == "completed" else status, error)
+
+    async def _end(self, status: Status, error: str | None = None, raising: object = None) -> None:
+        """Finish, and wait for the records. A caller who cancelled does not wait: they follow."""
+        self.finish(status, error)
+        if self._run.fault and raising:
+            self._run.fail(self._run.fault)  # it is on its way to the caller, and must be up to date
+        elif status != "cancelled":
+            await self._run.flush()
+
+    async def _returned(self, result: object) -> None:
+        if isinstance(result, ResponseStream):
+            self._follow(result)
+            return
+        if isinstance(result, AgentResponse):
+            for message in result.messages:
+                self._conversation.unsent.hear(message.role, message.contents)
+            await self._hear([content for message in result.messages for content in message.contents])
+        await self._end("completed")
+
+    async def _hear(self, contents: Sequence[Content]) -> None:
+        self._paused |= any(content.user_input_request for content in contents)
+        if requests := [content for content in contents if content.type == "function_approval_request"]:
+            await self._conversation.calls.record_requests(requests)
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        with invocation.at(self._position), self._run.span.active():
+            yield
+
+    # A stream does its work after `drive` has returned, one pull at a time.
+
+    def _follow(self, stream: ResponseStream[AgentResponseUpdate, AgentResponse[Any]]) -> None:
+        stream.with_pull_context_manager(self._pulling)
+        stream.with_transform_hook(self._on_update)
+        stream.with_cleanup_hook(self._on_cleanup)
+        self._finalizer = weakref.finalize(stream, self._on_collected, asyncio.get_running_loop())
+        self._finalizer.atexit = False  # `Governance.close` sees to that, before the log closes
+
+    @contextmanager
+    def _pulling(self) -> Iterator[None]:
+        try:
+            with self._inside():
+                yield
+        except BaseException as error:
+            self._stream_ending = _ending(error)
+            raise
+
+    async def _on_update(self, update: AgentResponseUpdate) -> AgentResponseUpdate:
+        self._conversation.unsent.hear(update.role, update.contents)
+        try:
+            await self._hear(update.contents)
+        except BaseException as error:
+            self._stream_ending = _ending(error)
+            raise
+        return update
+
+    async def _on_cleanup(self) -> None:
+        status, error = self._stream_ending
+        await self._end(status, error, raising=status in ("failed", "cancelled"))
+
+    def _on_collected(self, loop: asyncio.AbstractEventLoop) -> None:
+        """The collector can interrupt anything, even code that holds the SDK's locks. So defer if we can."""
+        if loop.is_running():
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(self.finish, "abandoned")
+                return
+        self.finish("abandoned")
+
+
+def _cannot_pause(context: AgentContext) -> str | None:
+    if context.session is None:
+        return "a run with no session cannot be resumed. Pass session= to agent.run"
+    delegate = undocumented.delegates_as(invocation.running_tool.get())
+    return delegate and f"{delegate} cannot be resumed"
+
+
+def _text(messages: Sequence[Message]) -> str | None:
+    """The input to judge. There is none in a run that only answers requests, or returns results."""
+    kinds = {content.type for message in messages for content in message.contents}
+    if kinds and all(kind.startswith("function_") or kind.endswith("_tool_result") for kind in kinds):
+        return None
+    return "\n".join(message.text for message in messages if message.text)
+
+
+def _workflow(gaps: Gaps) -> Workflow | None:
+    """What MAF's current span names: the executor in a graph workflow, the workflow in a functional one."""
+    attributes = getattr(trace.get_current_span(), "attributes", None) or {}  # only the SDK's spans have any
+    names = {
+        field: checked_name(f"workflow.{field}", attributes[key], gaps)
+        for field, key in (("name", "gen_ai.workflow.name"), ("executor", "executor.id"))
+        if key in attributes
+    }
+    return Workflow(**names) if names else None
+
+
+def _ending(error: BaseException) -> tuple[Status, str | None]:
+    if isinstance(error, StopAsyncIteration):
+        return "completed", None
+    return ("failed", error_type(error)) if isinstance(error, Exception) else ("cancelled", None)
+
+
+def _reply(
+    text: str, stream: bool
+) -> AgentResponse[Any] | ResponseStream[AgentResponseUpdate, AgentResponse[Any]]:
+    async def updates() -> AsyncIterator[AgentResponseUpdate]:
+        yield AgentResponseUpdate(contents=[Content.from_text(text)], role="assistant")
+
+    if stream:
+        return ResponseStream(updates(), finalizer=AgentResponse.from_updates)
+    return AgentResponse(messages=[Message("assistant", [text])])

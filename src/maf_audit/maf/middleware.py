@@ -1,0 +1,216 @@
+"""The chat and function middleware that follow a tool loop. They tell the gate which call it sees."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from agent_framework import (
+    ChatContext,
+    ChatMiddleware,
+    ChatResponse,
+    ChatResponseUpdate,
+    Content,
+    FunctionInvocationContext,
+    FunctionMiddleware,
+    MiddlewareTermination,
+    ResponseStream,
+)
+
+from maf_audit.approvals.table import REFUSALS
+from maf_audit.gate.run import Run, error_type
+from maf_audit.maf import invocation, undocumented
+from maf_audit.maf.answers import Answers
+from maf_audit.maf.arguments import as_dict, shown_by
+from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_of_a_call
+from maf_audit.maf.invocation import Dispatch, Position
+from maf_audit.maf.unsent_results import UnsentResults
+
+Next = Callable[[], Awaitable[None]]
+
+
+class Conversation:
+    """What the tool loops of one run share."""
+
+    def __init__(self, run: Run, answers: Answers, unsent: UnsentResults, cannot_pause: str | None) -> None:
+        self.run = run
+        self.answers = answers
+        self.unsent = unsent
+        self.calls = CallTracker(run, has_session=unsent.session is not None)
+        self.cannot_pause = cannot_pause
+        self.asked_model = False
+        self.open_turns: set[_Turns] = set()
+        """The loops whose model has begun to stream calls."""
+
+    def new_middleware(self, here: Position) -> list[Any]:
+        """For one tool loop. A loop that starts inside a tool is a guest's: an agent with no `Governance`."""
+        turns = _Turns(self, here)
+        return [_Calls(self, here, turns), turns]
+
+    def record_leftovers(self, *, ended_early: bool) -> None:
+        for turns in list(self.open_turns):
+            turns.hear_the_rest()
+        self.calls.record_skipped()
+        self.answers.record_unused(waiting=not (ended_early or self.asked_model))
+
+
+def first_among(present: object, ours: Callable[[], list[Any]], *, keep_ours: bool) -> list[Any]:
+    """The `present` middleware, behind ours. Ours must see a call before any other can block or change it."""
+    listed = list(present) if isinstance(present, Sequence) else [present] if present else []
+    found = [each for each in listed if isinstance(each, _Calls | _Turns)]
+    return [*(found if found and keep_ours else ours()), *(each for each in listed if each not in found)]
+
+
+class _Turns(ChatMiddleware):
+    """Sees each turn of the model."""
+
+    def __init__(self, conversation: Conversation, here: Position) -> None:
+        self._conversation = conversation
+        self._guest_of = here.inside and here.inside.as_call
+        self._tools: Sequence[object] = ()
+        self._updates: list[ChatResponseUpdate] = []
+        self.request_ids: list[str | None] = []
+        """The requests that middleware and the gate have made in this turn."""
+
+    async def process(self, context: ChatContext, call_next: Next) -> None:
+        conversation = self._conversation
+        self.hear_the_rest()
+        if not self._guest_of:
+            conversation.calls.record_skipped(self)
+            conversation.asked_model, self.request_ids = True, []
+            self._tools = (context.options or {}).get("tools") or ()
+            await conversation.answers.forward_hosted(context.messages)
+            if context.session is conversation.unsent.session:
+                context.messages = conversation.unsent.added_to(context.messages)
+        try:
+            await call_next()
+        finally:  # other middleware may end the turn early, with a response
+            if isinstance(context.result, ResponseStream):
+                # The first in these lists run last, so they see what MAF will act on.
+                context.stream_transform_hooks.insert(0, self._hear_update)
+                context.stream_result_hooks.insert(0, self._hear_response)
+            elif isinstance(context.result, ChatResponse):
+                await self._hear_response(context.result)
+
+    def hear_the_rest(self) -> None:
+        """Take in the calls of a stream that broke off before it had a response."""
+        if self._updates:
+            self._hear(ChatResponse.from_updates(self._updates))
+
+    def _hear_update(self, update: ChatResponseUpdate) -> ChatResponseUpdate:
+        if any(map(tells_of_a_call, update.contents)):
+            self._updates.append(update)
+            self._conversation.open_turns.add(self)
+        return update
+
+    async def _hear_response(self, response: ChatResponse) -> None:
+        self._hear(response)
+        await self._conversation.calls.show_what_will_run(self)
+
+    def _hear(self, response: ChatResponse) -> None:
+        self._updates = []
+        self._conversation.open_turns.discard(self)
+        calls = self._conversation.calls
+        contents = [content for message in response.messages for content in message.contents]
+        if not self._guest_of:
+            calls.hear(contents, self._tools, self)
+            return
+        for runner, content in sort_calls(contents):  # its pauses and unknown tools are its own affair
+            if runner == "provider":
+                calls.record_foreign(content, runner, self._guest_of)
+
+
+class _Calls(FunctionMiddleware):
+    """Sees each call that MAF dispatches."""
+
+    def __init__(self, conversation: Conversation, here: Position, turns: _Turns) -> None:
+        self._conversation = conversation
+        self._here = here
+        self._turns = turns
+        self._dispatches: WeakKeyDictionary[FunctionInvocationContext, Dispatch] = WeakKeyDictionary()
+
+    async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
+        run, calls = self._conversation.run, self._conversation.calls
+        dispatch = self._dispatches.get(context) or self._dispatches.setdefault(
+            context, await self._dispatch(context)
+        )
+        if dispatch.request:  # middleware on the client retries a call that waits
+            context.result = dispatch.request
+            return
+        attempts, raised = dispatch.attempts, None
+        token = invocation.position.set(self._here._replace(dispatch=dispatch))
+        try:
+            await call_next()
+        except BaseException as error:
+            raised = error
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            invocation.position.reset(token)
+            asks = _is_request(context.result) and (
+                raised is None or isinstance(raised, MiddlewareTermination)
+            )
+            if dispatch.attempts == attempts and not (asks or dispatch.of_guest):
+                failure = error_type(raised) if isinstance(raised, Exception) else None
+                calls.record_blocked(dispatch.call, dispatch.content, dispatch.tool, context.result, failure)
+
+        if asks and not (run.fault or dispatch.of_guest):
+            await self._record_request(context, dispatch)
+        if run.fault:  # even if other middleware swallowed it
+            raise run.fault
+        if raised:
+            raise raised
+
+    async def _record_request(self, context: FunctionInvocationContext, dispatch: Dispatch) -> None:
+        calls, request = self._conversation.calls, context.result
+        if dispatch.request is None:
+            answered = dispatch.shown if dispatch.answered else None
+            if refusal := await calls.record_middleware_request(
+                dispatch.call, dispatch.tool, request, answered
+            ):
+                context.result = f"Not run: {REFUSALS[refusal]}."
+                return
+        calls.is_on_record(request)
+        ids = self._turns.request_ids
+        if request.id not in ids:
+            ids.append(request.id)
+            if context.session and len(ids) == 2:
+                undocumented.resume_together(context.session, ids)
+
+    async def _dispatch(self, context: FunctionInvocationContext) -> Dispatch:
+        conversation, tool, metadata = self._conversation, context.function, context.metadata
+        run, calls, guest_of = conversation.run, conversation.calls, self._here.inside
+        call_id, occurrence_id = metadata.get("call_id"), metadata.get("function_call_occurrence_id")
+        answer: Content | None = None if guest_of else metadata.get("approval_response")
+        if answer and (content := answer.function_call):
+            await calls.record_pause(content)
+            conversation.answers.claim(answer.id)
+            call = call_of(run, content, tool)
+        elif not guest_of and (content := calls.claim(tool, call_id, occurrence_id)):
+            call = calls.new_call(content, tool)
+        else:  # a guest's, one that middleware made up, or one that waited beside the application's call
+            arguments = as_dict(context.arguments)
+            content = Content(
+                "function_call", id=occurrence_id, call_id=call_id, name=tool.name, arguments=arguments
+            )
+            call = replace(call_of(run, content, tool), parent=guest_of.as_call if guest_of else None)
+
+        cannot_pause = conversation.cannot_pause
+        if guest_of:
+            cannot_pause = "an agent that runs inside a tool with no Governance of its own cannot be resumed"
+        elif context.session is None and not cannot_pause:
+            cannot_pause = "the chat client does not pass the session on, so the run cannot be resumed"
+        invocation.cover_own_invoke(tool)
+        shown = shown_by(content)
+        token = undocumented.prepared_token(context) or undocumented.token(shown.arguments)
+        return Dispatch(
+            call, tool, content, shown, token, answer is not None, cannot_pause, guest_of is not None
+        )
+
+
+def _is_request(result: object) -> bool:
+    return (
+        isinstance(result, Content)
+        and result.type == "function_approval_request"
+        and bool(result.function_call)
+    )

@@ -1,0 +1,139 @@
+"""Every reliance on what MAF does not document. docs/architecture.md lists them, and each has a test."""
+
+import inspect
+import marshal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from agent_framework import AgentSession, Content, FunctionInvocationContext, FunctionTool, _tools
+
+from maf_audit.evidence.digest import Undigestible, canonical
+
+_PREPARED = _tools._PREPARED_ARGUMENTS_CONTEXT_KEY
+_APPROVED = _tools._APPROVED_ARGUMENTS_CONTEXT_KEY
+_LONG_LIST = 256
+
+ASKED_AGAIN = {"_replacement_approval_request": True}
+"""The properties by which MAF knows that a request takes the place of the one that was just answered."""
+
+# MAF validates arguments, and keeps a token of the result. While that matches, it validates no more.
+
+
+def validate(tool: FunctionTool, given: Mapping[str, Any]) -> dict[str, Any]:
+    return tool._prepare_arguments(given)
+
+
+def prepare(tool: FunctionTool, context: FunctionInvocationContext, arguments: Any) -> dict[str, Any]:
+    """What `invoke` would pass to the function."""
+    return tool._prepare_context_arguments(context, arguments)
+
+
+def token(arguments: object) -> object:
+    return _tools._argument_comparison_token(arguments)
+
+
+def prepared_token(context: FunctionInvocationContext) -> object | None:
+    state = context.metadata.get(_PREPARED)
+    return state.token if state else None
+
+
+@contextmanager
+def handing_over(
+    context: FunctionInvocationContext, final: dict[str, Any], *, approved: bool
+) -> Iterator[None]:
+    """Have `invoke` pass `final` on as it is. If the gate has checked that it is `approved`, MAF need not."""
+    metadata, arguments = context.metadata, context.arguments
+    keys = (_PREPARED, _APPROVED) if approved else (_PREPARED,)
+    before = {key: metadata.pop(key) for key in keys if key in metadata}
+    metadata[_PREPARED] = _tools._PreparedArgumentsState(final, token(final))
+    try:
+        yield
+    finally:  # middleware that retries must start from what it sent, or a transform would apply twice
+        metadata.pop(_PREPARED, None)
+        metadata.update(before)
+        context.arguments = arguments
+
+
+def improve_tokens(is_governed: Callable[[], bool]) -> None:
+    """Within governed runs, mend two faults that MAF has only once function middleware is installed.
+
+    It refuses to resume a call with an `Enum`, a `Path` or the like, which it can only compare by
+    identity. And it walks a long list in Python, on the event loop, each time it compares.
+    """
+    original = _tools._argument_comparison_token
+
+    def comparison_token(value: Any) -> Any:
+        if type(value) is list and len(value) > _LONG_LIST and is_governed():
+            with suppress(ValueError):  # it holds more than plain values
+                return list, marshal.dumps(value, 2)
+        found = original(value)
+        if type(found) is _tools._OpaqueArgumentToken and is_governed():
+            try:
+                return type(value), canonical("", value)
+            except Undigestible:  # the gate denies such a call, and says why
+                return type(value), id(value)
+        return found
+
+    _tools._argument_comparison_token = comparison_token
+
+
+def fits(tool: FunctionTool, keywords: Mapping[str, Any]) -> bool:
+    """Whether Python would let `keywords` into the tool's function."""
+    bound = () if tool._instance is None else (tool._instance,)
+    try:
+        inspect.signature(tool.func or print, follow_wrapped=False).bind(*bound, **keywords)
+    except TypeError:
+        return False
+    except ValueError:  # a builtin with no signature
+        pass
+    return True
+
+
+def delegates_as(tool: FunctionTool | None) -> str | None:
+    """What `tool` makes of the agent that it runs, if it is one of MAF's that never resume that agent."""
+    name = getattr(tool and tool.func, "__qualname__", "")
+    if name.startswith("BaseAgent.as_tool."):
+        return "an agent that runs as a tool"
+    return "a background agent" if name.startswith("BackgroundAgentsProvider.") else None
+
+
+def resume_together(session: AgentSession, request_ids: list[str | None]) -> None:
+    """Make requests a batch, which MAF resumes once each has its answer. More may join the list later.
+
+    MAF does so only for its own requests. With ours it would go on after the first answer, and send the
+    model a call that has no result, which providers refuse.
+    """
+    state = session.state.setdefault("tool_approval", {})
+    state.setdefault("already_approved_approval_request_groups", []).append(
+        {"approval_request_ids": request_ids}
+    )
+
+
+def is_left_to_the_application(call: Content) -> bool:
+    """The Responses API leaves these calls to its caller, though MAF marks some of them as hosted."""
+    item, properties = call.raw_representation, call.additional_properties
+    if getattr(item, "type", None) in ("shell_call", "local_shell_call"):
+        return getattr(getattr(item, "environment", None), "type", "local") == "local"
+    return (
+        bool(call.user_input_request)
+        or properties.get("item_type") == "custom_tool_call"
+        or properties.get("execution") == "client"
+        or ("fc_id" in properties and not call.hosted)  # a plain call that names the local shell tool
+    )
+
+
+# FIDES, which is MAF's `agent_framework.security`.
+
+
+def unexpanded(context: FunctionInvocationContext) -> object | None:
+    """The arguments as they were before FIDES put hidden content in place of its variables."""
+    return context.metadata.get("original_arguments_for_messages")
+
+
+def fides_rule(result: object) -> str | None:
+    """A name for the violation, if `result` is how FIDES blocks a call or asks about it."""
+    said = result.additional_properties if isinstance(result, Content) else result
+    if not (isinstance(said, Mapping) and "context_label" in said):
+        return None
+    return f"fides:{said.get('violation_type') or 'untrusted_context'}"

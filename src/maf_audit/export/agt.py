@@ -37,6 +37,7 @@ _OUTCOMES: dict[str, str] = {
         (Event.TOOL_FAILED, Event.TOOL_SKIPPED, Event.LOG_OVERFLOWED, Event.LOG_DROPPED), "failure"
     ),
     Event.TOOL_OBSERVED: "unknown",
+    Event.RUN_OBSERVED: "unknown",
 }
 _RUN_OUTCOMES = {"completed": "success", "paused": "pending"}
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from tests.support.process import HOST
 
+_COMMITS_BY_ITSELF = b"WITH moved AS"
 _PATIENCE = 60
 
 
@@ -29,7 +30,7 @@ class Relay(socketserver.ThreadingTCPServer):
         `how` is commit_lost, answer_lost, commit_stalls or answer_stalls. What is lost closes the
         connection. What stalls leaves it open and silent.
         """
-        self._plan = (how, f'"event":"{event}"'.encode().hex().encode())
+        self._plan = (how, f'"event":"{event}"'.encode())
 
     def take_cut(self, transaction):
         if not (self._plan and self._plan[1] in transaction):
@@ -58,7 +59,7 @@ class _Connection(socketserver.BaseRequestHandler):
                 for source in select.select([client, server], [], [], 0.05)[0]:
                     if not (data := source.recv(65536)):
                         return
-                    if source is client and data.endswith(b"COMMIT\x00"):
+                    if source is client and (data.endswith(b"COMMIT\x00") or _COMMITS_BY_ITSELF in data):
                         if how := relay.take_cut(sent + data):
                             self._cut(how, data, server)
                             return

@@ -16,6 +16,7 @@ _NO_PATH = re.compile(r"://|^[\w+]{2,}:/|(^|\s)(host|dbname|password)\s*=|^:memo
 Access = Literal["read", "write", "append", "create"]
 """`write` is an operator's. The last two are a worker's, and only `create` may start a log."""
 Statement = tuple[str, Sequence[Any]]
+Rows = Sequence[Sequence[Any]]
 Location = str | os.PathLike[str] | None
 Password = Callable[[], str]
 
@@ -54,6 +55,9 @@ class Database(Protocol):
     def defer(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         """A statement of a transaction, whose result is not needed. It may wait to travel with the next."""
 
+    def insert(self, table: str, rows: Rows) -> None:
+        """Add rows in a transaction, perhaps ahead of what is deferred. `table` may list its columns."""
+
     def tables(self) -> set[str]:
         """The tables that could be this log's."""
 
@@ -63,11 +67,14 @@ class Database(Protocol):
     def writing(self, *queries: Statement) -> AbstractContextManager[list[list[Any]]]:
         """A durable transaction that excludes every other writer. It starts with the rows of `queries`."""
 
-    def insert_if(self, update: Statement, table: str, values: Statement) -> bool:
+    def insert_if(self, update: Statement, table: str, rows: Rows) -> bool:
         """A whole write transaction, if the lock is free and `update` finds its row. Else nothing changes."""
 
     def reading(self) -> AbstractContextManager[None]:
         """One snapshot for all the reads inside."""
+
+    def tidy(self) -> None:
+        """Do any upkeep that commits have made due. It is called when nobody waits for them any more."""
 
     def disconnect(self) -> None: ...
 

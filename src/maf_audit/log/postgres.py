@@ -1,22 +1,24 @@
 """PostgreSQL as the database: one log for a fleet.
 
-Statements travel several to a message, with their values quoted by libpq. The server reads all of a message
-before it runs any, so no lock is held while a worker sends. Nothing is prepared, and no setting that matters
-outlives its transaction, so a pooler may give each transaction another connection.
+Small statements travel several to a message, with their values quoted by libpq, and records as one array for
+each column. The server reads all of a message before it runs any of it, so the idle timeout covers a worker
+that freezes as it sends, which it would not in a pipeline or a COPY. Nothing is prepared, and no setting that
+matters outlives its transaction, so a pooler may give each transaction another connection.
 """
 
 import math
 import re
+import struct
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import psycopg
-from psycopg.adapt import Transformer
+from psycopg.adapt import Dumper, Transformer
 from psycopg.conninfo import conninfo_to_dict
 
-from maf_audit.log.database import DEFAULT_LOG, Access, Password, Rejected, Statement, StoreError
+from maf_audit.log.database import DEFAULT_LOG, Access, Password, Rejected, Rows, Statement, StoreError
 
 # An advisory lock for each schema. It works before any table exists.
 _WRITE_LOCK = f"{0x6D6166}, hashtext(coalesce(current_schema(), ''))"
@@ -30,6 +32,9 @@ _TRANSIENT = ("08", "40", "55P03", "57")  # SQLSTATEs: connection, rollback, loc
 # No idle timeout covers a host that vanishes halfway through a statement. By default the server would
 # keep its lock, and so stop the fleet, for two hours.
 _PROBE_CLIENT = "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 5"
+
+_length = struct.Struct(">i").pack
+_NULL = _length(-1)
 
 
 class _Connection(psycopg.Connection[Any]):
@@ -49,6 +54,35 @@ class _Connection(psycopg.Connection[Any]):
         except StopIteration as done:
             return done.value
         raise psycopg.errors.ConnectionTimeout("the server does not answer")
+
+
+class _Array(bytes):
+    """An array in PostgreSQL's binary form. psycopg makes the same of a list, at three times the cost."""
+
+
+class _ArrayDumper(Dumper):
+    format = psycopg.pq.Format.BINARY
+
+    def dump(self, obj: _Array) -> bytes:
+        return obj
+
+
+def _unnest(rows: Rows) -> Statement:
+    """`rows` as a table. A column holds integers, or bytes, or else text and nulls."""
+    arrays, casts = [], []
+    for column in zip(*rows, strict=True):
+        if type(column[0]) is int:
+            kind, items = "int8", [struct.pack(">iq", 8, value) for value in column]
+        elif type(column[0]) is bytes:
+            kind, items = "bytea", [_length(len(value)) + value for value in column]
+        else:
+            kind = "text"
+            items = [_NULL if text is None else _length(len(data := text.encode())) + data for text in column]
+        # One dimension, which may hold nulls, of this type and length, counted from 1.
+        header = struct.pack(">5i", 1, 1, psycopg.postgres.types[kind].oid, len(column), 1)
+        arrays.append(_Array(b"".join([header, *items])))
+        casts.append(f"%b::{kind}[]")
+    return f"unnest({', '.join(casts)})", arrays
 
 
 class Postgres:
@@ -93,6 +127,11 @@ class Postgres:
     def defer(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         self._deferred.append((sql, parameters))
 
+    def insert(self, table: str, rows: Rows) -> None:
+        source, arrays = _unnest(rows)
+        with self._connected() as connection:
+            connection.execute(f"INSERT INTO {table} SELECT * FROM {source}", arrays)
+
     def tables(self) -> set[str]:
         sql = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
         return {name for (name,) in self.execute(sql) if name.startswith("maf_audit_")}
@@ -114,14 +153,14 @@ class Postgres:
             yield self._send(queries)
             self.execute("COMMIT")
 
-    def insert_if(self, update: Statement, table: str, values: Statement) -> bool:
+    def insert_if(self, update: Statement, table: str, rows: Rows) -> bool:
+        source, arrays = _unnest(rows)
         sql = (
-            f"WITH moved AS ({update[0]} AND pg_try_advisory_xact_lock({_WRITE_LOCK}) RETURNING {_DURABLE})"
-            f" INSERT INTO {table} SELECT new.* FROM ({values[0]}) AS new, moved RETURNING 1"
+            f"WITH moved AS ({update[0].replace('?', '%s')} AND pg_try_advisory_xact_lock({_WRITE_LOCK})"
+            f" RETURNING {_DURABLE}) INSERT INTO {table} SELECT new.* FROM {source} AS new, moved"
         )
-        with self._closing_on_error():
-            self.defer(_BEGIN)
-            return bool(self._send([(sql, [*update[1], *values[1]]), ("COMMIT", ())])[0])
+        with self._closing_on_error(), self._connected() as connection:
+            return connection.execute(sql, [*update[1], *arrays]).rowcount > 0
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -129,6 +168,9 @@ class Postgres:
             self.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             yield
             self.execute("COMMIT")
+
+    def tidy(self) -> None:
+        """The server does its own."""
 
     def disconnect(self) -> None:
         connection, self._connection, self._deferred = self._connection, None, []
@@ -146,8 +188,7 @@ class Postgres:
     def _send(self, statements: Sequence[Statement]) -> list[list[Any]]:
         """The rows of each statement, after one trip that also carries what was deferred."""
         deferred, self._deferred = self._deferred, []
-        try:
-            connection = self._connection or self._connect()
+        with self._connected() as connection:
             cursor = connection.execute(b";".join(map(self._fill_in, (*deferred, *statements))))
             for _ in deferred:
                 cursor.nextset()
@@ -156,6 +197,11 @@ class Postgres:
                 results.append(cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else [])
                 cursor.nextset()
             return results
+
+    @contextmanager
+    def _connected(self) -> Iterator[_Connection]:
+        try:
+            yield self._connection or self._connect()
         except psycopg.Error as error:
             state = error.sqlstate or ""
             cause = f"{self.name}: " + str(error).strip().partition("\n")[0]
@@ -191,6 +237,7 @@ class Postgres:
         settings = self._settings | self._fresh_password()
         self._connection = _Connection.connect(autocommit=True, prepare_threshold=None, **settings)
         self._connection.patience = self._patience
+        self._connection.adapters.register_dumper(_Array, _ArrayDumper)
         self._quoting = Transformer(self._connection)
         encoding = self._connection.info.parameter_status("server_encoding")
         if self._access in ("append", "create") and encoding not in ("UTF8", "SQL_ASCII"):

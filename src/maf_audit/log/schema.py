@@ -59,12 +59,18 @@ ONLY_IN_1 = (
 
 def ids_between(first: int, end: int) -> str:
     """A query for what `maf_audit_ids` should say of the records from `first` up to `end`."""
-    mentions = " UNION ALL ".join(
-        f"SELECT {column} AS id, idx FROM maf_audit_records"
-        f" WHERE idx >= {first:d} AND idx < {end:d} AND {column} IS NOT NULL"
-        for column in ID_COLUMNS
+    # The limit keeps a planner that has no statistics from taking this for a large job.
+    block = (
+        f"SELECT idx, {', '.join(ID_COLUMNS)} FROM maf_audit_records"
+        f" WHERE idx >= {first:d} AND idx < {end:d} ORDER BY idx LIMIT {end - first:d}"
     )
-    return f"SELECT id, min(idx) AS first_idx, max(idx) AS last_idx FROM ({mentions}) AS mentions GROUP BY id"
+    mentions = " UNION ALL ".join(
+        f"SELECT {column} AS id, idx FROM block WHERE {column} IS NOT NULL" for column in ID_COLUMNS
+    )
+    return (
+        f"WITH block AS MATERIALIZED ({block})"
+        f" SELECT id, min(idx) AS first_idx, max(idx) AS last_idx FROM ({mentions}) AS mentions GROUP BY id"
+    )
 
 
 def index_block(first: int) -> str:

@@ -9,14 +9,16 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import apsw
 
-from maf_audit.log.database import Access, Diverged, Rejected, Statement, StoreError
+from maf_audit.log.database import Access, Diverged, Rejected, Rows, Statement, StoreError
 from maf_audit.log.sqlite_locks import InUse, WriterLock
 
+_ROWS_PER_INSERT = 64
 _CHECKPOINT_PAGES = 1000
 _WAL_BYTES = 5 * 2**20  # what the WAL shrinks to after a long reader; a little over its usual size
 _REJECTIONS = (
@@ -58,6 +60,13 @@ class SQLite:
     def defer(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         self.execute(sql, parameters)
 
+    def insert(self, table: str, rows: Rows) -> None:
+        # One statement for many rows: each statement gives up the GIL, and must win it back.
+        marks = "(" + ", ".join("?" * len(rows[0])) + ")"
+        for offset in range(0, len(rows), _ROWS_PER_INSERT):
+            some = rows[offset : offset + _ROWS_PER_INSERT]
+            self.execute(f"INSERT INTO {table} VALUES {', '.join([marks] * len(some))}", [*chain(*some)])
+
     def tables(self) -> set[str]:
         return {name for (name,) in self.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")}
 
@@ -69,43 +78,33 @@ class SQLite:
 
     @contextmanager
     def writing(self, *queries: Statement) -> Iterator[list[list[Any]]]:
-        try:
-            lock = self._take_turn()
-            try:
-                self._require(self._shm)  # with two of either, writers overwrite each other
-                self._require(self._lock_file)
-                self._check_database(lock)
-                with self._transaction("BEGIN IMMEDIATE"):
-                    yield [self.execute(*query) for query in queries]
-                self._require(self._wal)
-                file = self._check_database(lock)
-                if self._wal_pages >= _CHECKPOINT_PAGES:
-                    self._checkpoint(lock, file)
-            finally:
-                lock.release()
-        except (apsw.Error, OSError) as error:
-            raise self._explain(error) from None
+        with self._turn() as lock:
+            with self._transaction("BEGIN IMMEDIATE"):
+                yield [self.execute(*query) for query in queries]
+            self._require(self._wal)
+            self._check_database(lock)
 
-    def insert_if(self, update: Statement, table: str, values: Statement) -> bool:
-        self._patient = False
-        began = False
+    def insert_if(self, update: Statement, table: str, rows: Rows) -> bool:
+        moved = None
         try:
-            with self.writing():
-                began = True
+            with self._impatient(), self.writing():
                 if moved := bool(self.execute(f"{update[0]} RETURNING 1", update[1])):
-                    self.execute(f"INSERT INTO {table} {values[0]}", values[1])
+                    self.insert(table, rows)
         except _Busy:
-            if began:
+            if moved:  # it may have landed
                 raise
-            return False
-        finally:
-            self._patient = True
-        return moved
+        return bool(moved)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         with self._transaction("BEGIN"):
             yield
+
+    def tidy(self) -> None:
+        """Checkpoint now if the lock is free, which spares the next commit from doing it."""
+        if self._wal_pages >= _CHECKPOINT_PAGES:
+            with suppress(_Busy), self._impatient(), self._turn():
+                pass
 
     def copy_to(self, path: Path) -> None:
         """Write one snapshot of the database to a new file."""
@@ -167,6 +166,7 @@ class SQLite:
             connection.set_wal_hook(self._count_pages)  # in place of SQLite's own checkpoints
             connection.execute(
                 f"PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = {_WAL_BYTES};"
+                "PRAGMA cache_size = -8000; PRAGMA temp_store = MEMORY;"  # for indexing a block
                 f"PRAGMA query_only = {self._access == 'read'}"
             ).fetchall()
             self._mark_in_use(connection)
@@ -182,16 +182,39 @@ class SQLite:
         if self._in_use and mode == ("wal",) and _size(self._shm):
             self._in_use.lock(self._path, self._shm)
 
-    def _take_turn(self) -> WriterLock:
-        if self._lock is None:
-            self._use_wal()
-            self._lock = WriterLock(self._lock_file, self._path.stat())
-            self._inodes = {file: _inode(file) for file in (self.name, self._wal, self._shm, self._lock_file)}
-        attempt = 0
-        while not self._lock.try_acquire():
-            if not self._wait(attempt):
-                raise apsw.BusyError
-            attempt += 1
+    @contextmanager
+    def _turn(self) -> Iterator[WriterLock]:
+        """Hold the writers' lock, on files that are checked and a WAL that is short."""
+        try:
+            lock, attempt = self._lock or self._start_writing(), 0
+            while not lock.try_acquire():
+                if not self._wait(attempt):
+                    raise apsw.BusyError
+                attempt += 1
+            try:
+                self._require(self._shm)  # with two of either, writers overwrite each other
+                self._require(self._lock_file)
+                file = self._check_database(lock)
+                if self._wal_pages >= _CHECKPOINT_PAGES:
+                    self._checkpoint(lock, file)
+                yield lock
+            finally:
+                lock.release()
+        except (apsw.Error, OSError) as error:
+            raise self._explain(error) from None
+
+    @contextmanager
+    def _impatient(self) -> Iterator[None]:
+        self._patient = False
+        try:
+            yield
+        finally:
+            self._patient = True
+
+    def _start_writing(self) -> WriterLock:
+        self._use_wal()
+        self._lock = WriterLock(self._lock_file, self._path.stat())
+        self._inodes = {file: _inode(file) for file in (self.name, self._wal, self._shm, self._lock_file)}
         return self._lock
 
     def _use_wal(self) -> None:
@@ -234,7 +257,7 @@ class SQLite:
         return apsw.SQLITE_OK
 
     def _checkpoint(self, lock: WriterLock, file: os.stat_result) -> None:
-        """Move the WAL into the database. The commit is durable already, so a full disk is no error here."""
+        """Move the WAL into the database. Its commits are durable already, so a full disk is no error."""
         self._wal_pages = 0
         with suppress(OSError):
             lock.note(file, changing=True)

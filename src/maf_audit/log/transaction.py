@@ -2,21 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Event, Facts, Lookup, Record, encode, lookup, untraced
+from maf_audit.evidence.record import Event, Facts, Record, encode, lookup, untraced
 from maf_audit.log import schema
 from maf_audit.log.change import Change, Row, Table
-from maf_audit.log.database import Statement
+from maf_audit.log.database import Rows, Statement
 from maf_audit.log.schema import BLOCK, LOOKUP_COLUMNS, STORED_LEVEL
 from maf_audit.log.store import READ_HEAD, Head, Store
 from maf_audit.tlog import merkle
 
 _RECORDS = f"maf_audit_records (idx, hash, {LOOKUP_COLUMNS}, body)"
-_ROW = "(" + ", ".join("?" * (len(Lookup._fields) + 3)) + ")"
-_ROWS_PER_INSERT = 64
 _MOVE_HEAD = "UPDATE maf_audit_head SET size = ?, frontier = ?"
 _SUBTREE = 1 << STORED_LEVEL
 
@@ -97,21 +94,12 @@ class Transaction:
         if not self._leaves:
             return
         defer, tree, start = self.store.database.defer, self.head.tree, self.head.tree.size
-        for offset in range(0, len(self._leaves), _ROWS_PER_INSERT):
-            # One statement for many rows: each statement gives up the GIL, and must win it back.
-            values, parameters = _values(start + offset, self._leaves[offset : offset + _ROWS_PER_INSERT])
-            defer(f"INSERT INTO {_RECORDS} {values}", parameters)
-        subtrees: list[Any] = []
+        self.store.database.insert(_RECORDS, _numbered(start, self._leaves))
         for index, leaf in enumerate(self._leaves, start):
             completed = tree.append(leaf[0])
             if len(completed) >= STORED_LEVEL:
                 for level, node in enumerate(completed[STORED_LEVEL - 1 :], STORED_LEVEL):
-                    subtrees += (level, index >> level, node)
-        for offset in range(0, len(subtrees), 3 * _ROWS_PER_INSERT):
-            some = subtrees[offset : offset + 3 * _ROWS_PER_INSERT]
-            defer(
-                f"INSERT INTO maf_audit_subtrees VALUES {', '.join(['(?, ?, ?)'] * (len(some) // 3))}", some
-            )
+                    defer("INSERT INTO maf_audit_subtrees VALUES (?, ?, ?)", (level, index >> level, node))
         if self.head.format > 1:  # an operator's command leaves an old store as it is
             for block in range(start // BLOCK, tree.size // BLOCK):
                 defer(schema.index_block(block * BLOCK))
@@ -171,13 +159,12 @@ def append_at(store: Store, head: Head, leaves: Sequence[Leaf], grown: merkle.Fr
             *(head.format, head.verifier, head.tree.size, b"".join(head.tree.hashes)),
         ),
     )
-    return store.database.insert_if(move, _RECORDS, _values(head.tree.size, leaves))
+    return store.database.insert_if(move, _RECORDS, _numbered(head.tree.size, leaves))
 
 
 def policy_row(version: str, record_id: str) -> Row:
     return Row(Table.POLICIES, version, None, "loaded", record_id.encode())
 
 
-def _values(start: int, leaves: Sequence[Leaf]) -> Statement:
-    rows = [(index, *leaf) for index, leaf in enumerate(leaves, start)]
-    return "VALUES " + ", ".join([_ROW] * len(rows)), list(chain.from_iterable(rows))
+def _numbered(start: int, leaves: Sequence[Leaf]) -> Rows:
+    return [(index, *leaf) for index, leaf in enumerate(leaves, start)]

@@ -171,6 +171,7 @@ class Writer:
                 with self._connection:
                     done = self._attempt()
                 _finish(done)
+                self._tidy()
         with self._connection:
             self._store.database.disconnect()
 
@@ -248,6 +249,13 @@ class Writer:
             self._inbox.appendleft(Job(_record_of(Event.LOG_OVERFLOWED, Facts(count=count, gaps={}))))
             self.hurry()
         return done
+
+    def _tidy(self) -> None:
+        with self._connection:
+            try:
+                self._store.database.tidy()
+            except StoreError as error:
+                self._note_failure(error)
 
     def _blame_a_job(self, error: Exception) -> bool:
         """Deal with an error that is one job's and not the store's, so that the job blocks no other."""

@@ -21,8 +21,8 @@ from maf_audit.evidence.record import Record, decode
 from maf_audit.export.otlp import read_settings, send
 from maf_audit.governance import Governance
 from maf_audit.log.database import StoreError
+from maf_audit.log.source import StoreSource
 from maf_audit.log.store import read_store
-from maf_audit.log.store_source import StoreSource
 from maf_audit.policy.rules import Rules
 from maf_audit.testing import ScriptedClient, call
 

@@ -7,6 +7,7 @@ import apsw
 
 from maf_audit import AuditLog
 from maf_audit.evidence.record import FRAMEWORK, Correlation, Event, Facts, Verdict, new_id
+from maf_audit.log.change import Change
 from maf_audit.log.store import read_store
 from maf_audit.telemetry.live import Step, Telemetry
 from tests.support.cli import maf_audit
@@ -29,7 +30,8 @@ class Log(AuditLog):
         return lambda: self.write(step.site.end_of(start, Event.TOOL_COMPLETED, ran="yes"))
 
     def write(self, record):
-        return self._journal.commit_blocking(lambda txn: txn.append(record))
+        self._journal.write_blocking(Change([record]))
+        return record
 
     def calls(self, count):
         for number in range(count):

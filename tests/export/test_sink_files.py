@@ -10,6 +10,8 @@ import pytest
 from maf_audit import AuditLog
 from maf_audit.evidence.record import Facts, encode, untraced
 from maf_audit.export import sink as reading
+from maf_audit.log.signing import open_existing
+from maf_audit.log.transaction import transaction
 from tests.export.logs import findings, reconcile
 from tests.support.cli import maf_audit
 from tests.support.servers import Collector
@@ -153,15 +155,16 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
         done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True)
         return int(done.stderr.split()[-1]) / 1024
 
-    def add(txn):
-        for record in (untraced("note", Facts(gaps={})) for _ in range(1500)):
-            txn.append(record, encode(record, {"text": "x" * 4000}))
+    def add():
+        with open_existing(path) as store, transaction(store) as txn:
+            for record in (untraced("note", Facts(gaps={})) for _ in range(1500)):
+                txn.append(record, encode(record, {"text": "x" * 4000}))
 
     path, peaks = tmp_path / "audit.db", []
     with AuditLog(path, timeout=60) as log, Collector() as collector:
         for batches in (1, 7):  # 6 MiB of records, then 50
             for _ in range(batches):
-                log._journal.commit_blocking(add)
+                add()
             log.checkpoint()
             commands = [
                 ("ship", "--log", path, "--endpoint", f"http://{collector.http}"),

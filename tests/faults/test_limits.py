@@ -11,6 +11,7 @@ from agent_framework import AgentSession, Content
 from maf_audit import Decision
 from maf_audit.evidence.digest import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
 from maf_audit.evidence.record import MAX_RECORD_BYTES, Facts, untraced
+from maf_audit.log.change import Change
 from maf_audit.log.journal import MAX_BACKLOG
 from tests.faults.ledger import check_promises, orders
 from tests.faults.shop import Shop, refused
@@ -103,9 +104,9 @@ async def test_a_full_queue_refuses_runs_at_once_and_records_how_many():
         order = await shop.ask()
         filler = untraced("app.note", Facts(gaps={}))
         with write_lock(LOG):
-            shop.audit._journal.append(filler)
+            shop.audit._journal.queue(Change([filler]))
             for _ in range(MAX_BACKLOG - 1):
-                shop.audit._journal.keep(lambda txn: None)
+                shop.audit._journal.queue(Change())
             runs = shop.sell(), shop.sell(stream=True), shop.resume(order)
             await refused(*runs, match="100,000 records are already waiting")
         shop.audit.checkpoint()

@@ -16,6 +16,8 @@ import pytest
 from opentelemetry import trace
 
 from maf_audit import AuditError, AuditLog
+from maf_audit.log.change import Change
+from maf_audit.log.transaction import Transaction
 from tests.faults import ledger, rounds
 from tests.faults.shop import Shop
 from tests.faults.telemetry import provider_with
@@ -91,15 +93,17 @@ def hold_the_lock(location):
 
 def freeze_while_writing(location):
     """Stop with the lock held, as a paused VM or a debugger would, and go on when continued."""
-    freezes = [signal.SIGSTOP]
+    freezes, has = [signal.SIGSTOP], Transaction.has
 
-    def freeze(txn):
+    def freeze(txn, record_id):
         if freezes:
             ledger.note("locked", os.getpid())
             os.kill(os.getpid(), freezes.pop())
+        return has(txn, record_id)
 
+    Transaction.has = freeze
     with Shop(location) as shop:
-        shop.during_a_tool = lambda: shop.audit._journal.keep(freeze)
+        shop.during_a_tool = lambda: shop.audit._journal.queue(Change(requires="any"))
         asyncio.run(shop.sell())
 
 

@@ -22,7 +22,8 @@ def refusal_of(location):
 
 
 def setting(log, sql):
-    return log._journal.commit_blocking(lambda txn: txn.store.database.execute(sql)[0][0])
+    with log._journal._writer._store.database.writing((sql, ())) as [rows]:
+        return rows[0][0]
 
 
 @pytest.mark.parametrize("name", ["new/folder/audit.db", "a b?mode=ro#%41.db", "журнал.db", "x/host=a/log"])
@@ -96,3 +97,11 @@ def test_the_servers_defaults_weaken_nothing(postgres_url):
     with AuditLog(f"{postgres_url}?options={options}") as log:
         assert setting(log, "SHOW synchronous_commit") == "on"
         assert setting(log, "SHOW transaction_isolation") == "read committed"
+        with psycopg.connect(postgres_url) as admin:  # a commit in one trip has no BEGIN to set it after
+            admin.execute(
+                "CREATE FUNCTION flushed() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
+                " ASSERT current_setting('synchronous_commit') = 'on'; RETURN NULL; END $$;"
+                "CREATE CONSTRAINT TRIGGER flushed AFTER INSERT ON maf_audit_records"
+                " INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION flushed()"
+            )
+        log.log("app.note")

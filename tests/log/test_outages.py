@@ -14,6 +14,7 @@ import pytest
 from maf_audit import AuditError, AuditLog
 from maf_audit.evidence.record import Facts, untraced
 from maf_audit.log import journal
+from maf_audit.log.change import Change
 from tests.faults.relay import Relay
 from tests.support.process import wait_for
 from tests.support.stores import new_schema, records, verified, write_lock
@@ -156,7 +157,7 @@ def test_a_worker_that_loses_its_rights_says_so_and_goes_on_when_they_return(pos
         admin.execute(f"CREATE ROLE {role}; GRANT ALL ON ALL TABLES IN SCHEMA public TO {role}")
         with AuditLog(f"{postgres_url}?options=-crole%3D{role}") as log:
             admin.execute(f"REVOKE INSERT ON maf_audit_records FROM {role}")
-            log._journal.append(note("kept"))
+            log._journal.queue(Change([note("kept")]))
             with pytest.raises(AuditError, match="permission denied for table maf_audit_records"):
                 log.log("refused")
             admin.execute(f"GRANT INSERT ON maf_audit_records TO {role}")
@@ -167,7 +168,7 @@ def test_a_worker_that_loses_its_rights_says_so_and_goes_on_when_they_return(pos
 def test_the_server_probes_a_silent_worker(postgres):
     show = "SELECT setting::int FROM pg_settings WHERE name LIKE ? ORDER BY name"
     with AuditLog(new_schema(postgres)) as log:
-        rows = log._journal.commit_blocking(lambda txn: txn.store.database.execute(show, ["tcp_keepalives%"]))
+        rows = log._journal._writer._store.database.execute(show, ["tcp_keepalives%"])
     [(count,), (idle,), (interval,)] = rows
     assert idle + count * interval == 10
 
@@ -178,7 +179,7 @@ def test_a_commit_that_is_cut_off_lands_once_though_others_write_meanwhile(postg
     with Relay(postgres.port) as relay, AuditLog(relay.route(url)) as log, AuditLog(url) as other:
         for number in range(1, 9):  # some go in one trip, and some in two
             relay.cut(how, "cut")
-            log._journal.append(note("cut"))
+            log._journal.queue(Change([note("cut")]))
             wait_for(lambda: relay.cuts == number)  # noqa: B023
             other.log("other")
             log.log("next")
@@ -191,9 +192,9 @@ def test_a_record_that_cannot_be_stored_is_refused_to_its_writer_not_dropped(rea
     with AuditLog() as log:
         record = note("tool.denied", reason=reason)
         with pytest.raises(AuditError, match=r"A tool\.denied record cannot be stored"):
-            log._journal.append(record)
+            log._journal.queue(Change([record]))
         with pytest.raises(AuditError, match=r"A tool\.denied record cannot be stored"):
-            log._journal.commit_blocking(lambda txn: txn.append(record))
+            log._journal.write_blocking(Change([record]))
         log.log("next")
     assert events(None) == ["next"]
 
@@ -202,7 +203,7 @@ def test_closing_during_an_outage_is_bounded_and_counts_what_it_could_not_write(
     log = AuditLog(any_store, timeout=0.3)
     with write_lock(any_store):
         for _ in range(3):
-            log._journal.append(note())
+            log._journal.queue(Change([note()]))
         began = time.monotonic()
         with pytest.raises(AuditError, match=r"Queued writes that may be lost: 3$"):
             log.close()
@@ -215,7 +216,7 @@ def test_a_full_queue_refuses_new_work_keeps_the_old_and_records_the_refusals(an
         for refusals in (3, 1):
             with write_lock(any_store):
                 for _ in range(2501):
-                    log._journal.append(note())
+                    log._journal.queue(Change([note()]))
                 for _ in range(refusals):
                     with pytest.raises(AuditError, match="2,500 records are already waiting"):
                         log.log("refused")

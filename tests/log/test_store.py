@@ -11,6 +11,7 @@ import pytest
 
 from maf_audit import AuditError, AuditLog
 from maf_audit.evidence.record import Facts, PolicyText, untraced
+from maf_audit.log.change import Change, Row, Table
 from maf_audit.log.store import read_store
 from maf_audit.tlog import merkle
 from tests.support.process import wait_for
@@ -35,7 +36,7 @@ def test_records_are_stored_in_order_under_the_root_that_is_signed(any_store):
     written = [note() for _ in range(2500)]  # several batches, and several levels of stored subtrees
     with AuditLog(any_store) as log:
         for record in written:
-            log._journal.append(record)
+            log._journal.queue(Change([record]))
         checkpoint = log._journal.checkpoint()
     assert records(any_store) == written
     assert checkpoint.root == merkle.root_of(map(merkle.leaf_hash, bodies(any_store)))
@@ -52,49 +53,39 @@ def test_a_reopened_log_goes_on_under_the_same_key(any_store):
 
 async def test_a_commit_vouches_for_all_that_was_queued_before_it(any_store):
     with AuditLog(any_store) as log:
-        log._journal.append(note("queued"))
-        await log._journal.commit(lambda txn: txn.append(note("awaited")))
+        log._journal.queue(Change([note("queued")]))
+        await log._journal.write(Change([note("awaited")]))
         assert events(any_store) == ["queued", "awaited"]
 
 
 def test_a_record_that_nobody_waits_for_is_written_soon(any_store):
     with AuditLog(any_store) as log:
         for count in (1, 2, 3):
-            log._journal.append(note())
+            log._journal.queue(Change([note()]))
             wait_for(lambda: len(bodies(any_store)) == count, seconds=5)  # noqa: B023
 
 
-async def test_work_that_raises_leaves_nothing_and_spares_its_batch(any_store):
-    def broken(txn):
-        txn.append(note("half done"))
-        txn.flush()
-        raise KeyError("boom")
-
+async def test_a_change_that_raises_leaves_nothing_and_spares_its_batch(any_store):
+    """No store foresees this error: the drivers cannot encode the row's key."""
+    broken = Change([note("half done")], [Row(Table.POLICIES, "\ud800", None, "loaded", b"")])
     with AuditLog(any_store) as log:
-        works = [lambda txn: txn.append(note("before")), broken, lambda txn: txn.append(note("after"))]
-        outcomes = await asyncio.gather(*map(log._journal.commit, works), return_exceptions=True)
-    assert isinstance(outcomes[1], KeyError)
-    assert events(any_store) == ["before", "after"]
-    assert verified(any_store).signed == 2
-
-
-def test_the_writer_outlives_an_error_that_no_store_foresaw(any_store):
-    with AuditLog(any_store) as log:
-        with pytest.raises(UnicodeEncodeError):
-            log._journal.commit_blocking(lambda txn: txn.append(note("\ud800"), b"{}"))
+        changes = [Change([note("before")]), broken, Change([note("after")])]
+        outcomes = await asyncio.gather(*map(log._journal.write, changes), return_exceptions=True)
         log.log("later")
-    assert events(any_store) == ["later"]
+    assert isinstance(outcomes[1], AuditError) and "UnicodeEncodeError" in str(outcomes[1])
+    assert events(any_store) == ["before", "after", "later"]
+    assert verified(any_store).signed == 3
 
 
 async def test_work_whose_caller_gave_up_is_not_done_later(any_store):
     with AuditLog(any_store, timeout=1) as log:
         with write_lock(any_store):
-            log._journal.append(note("kept"))
-            cancelled = asyncio.create_task(log._journal.commit(lambda txn: txn.append(note("cancelled"))))
+            log._journal.queue(Change([note("kept")]))
+            cancelled = asyncio.create_task(log._journal.write(Change([note("cancelled")])))
             await asyncio.sleep(0.05)
             cancelled.cancel()
             with pytest.raises(AuditError, match="took no write within 1 s"):
-                await log._journal.commit(lambda txn: txn.append(note("timed out")))
+                await log._journal.write(Change([note("timed out")]))
         wait_for(lambda: events(any_store))
     assert events(any_store) == ["kept"]
 
@@ -185,7 +176,8 @@ def test_a_busy_log_is_signed_too(any_store):
 def test_exit_flushes_and_signs(any_store):
     code = (
         "import sys; from maf_audit import AuditLog; from maf_audit.evidence.record import *;"
-        "AuditLog(sys.argv[1])._journal.append(untraced('app.note', Facts(gaps={})))"
+        "from maf_audit.log.change import Change;"
+        "AuditLog(sys.argv[1])._journal.queue(Change([untraced('app.note', Facts(gaps={}))]))"
     )
     done = subprocess.run([sys.executable, "-c", code, any_store], capture_output=True, check=True)
     assert (done.stderr, signed(any_store)) == (b"", 1)
@@ -198,7 +190,7 @@ def test_a_closing_log_accepts_no_record_that_it_would_then_drop(any_store):
         closing = pool.submit(log.close)
         wait_for(lambda: log._journal._writer.backlog)
         with pytest.raises(AuditError, match="is closed"):
-            log._journal.append(note())
+            log._journal.queue(Change([note()]))
     closing.result()
     assert signed(any_store) == len(bodies(any_store)) == 1
 

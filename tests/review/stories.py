@@ -20,6 +20,7 @@ from maf_audit.evidence.record import (
     new_id,
     timestamp,
 )
+from maf_audit.log.change import Change
 from tests.support.cli import maf_audit
 
 ALLOW = Verdict("allow", True, False, "policy", "small")
@@ -82,7 +83,7 @@ class History:
         self.finish()
         with AuditLog(location, **options) as log:
             for record in self.records:
-                log._journal.append(record)
+                log._journal.queue(Change([record]))
         return location
 
 

@@ -14,9 +14,8 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Pruning, Record, decode, timestamp
 from maf_audit.log import signing
 from maf_audit.log.signing import append_endorsed
-from maf_audit.log.source import Query
+from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store
-from maf_audit.log.store_source import StoreSource
 from maf_audit.log.transaction import transaction
 from maf_audit.review.checks import Replay
 from maf_audit.review.story import tell

@@ -23,7 +23,7 @@ from maf_audit.cli.app import (
     query,
 )
 from maf_audit.export.objects import write_file
-from maf_audit.log.store_source import StoreSource
+from maf_audit.log.source import StoreSource
 from maf_audit.review import prove as prover
 from maf_audit.review.phrases import count_text, record_text
 from maf_audit.review.proof import Proof, is_proof

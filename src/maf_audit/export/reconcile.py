@@ -15,8 +15,8 @@ from maf_audit.export.spans import (
     rows_with,
     whole_spans,
 )
+from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store
-from maf_audit.log.store_source import StoreSource
 from maf_audit.telemetry.attributes import span_attributes
 from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint

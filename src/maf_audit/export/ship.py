@@ -36,8 +36,8 @@ from maf_audit.export.spans import (
 )
 from maf_audit.log.database import Location, StoreError
 from maf_audit.log.signing import Contradiction
+from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store, read_store
-from maf_audit.log.store_source import StoreSource
 from maf_audit.telemetry import SCOPE
 
 PAGE = 500

@@ -18,8 +18,8 @@ import msgspec
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import Record, decode
 from maf_audit.export.objects import Objects, is_bucket, local_path, open_objects
+from maf_audit.log.scratch import Spool, SpoolSource, temporary_spool
 from maf_audit.log.source import Source
-from maf_audit.log.spool import Spool, SpoolSource, temporary_spool
 from maf_audit.telemetry import SCOPE
 from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint, Verifier

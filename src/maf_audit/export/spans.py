@@ -14,9 +14,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
 
 from maf_audit.evidence.record import STARTS, TERMINALS, Record, decode, lookup, nanoseconds
 from maf_audit.export.sink import CHECKPOINT, KEY, ORIGIN, SHIPPED, record_attribute
-from maf_audit.log.source import Entry, Query
+from maf_audit.log.source import Entry, Query, StoreSource
 from maf_audit.log.store import Store
-from maf_audit.log.store_source import StoreSource
 from maf_audit.telemetry import SCOPE
 from maf_audit.telemetry.attributes import is_error, span_attributes
 from maf_audit.tlog.note import Verifier, b64

@@ -10,19 +10,19 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from itertools import chain
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import msgspec
 
 from maf_audit.evidence.digest import MAX_DEPTH
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gaps, checked_id
-from maf_audit.evidence.record import OUR_PREFIXES, Event, Facts, PolicyText, Record, encode, untraced
+from maf_audit.evidence.record import OUR_PREFIXES, Event, Facts, PolicyText, encode, untraced
 from maf_audit.log.change import Change, Table
 from maf_audit.log.database import Location, Password, StoreError, open_database
 from maf_audit.log.signing import KeySource, open_for_writing
 from maf_audit.log.store import Store
-from maf_audit.log.transaction import Encoded, Transaction, encoded, leaf_of, policy_row
+from maf_audit.log.transaction import Encoded, encoded, leaf_of, policy_row
 from maf_audit.log.writer import Job, Read, Sign, Writer, wake
 from maf_audit.tlog.note import Checkpoint
 
@@ -31,7 +31,6 @@ MAX_BACKLOG = 100_000
 _DAY = 24 * 60 * 60
 _SWITCH = {"true": True, "1": True, "false": False, "0": False}
 
-T = TypeVar("T")
 
 logger = logging.getLogger("maf_audit")
 
@@ -130,26 +129,7 @@ class Journal:
         finally:
             self._writer.stop(timeout=1 if self._writer.backlog else self._timeout)
 
-    # Closures, until the middleware has moved to `Change`.
-
-    def append(self, record: Record, also: Callable[[Transaction], object] | None = None) -> None:
-        if also is None:
-            return self.queue(Change([record]))
-        body = leaf_of(record)[-1]
-        return self.keep(lambda txn: (txn.append(record, body), also(txn)))
-
-    def keep(self, work: Callable[[Transaction], object]) -> None:
-        self._require_open()
-        self._writer.submit(Job(work))
-
-    async def commit(self, work: Callable[[Transaction], T]) -> T:
-        return cast(T, await self._await(work))
-
-    def commit_blocking(self, work: Callable[[Transaction], T]) -> T:
-        self._require_open()
-        return cast(T, self._block_on(work))
-
-    async def _await(self, task: Encoded | Read | Callable[[Transaction], Any]) -> object:
+    async def _await(self, task: Encoded | Read) -> object:
         self._require_open()
         loop = asyncio.get_running_loop()
         woken = loop.create_future()
@@ -165,7 +145,7 @@ class Journal:
             job.withdrawn = True
         return self._outcome(job)
 
-    def _block_on(self, task: Encoded | Sign | Callable[[Transaction], Any]) -> object:
+    def _block_on(self, task: Encoded | Sign) -> object:
         finished = threading.Event()
         job = Job(task, finished)
         self._writer.submit(job)

@@ -50,7 +50,7 @@ class Sign:
 
 @dataclass(slots=True, eq=False)
 class Job:
-    task: Encoded | Read | Sign | Callable[[Transaction], Any]
+    task: Encoded | Read | Sign
     waiter: asyncio.Future[None] | threading.Event | None = None
     """A change that nobody waits for is kept until it is durable, or the record of its loss is."""
     withdrawn: bool = False
@@ -279,14 +279,15 @@ class Writer:
             self._batch = []
             self.hurry()
         elif job.waiter:
-            job.error = error
+            job.error = self._as_store_error(error)
         else:
             self._record_loss(job, error)
         return True
 
     def _record_loss(self, job: Job, error: Exception) -> None:
         """If this fails too, the store is at fault after all, and the job stays queued."""
-        records = job.task.change.records if isinstance(job.task, Encoded) else ()
+        assert isinstance(job.task, Encoded)
+        records = job.task.change.records
         events = ", ".join(sorted({record.event for record in records}))
         facts = Facts(count=len(records), reason=events or None, error_type=type(error).__name__, gaps={})
         self._doubt = None
@@ -294,8 +295,7 @@ class Writer:
         logger.error("The audit log rejected a write (%s), and has recorded the loss: %s", events, error)
 
     def _note_failure(self, error: Exception) -> StoreError:
-        if not isinstance(error, StoreError):
-            error = StoreError(f"{self._store.database.name}: {type(error).__name__}")
+        error = self._as_store_error(error)
         if isinstance(error, Diverged):
             self._diverged = str(error)
         if self.failure is None:
@@ -303,6 +303,11 @@ class Writer:
         self.failure = error
         self._store.database.disconnect()
         return error
+
+    def _as_store_error(self, error: Exception) -> StoreError:
+        if isinstance(error, StoreError):
+            return error
+        return StoreError(f"{self._store.database.name}: {type(error).__name__}")
 
     def _fail(self, error: StoreError, queued: int) -> Sequence[Job]:
         if error.transient:
@@ -356,8 +361,6 @@ class Writer:
             elif isinstance(job.task, Sign):
                 signer = signing.current_signer(txn.head, self._keys, self._source)
                 job.result = signing.add_checkpoint(txn, signer)
-            elif callable(job.task):
-                job.result = job.task(txn)
         txn.flush()
         if txn.head.tree.size > self._known.tree.size:
             self._doubt = txn.head.tree

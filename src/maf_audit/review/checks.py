@@ -11,8 +11,8 @@ import msgspec
 from maf_audit.approvals.table import TRANSITIONS, Request, State, next_state
 from maf_audit.evidence.record import Approval, Correlation, Event, Record, decode
 from maf_audit.log.schema import STORED_LEVEL
-from maf_audit.log.spill import SpillMap
-from maf_audit.log.store_source import StoreSource
+from maf_audit.log.scratch import SpillMap
+from maf_audit.log.source import StoreSource
 from maf_audit.review.verification import Verification, records_text
 from maf_audit.tlog.merkle import Frontier
 from maf_audit.tlog.note import Verifier

@@ -13,8 +13,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Record
 from maf_audit.log import signing
 from maf_audit.log.signing import Keys
-from maf_audit.log.source import Query
-from maf_audit.log.store_source import StoreSource
+from maf_audit.log.source import Query, StoreSource
 from maf_audit.review.proof import Disclosure, Proof, disclosed, verify_proof
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value
 from maf_audit.review.story import tell

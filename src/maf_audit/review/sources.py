@@ -12,9 +12,8 @@ from maf_audit.export.formats import ExportFile
 from maf_audit.export.objects import Objects, open_objects
 from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
-from maf_audit.log.source import Query, Source, note_problem
+from maf_audit.log.source import Query, Source, StoreSource, note_problem
 from maf_audit.log.store import read_store
-from maf_audit.log.store_source import StoreSource
 from maf_audit.review.proof import Proof, is_proof
 from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint, Verifier

@@ -24,10 +24,9 @@ from pathlib import Path
 from maf_audit.evidence.record import FORMAT, Event, Lookup, Record, decode, lookup
 from maf_audit.log.database import Location
 from maf_audit.log.schema import STORED_LEVEL
+from maf_audit.log.scratch import SpillMap
 from maf_audit.log.signing import endorsement_of
-from maf_audit.log.source import Entry, Source
-from maf_audit.log.spill import SpillMap
-from maf_audit.log.store_source import StoreSource
+from maf_audit.log.source import Entry, Source, StoreSource
 from maf_audit.review.checks import Replay, StoreChecks
 from maf_audit.review.proof import Proof, verify_proof
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses

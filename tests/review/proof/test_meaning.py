@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from maf_audit.evidence.record import new_id
-from maf_audit.log import spill
+from maf_audit.log import scratch
 from tests.review.proof.records import Call, again, changed
 
 
-@pytest.fixture(params=[0, spill.IN_MEMORY], ids=["spilled", "in memory"], autouse=True)
+@pytest.fixture(params=[0, scratch.IN_MEMORY], ids=["spilled", "in memory"], autouse=True)
 def _memory(request, monkeypatch):
-    monkeypatch.setattr(spill, "IN_MEMORY", request.param)
+    monkeypatch.setattr(scratch, "IN_MEMORY", request.param)
 
 
 def naming(record, **approval):

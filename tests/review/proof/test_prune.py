@@ -10,7 +10,7 @@ from maf_audit import AuditLog
 from maf_audit.admin import prune as pruner
 from maf_audit.evidence.record import Facts, Lookup, PolicyText, Pruning, untraced
 from maf_audit.export.formats import export_line
-from maf_audit.log import signing, spill
+from maf_audit.log import scratch, signing
 from maf_audit.log.source import Entry
 from maf_audit.tlog.merkle import leaf_hash
 from tests.review.proof.logs import verified
@@ -143,13 +143,13 @@ def test_the_chain_of_keys_outlives_pruning(sqlite_log):
     assert (result.verdict, result.pruned, len(result["keys"])) == ("verified", 6, 3)
 
 
-@pytest.mark.parametrize("in_memory", [0, spill.IN_MEMORY])
+@pytest.mark.parametrize("in_memory", [0, scratch.IN_MEMORY])
 @pytest.mark.parametrize("done", range(4))
 def test_an_interrupted_pruning_verifies_and_the_next_one_finishes_it(
     sqlite_log, monkeypatch, done, in_memory
 ):
     monkeypatch.setattr(pruner, "_ROWS_PER_TRANSACTION", 1)
-    monkeypatch.setattr(spill, "IN_MEMORY", in_memory)
+    monkeypatch.setattr(scratch, "IN_MEMORY", in_memory)
     sqlite_log.add(dated(300, Call().approved()))
     with signing.open_existing(sqlite_log.location) as store:
         plan = pruner.plan(store, datetime.fromisoformat(days_ago(200)))

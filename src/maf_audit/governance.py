@@ -2,10 +2,10 @@
 
 import atexit
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 from agent_framework import AgentContext, AgentMiddleware, BaseAgent, Content
 from opentelemetry.metrics import MeterProvider
@@ -116,10 +116,12 @@ class Governance(AgentMiddleware):
         workflow_id: str | None = None,
         checkpoint_id: str | None = None,
         request_id: str | None = None,
+        facts: Mapping[str, Any] | None = None,
     ) -> AbstractContextManager[None]:
         """Assert who and what the runs inside this block are for. A stream runs when it is first read.
 
-        An approval works only for the tenant that asked. The other fields are evidence alone.
+        An approval works only for the tenant that asked. `facts` are for the policy, and are not recorded.
+        The other fields are evidence.
         """
         return host.scope(
             tenant=tenant,
@@ -127,6 +129,7 @@ class Governance(AgentMiddleware):
             workflow_id=workflow_id,
             checkpoint_id=checkpoint_id,
             request_id=request_id,
+            facts=facts,
         )
 
     def close(self) -> None:

@@ -110,7 +110,7 @@ class _Fallback(AgentMiddleware):
 
 
 def _settings() -> tuple["Policy | None", "Mode"]:
-    from maf_audit.policy.rules import load_policy
+    from maf_audit.policy.loading import load_policy
 
     mode = os.environ.get("MAF_AUDIT_MODE", "").strip().lower() or "enforce"
     if mode not in ("enforce", "observe"):

@@ -276,3 +276,20 @@ def test_policy_check_tries_a_manifest_and_names_a_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "agent_control_spec", None)
     code, _, err = maf_audit(*check)
     assert code == 2 and '".[acs]"' in err
+
+
+def test_rego_sees_the_time_the_facts_and_the_latest_message(rego):
+    ours = "input.snapshot.extensions.maf_audit"
+    hour = 'time.clock([time.parse_rfc3339_ns(input.snapshot.timestamp), "Europe/Berlin"])[0]'
+    policy = rego(
+        f'{{"decision": "allow"}} if {{ {ours}.facts.region == "eu"; {hour} == 9 }}'
+        f' else := {{"decision": "allow"}} if {{ {ours}.user_message == "hello" }}'
+        ' else := {"decision": "deny"}'
+    )
+    nine, ten = (datetime(2026, 3, 2, hour, tzinfo=UTC) for hour in (8, 9))
+    tries = [(nine, "eu"), (ten, "eu"), (nine, "us")]
+    outcomes = [policy(refund(now=now, facts={"region": region})).outcome for now, region in tries]
+    assert outcomes == ["allow", "deny", "deny"]
+    assert policy.judge_input(RunInput(text="rude\nhello", user_message="hello")).outcome == "allow"
+    with pytest.raises(RuleError, match="acs:facts_dropped"):
+        policy(refund(dropped=frozenset({"facts"})))

@@ -1,6 +1,7 @@
 """`maf-audit policy check`: validate a policy file, and try a call or an input against it."""
 
 import json
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,22 +32,28 @@ def check(
         list[str] | None, typer.Option(metavar="TOOL=COUNT", help="Calls that the run has made. Repeatable.")
     ] = None,
     denials: Annotated[int, typer.Option(min=0, metavar="COUNT", help="Denials that the run has had.")] = 0,
+    facts: Annotated[str | None, typer.Option(metavar="JSON", help="The application's facts.")] = None,
+    now: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 2026-03-02T09:30+01:00. With no offset, UTC.")
+    ] = None,
     expect: Annotated[
         str | None, typer.Option(metavar="DECISION", help="Exit with 1 if the decision is another.")
     ] = None,
 ) -> None:
     """Validate a policy file, and try a call or an input against it."""
-    from maf_audit.policy.rules import RuleError, Rules, load_policy
+    from maf_audit.policy.loading import load_policy
+    from maf_audit.policy.rules import RuleError, Rules
 
     if tool is not None and text is not None:
         fail("Give --tool or --input, not both.")
     if tool is None and arguments is not None:
         fail("--arguments needs --tool.")
-    if tool is None and text is None and (identity or called or denials or expect):
+    if tool is None and text is None and (identity or called or denials or facts or now or expect):
         fail("Give --tool or --input, to say what to try.")
     if expect not in (None, *_EXPECTED):
         fail(f"--expect takes one of: {', '.join(_EXPECTED)}.")
     context: dict[str, Any] = {**_identity(identity or []), "counters": _counters(called or [], denials)}
+    context |= {"facts": _object("--facts", facts), "now": _moment(now)}
 
     rules, kind = load_policy(file), "an ACS manifest"
     if isinstance(rules, Rules):
@@ -55,10 +62,10 @@ def check(
     print(f"{plain(file)} is valid: {kind}, version {rules.version}")
     try:
         if tool is not None:
-            decision = rules(ToolCall(tool=tool, arguments=_arguments(arguments or "{}"), **context))
+            decision = rules(ToolCall(tool=tool, arguments=_object("--arguments", arguments), **context))
         elif text is not None:
             context = {key: value for key, value in context.items() if key not in _IDENTITY[:2]}
-            decision = rules.judge_input(RunInput(text=text, **context))
+            decision = rules.judge_input(RunInput(text=text, user_message=text, **context))
         else:
             return
     except RuleError as error:
@@ -79,14 +86,22 @@ def _show(outcome: str, decision: Decision) -> None:
         print(f"arguments  {plain(json.dumps(decision.arguments, ensure_ascii=False, default=str))}")
 
 
-def _arguments(text: str) -> dict[str, Any]:
+def _object(option: str, text: str | None) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = json.loads(text or "{}")
     except (ValueError, RecursionError) as error:
-        fail(f"--arguments is not JSON: {error}")
+        fail(f"{option} is not JSON: {error}")
     if not isinstance(value, dict):
-        fail('--arguments must be a JSON object, such as {"amount": 5}.')
+        fail(f'{option} must be a JSON object, such as {{"amount": 5}}.')
     return value
+
+
+def _moment(text: str | None) -> datetime:
+    try:
+        moment = datetime.now(UTC) if text is None else datetime.fromisoformat(text.strip())
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).astimezone(UTC)
+    except (ValueError, OverflowError):
+        fail("--now takes a time such as 2026-03-02T09:30+01:00.")
 
 
 def _identity(pairs: list[str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
 Outcome = Literal["allow", "deny", "require_approval"]
@@ -42,8 +43,12 @@ class _Question:
     tenant: str | None = None
     user: str | None = None
     counters: Counters = field(default_factory=Counters)
+    facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What the application told the policy, through `scope` or the resolver. It is never recorded."""
     dropped: frozenset[str] = frozenset()
-    """The fields above that are None because their value was not fit to record, or could not be resolved."""
+    """The fields above that lack their value because it was not fit to record, or could not be resolved."""
+    now: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False)
+    """When the policy was asked."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +56,9 @@ class RunInput(_Question):
     """The text that a run was given, before the model sees it."""
 
     text: str = field(repr=False)
+    """Of all its messages, with any history that the caller sent along."""
+    user_message: str = field(default="", repr=False)
+    """The text of the last message from the user that has any."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

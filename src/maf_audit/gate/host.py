@@ -1,4 +1,4 @@
-"""What the application asserts about a run: its tenant, its user, and its place in a workflow."""
+"""What the application asserts about a run: its tenant, its user, its place in a workflow, and facts."""
 
 import asyncio
 import inspect
@@ -7,16 +7,17 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from maf_audit.approvals.table import UNKNOWN_TENANT
+from maf_audit.evidence.digest import detach
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_person, fingerprint
 from maf_audit.evidence.record import Host
 
 logger = logging.getLogger("maf_audit")
 
 T = TypeVar("T")
-Coordinates = Mapping[str, str | None]
+Coordinates = Mapping[str, str | Mapping[str, Any] | None]
 Resolver = Callable[[T], Coordinates | Awaitable[Coordinates | None] | None]
 
 _FIELDS = {
@@ -27,6 +28,7 @@ _FIELDS = {
     "request_id": checked_id,
 }
 _scope: ContextVar[Mapping[str, object]] = ContextVar("maf_audit.scope", default=MappingProxyType({}))
+_facts: ContextVar[Mapping[str, Any]] = ContextVar("maf_audit.facts", default=MappingProxyType({}))
 
 
 class Asserted(NamedTuple):
@@ -37,36 +39,49 @@ class Asserted(NamedTuple):
 
 
 @contextmanager
-def scope(**values: object) -> Iterator[None]:
+def scope(facts: Mapping[str, Any] | None = None, **values: object) -> Iterator[None]:
+    facts_token = _facts.set({**_facts.get(), **_copied(facts)})
     token = _scope.set({**_scope.get(), **_given(values)})
     try:
         yield
     finally:
         _scope.reset(token)
+        _facts.reset(facts_token)
 
 
 def in_scope() -> Asserted:
     return _checked(_scope.get(), {})
 
 
-async def resolve(resolver: Resolver[T] | None, context: T, timeout: float) -> Asserted:
-    """The resolver's coordinates, and over them the scope's."""
+async def resolve(
+    resolver: Resolver[T] | None, context: T, timeout: float
+) -> tuple[Asserted, Mapping[str, Any]]:
+    """The resolver's coordinates and facts, and over them the scope's. The facts are for the policy alone."""
     if resolver is None:
-        return in_scope()
+        return in_scope(), _facts.get()
     try:
         found = resolver(context)
         if inspect.isawaitable(found):
             async with asyncio.timeout(timeout):
                 found = await found
         values = {**found} if found is not None else {}
+        facts = _copied(values.pop("facts", None))
     except Exception as error:
         logger.warning("The resolver failed with %s", type(error).__name__)
-        return _checked(_scope.get(), {"host": Gap("resolver_failed")})
+        return _checked(_scope.get(), {"host": Gap("resolver_failed")}), _facts.get()
     gaps: Gaps = {}
     if values.keys() - _FIELDS:
-        logger.warning("The resolver may return only %s", ", ".join(_FIELDS))
+        logger.warning("The resolver may return only facts, %s", ", ".join(_FIELDS))
         gaps["host"] = Gap("undeclared_field")
-    return _checked({**_given(values), **_scope.get()}, gaps)
+    return _checked({**_given(values), **_scope.get()}, gaps), {**facts, **_facts.get()}
+
+
+def _copied(facts: object) -> dict[str, Any]:
+    if facts is None:
+        return {}
+    if not isinstance(facts, Mapping) or not all(isinstance(name, str) for name in facts):
+        raise TypeError("facts must be a mapping whose keys are text")
+    return {name: detach(value) for name, value in facts.items()}
 
 
 def _given(values: Mapping[str, object]) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from maf_audit.approvals.service import Approvals
 from maf_audit.approvals.table import Request
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
+from maf_audit.evidence.digest import detach
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name
 from maf_audit.evidence.record import Correlation, Event, Facts, Host, Link, Record, RequestKind, Status
@@ -97,6 +98,8 @@ class Run:
         self.facts = facts
         """What every record of the run says."""
         self.tenant = tenant
+        self.host_facts: Mapping[str, Any] = {}
+        """What the application tells the policy. No record says it."""
         self.budget = budget
         self.span: Step = Step(services.telemetry, self.id, within.span if within else None, nested=True)
         self.tool_ran = False
@@ -116,14 +119,14 @@ class Run:
     # Its first and last records.
 
     async def begin(
-        self, text: Callable[[], str | None], resumed_run_id: str | None = None
+        self, text: Callable[[], Mapping[str, str] | None], resumed_run_id: str | None = None
     ) -> Decision | None:
         """Judge the input, if it has `text` to judge, and record the start. Returns the denial, if any."""
         facts = replace(self.facts, resumed_run_id=resumed_run_id) if resumed_run_id else self.facts
         policy, enforcing = self.services.judge.snapshot(), self.services.settings.enforcing
         if policy.judges_input and (words := text()) is not None:
             with self.span.active():
-                ruling = await self.ask(policy, RunInput(text=words, **self.identity(self.budget.counters)))
+                ruling = await self.ask(policy, RunInput(**{**words, **self.identity(self.budget.counters)}))
             gaps = dict(facts.gaps)
             verdict = policy.verdict(ruling, gaps, enforced=enforcing)
             correlation = with_engine(facts.correlation, ruling, gaps)
@@ -175,6 +178,7 @@ class Run:
             "tenant": facts.host and facts.host.tenant,
             "user": facts.host and facts.host.user,
             "counters": kind(counters.calls, counters.denials, dict(counters.by_tool)),
+            "facts": {name: detach(value) for name, value in self.host_facts.items()},
             "dropped": _dropped(facts),
         }
 
@@ -286,4 +290,5 @@ def _dropped(facts: Facts) -> frozenset[str]:
     dropped = {name for field, name in fields.items() if field in gaps and gaps[field].reason != "empty"}
     if "host" in gaps:  # the resolver failed, or misspelt a field
         dropped |= {name for name in ("user", "tenant") if not (facts.host and getattr(facts.host, name))}
+        dropped.add("facts")
     return frozenset(dropped)

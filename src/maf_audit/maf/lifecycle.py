@@ -69,7 +69,9 @@ class Runs:
         gaps = {} if uses_maf else self._cannot_govern(agent, "runs its tools outside MAF", chosen)
         # `AgentLoopMiddleware` in front of us starts a run for each iteration. They share one budget.
         budget = context.metadata.setdefault("maf_audit.budget", Budget())
-        run = self._new_run(agent, context.session, await self._resolve(context), gaps, budget)
+        asserted, facts = await self._resolve(context)
+        run = self._new_run(agent, context.session, asserted, gaps, budget)
+        run.host_facts = facts
         await _Lifecycle(run, context, self._open).drive(context, call_next)
 
     def note_bypass(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:
@@ -256,12 +258,16 @@ def _cannot_pause(context: AgentContext) -> str | None:
     return delegate and f"{delegate} cannot be resumed"
 
 
-def _text(messages: Sequence[Message]) -> str | None:
-    """The input to judge. There is none in a run that only answers requests, or returns results."""
+def _text(messages: Sequence[Message]) -> dict[str, str] | None:
+    """The texts of a `RunInput`. There are none in a run that only answers requests, or returns results."""
     kinds = {content.type for message in messages for content in message.contents}
     if kinds and all(kind.startswith("function_") or kind.endswith("_tool_result") for kind in kinds):
         return None
-    return "\n".join(message.text for message in messages if message.text)
+    said = [message for message in messages if message.text]
+    return {
+        "text": "\n".join(message.text for message in said),
+        "user_message": next((message.text for message in reversed(said) if message.role == "user"), ""),
+    }
 
 
 def _workflow(gaps: Gaps) -> Workflow | None:

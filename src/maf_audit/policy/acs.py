@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from maf_audit.evidence.decision import Decision, Engine, RunInput, ToolCall
 from maf_audit.evidence.errors import PolicyError, needs_extra
-from maf_audit.evidence.record import FRAMEWORK
+from maf_audit.evidence.record import FRAMEWORK, timestamp
 from maf_audit.policy.rules import RuleError
 from maf_audit.policy.values import JsonConverter, Unjudgeable, dropped_names
 
@@ -138,7 +138,7 @@ class AcsPolicy:
 def _surroundings(question: ToolCall | RunInput) -> dict[str, Any]:
     """What is absent is left out, since Cedar has no null."""
     counters = question.counters
-    ours = {
+    ours: dict[str, object] = {
         "run_id": question.run_id,
         "session_id": question.session_id,
         "denials": counters.denials,
@@ -146,8 +146,15 @@ def _surroundings(question: ToolCall | RunInput) -> dict[str, Any]:
     }
     if isinstance(question, ToolCall):
         ours |= {"call_id": question.call_id, "occurrence_id": question.occurrence_id}
+    else:
+        ours["user_message"] = question.user_message
+    try:
+        ours["facts"] = JsonConverter().convert(question.facts) or None
+    except Unjudgeable as error:
+        raise RuleError("acs:facts", str(error)) from None
     people = {"tenant": question.tenant, "actor": question.user}
     return {
+        "timestamp": timestamp(question.now),
         "budgets": {"tool_call_count": counters.calls},
         "extensions": {"maf_audit": {key: value for key, value in ours.items() if value is not None}},
         **{key: {"id": name} for key, name in people.items() if name},

@@ -146,4 +146,4 @@ def _guarded(question: Any, read: list[str]) -> Any:
 
 
 def _read_dropped(name: str) -> BadAnswer:
-    return BadAnswer(f"The policy read the {name}, which was dropped")
+    return BadAnswer(f"The policy read the {name}, which {'were' if name == 'facts' else 'was'} dropped")

@@ -154,7 +154,7 @@ def _differ(one: Any, other: Any) -> bool:
 
 def _with_arguments(call: ToolCall, arguments: Any) -> ToolCall:
     """A copy, so that a member that edits the arguments in place cannot change what the next one judges."""
-    return replace(call, arguments=detach(dict(arguments)))
+    return replace(call, arguments=detach(dict(arguments)), facts=detach(call.facts))
 
 
 async def _ask_directly(function: Callable[[Any], object], question: ToolCall | RunInput) -> Decision:

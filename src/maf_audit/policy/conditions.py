@@ -23,15 +23,18 @@ from maf_audit.policy.yaml_reader import unknown
 MAX_LENGTH = 8192
 
 _VARIABLES = {
-    "tool": ("arguments", "tool", "identity", "counters"),
-    "input": ("input", "identity", "counters"),
+    "tool": ("arguments", "tool", "identity", "counters", "facts", "now"),
+    "input": ("input", "user_message", "identity", "counters", "facts", "now"),
 }
 _FIELDS = {
     "identity": ("call_id", "occurrence_id", "session_id", "run_id", "agent", "agent_id", "tenant", "user"),
     "counters": ("calls", "denials", "tool_calls", "by_tool"),
     "tool": (),
     "input": (),
+    "user_message": (),
+    "now": (),
 }
+_FREE_FORM = ("arguments", "facts")
 _TYPES = (
     *("bool", "bytes", "double", "int", "list", "map", "null_type", "optional_type", "string", "type"),
     *("uint", "google.protobuf.Duration", "google.protobuf.Timestamp"),
@@ -87,7 +90,7 @@ _IN_DIGITS = cel.Overload(
 )
 _ENGINE = cel.NewEnv(
     functions=[cel.FunctionDecl("in_digits", [_IN_DIGITS])],
-    variables=dict.fromkeys(("arguments", *_FIELDS), cel.Type.DYN),
+    variables=dict.fromkeys((*_FREE_FORM, *_FIELDS), cel.Type.DYN),
     extensions=[
         ext_strings.ExtStrings(),
         ext_lists.ExtLists(),
@@ -245,8 +248,15 @@ def _variable(name: str, wanted: Wanted, question: ToolCall | RunInput) -> Any:
             if field in fields:
                 raise Unjudgeable(f"it reads identity.{field}, which was dropped")
         return _ForEngine().convert({field: getattr(question, field, None) for field in fields})
+    if name == "facts":
+        # A scope's facts override the resolver's, so those hold even if the resolver failed.
+        if "facts" in question.dropped and not (wanted and wanted.keys() <= question.facts.keys()):
+            raise Unjudgeable("it reads facts, which were dropped")
+        return _ForEngine().convert(question.facts, wanted)
+    if name == "now":
+        return _ForEngine().convert(question.now)
     if isinstance(question, RunInput):
-        return _ForEngine().text(question.text)
+        return _ForEngine().text(question.text if name == "input" else question.user_message)
     return _ForEngine().convert(question.tool if name == "tool" else question.arguments, wanted)
 
 
@@ -280,13 +290,15 @@ def _remove_null(value: Any, path: Path) -> bool:
 def _check_read(read: Read, stage: str) -> None:
     root, *fields = read.path
     if root not in _VARIABLES[stage]:
-        if root == "arguments" or root in _FIELDS:
+        if root in _FREE_FORM or root in _FIELDS:
             raise ValueError(f"a rule with stage: {stage} cannot see {root}")
         raise ValueError(
             f"{unknown('variable', root, _VARIABLES[stage])} Text needs CEL's own quotes: \"'text'\""
         )
-    if root == "arguments" or not fields:
+    if root in _FREE_FORM or not fields:
         return
+    if root == "now":
+        raise ValueError(f'now has no field {fields[0]!r}. Call a function, as in now.getHours("UTC")')
     if not _FIELDS[root]:
         raise ValueError(f"{root} is text, and has no field {fields[0]!r}")
     if fields[0] not in _FIELDS[root]:

@@ -133,7 +133,10 @@ class Snapshot:
             return False
         if any(type(each) is Rules and is_fixed_reason(each, reason) for each in members(self._policy)):
             return False
-        return quotes(reason, question.arguments if isinstance(question, ToolCall) else question.text)
+        said = (
+            [question.arguments] if isinstance(question, ToolCall) else [question.text, question.user_message]
+        )
+        return quotes(reason, [said, question.facts])
 
 
 def _failed(error: BaseException) -> Ruling:

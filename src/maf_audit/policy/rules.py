@@ -19,7 +19,6 @@ from maf_audit.policy.values import Converter, Unjudgeable
 from maf_audit.policy.yaml_reader import Document, read_text
 
 if TYPE_CHECKING:
-    from maf_audit.policy.acs import AcsPolicy
     from maf_audit.policy.conditions import Expression
 
 DEFAULT = "default"
@@ -33,7 +32,6 @@ _DEFAULTS = {
 }
 _DECISIONS = {"tool": (*_DEFAULTS, "transform"), "input": ("allow", "deny")}
 _TOOL_PATTERN = re.compile(r"[\w.:/@*?\[\]!-]+")
-_ACS_KEY = re.compile(r"""(^|[{,]) *["']?agent_control_specification_version["']? *:""", re.MULTILINE)
 
 
 class RuleError(MafAuditError):
@@ -117,16 +115,6 @@ class Rules:
 def is_fixed_reason(rules: Rules, reason: str) -> bool:
     """Whether `reason` stands in the file, and so cannot come from a call."""
     return reason in rules._reasons
-
-
-def load_policy(path: str | os.PathLike[str]) -> "Rules | AcsPolicy":
-    """Rules, or an ACS manifest if the file has the key that every manifest must have."""
-    text = read_text(Path(path))
-    if not _ACS_KEY.search(text):
-        return Rules(text, os.fspath(path))
-    from maf_audit.policy.acs import AcsPolicy
-
-    return AcsPolicy(path)
 
 
 def _read_rule(document: Document, node: yaml.Node) -> _Rule:

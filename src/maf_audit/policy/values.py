@@ -31,8 +31,8 @@ class Unjudgeable(Exception):
 
 
 def dropped_names(question: ToolCall | RunInput) -> list[str]:
-    """Which of user, tenant and agent were given and lost. To a policy, such a None would mean "nobody"."""
-    return [field for field in ("user", "tenant", "agent") if field in question.dropped]
+    """The fields that were given and lost. A policy would take them for "nobody" or "nothing"."""
+    return [field for field in ("user", "tenant", "agent", "facts") if field in question.dropped]
 
 
 class Converter:

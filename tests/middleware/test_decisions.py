@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from agent_framework import Agent, AgentSession
+from agent_framework import Agent, AgentLoopMiddleware, AgentSession
 
 from maf_audit import Decision, Governance, MafAuditError, Rules
 from maf_audit.testing import ScriptedClient, call
@@ -224,7 +224,7 @@ async def test_the_same_governance_twice_governs_once(open_bank):
 
 async def test_two_different_ones_are_refused(open_bank):
     bank, other = open_bank(), open_bank(audit="other.db")
-    with pytest.raises(MafAuditError, match="two Governance"):
+    with pytest.raises(MafAuditError, match=r"two Governance.*combine"):
         await bank.run(call("pay", amount=5), middleware=[other.governance])
     assert bank.effects == []
 
@@ -245,3 +245,23 @@ def test_a_bad_setting_is_named_before_a_log_is_made(isolated, setting):
     with pytest.raises((TypeError, ValueError), match=next(iter(setting))):
         Governance(**setting)
     assert list(isolated.iterdir()) == []
+
+
+async def test_the_iterations_of_a_loop_in_front_of_us_share_one_budget(open_bank):
+    bank = open_bank(
+        Rules("default: deny\nrules: [{id: r, tools: pay, when: counters.calls < 2, decision: allow}]")
+    )
+    loop = AgentLoopMiddleware(should_continue=lambda **_: True, max_iterations=4)
+    await bank.run(*[call("pay", amount=1), "again"] * 4, agent=bank.agent(before=[loop]))
+    assert (len(bank.effects), len(bank.data("tool.denied"))) == (2, 2)
+
+
+async def test_parallel_calls_are_judged_side_by_side_unless_the_policy_reads_the_counters(open_bank):
+    async def meets_the_others(question):
+        await together.wait()
+        return Decision.allow()
+
+    together = asyncio.Barrier(10)
+    bank = open_bank(meets_the_others)
+    await bank.run([call("pay", amount=n) for n in range(10)])
+    assert len(bank.effects) == bank.one("run.finished")["counters"]["calls"] == 10

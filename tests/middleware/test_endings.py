@@ -2,10 +2,13 @@
 
 import asyncio
 import gc
+import time
 from contextlib import suppress
 
 import pytest
 from agent_framework import Content, MiddlewareTermination, agent_middleware, function_middleware, tool
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
 from maf_audit import AuditError, AuditLog, Decision, Governance
 from maf_audit.evidence.record import encode
@@ -170,3 +173,47 @@ async def test_a_record_that_cannot_be_stored_fails_the_run(open_bank, monkeypat
     monkeypatch.setattr("maf_audit.log.transaction.encode", refusing)
     with pytest.raises(AuditError, match=f"{event} record cannot be stored: too large"):
         await bank.run(call(name, amount=5))
+
+
+class Spans(SpanProcessor):
+    def __init__(self):
+        self.open = set()
+
+    def on_start(self, span, parent_context=None):
+        self.open.add(span.context.span_id)
+
+    def on_end(self, span):
+        self.open.remove(span.context.span_id)
+
+
+@pytest.mark.parametrize("while_", ["judging a call", "judging the input", "writing"])
+async def test_a_cancelled_run_returns_at_once_and_ends_every_span(open_bank, while_):
+    class Thinks:
+        async def __call__(self, _):
+            await asyncio.sleep(9 if while_ == "judging a call" else 0)
+            return Decision.allow()
+
+        async def judge_input(self, _):
+            await asyncio.sleep(9 if while_ == "judging the input" else 0)
+            return Decision.allow()
+
+    bank, provider = open_bank(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(spans := Spans())
+    with (
+        Governance(Thinks(), "audit.db", tracer_provider=provider) as bank.governance,
+        write_lock("audit.db"),
+    ):
+        began = time.monotonic()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(bank.run(call("pay", amount=5)), 0.2)
+        assert (time.monotonic() - began < 3, spans.open) == (True, set())
+    skipped = ["tool.skipped"] * (while_ != "judging the input")
+    assert bank.events("run.", "tool.") == ["run.started", *skipped, "run.finished"]
+    assert (bank.effects, bank.one("run.finished")["status"]) == ([], "cancelled")
+
+
+async def test_a_sampler_that_drops_our_spans_draws_one_warning(open_bank, caplog):
+    bank = open_bank()
+    with Governance(None, "audit.db", tracer_provider=TracerProvider(ALWAYS_OFF)) as bank.governance:
+        await bank.run(call("pay", amount=5), call("pay", amount=6))
+    assert (caplog.text.count("A sampler is dropping"), len(bank.data("tool.completed"))) == (1, 2)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from maf_audit import ApprovalError, Decision
+from maf_audit import ApprovalError, Decision, Rules
 from maf_audit.testing import call
 from tests.middleware.bank import review_all, yes
 
@@ -67,3 +67,28 @@ async def test_a_request_that_no_tenant_could_answer_is_a_denial(open_bank):
     bank = open_bank(review_all, resolver=lambda _: 1 / 0)
     await bank.run(call("pay", amount=5))
     assert "tenant" in bank.one("tool.denied")["decision"]["reason"]
+
+
+@pytest.mark.parametrize("name", ["jürgen", "山田\u3000太郎", "Anne\u00a0Marie", "علی\u200cرضا"])
+async def test_users_tenants_and_approvers_have_names_in_any_script(open_bank, name):
+    bank = open_bank(lambda asked: Decision.deny("no") if asked.user == name else Decision.allow())
+    with bank.governance.scope(user=name):
+        await bank.run(call("pay", amount=5))
+    with bank.governance.scope(tenant=name):
+        await bank.send(await bank.approve(await bank.ask(call("wire", amount=5)), name))
+    assert (bank.effects, bank.one("tool.denied")["host"]["user"]) == ([("wire", 5)], name)
+    start = bank.one("tool.started")
+    assert (start["host"]["tenant"], start["approval"]["approver"], start["gaps"]) == (name, name, {})
+
+
+NOT_MALLORY = "default: allow\nrules: [{id: r, tools: pay, when: identity.user == 'mallory', decision: deny}]"
+
+
+@pytest.mark.parametrize("policy", [Rules(NOT_MALLORY), lambda asked: Decision.allow(rule=asked.user)])
+@pytest.mark.parametrize(
+    "resolver", [lambda _: {"user": "mallory\n"}, lambda _: {"user": 7}, lambda _: 1 / 0]
+)
+async def test_a_user_that_we_must_drop_does_not_slip_past_a_rule_that_reads_it(open_bank, policy, resolver):
+    bank = open_bank(policy, resolver=resolver)
+    await bank.run(call("pay", amount=5))
+    assert (bank.effects, bank.one("tool.denied")["decision"]["source"]) == ([], "policy_error")

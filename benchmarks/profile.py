@@ -58,7 +58,7 @@ def _timed(runner, shop, calls, runs, repeats):
 
 
 def _empty_middleware():
-    """As many as maf-audit seats."""
+    """As many as maf-audit adds."""
 
     def empty():
         async def middleware(context, call_next):
@@ -66,19 +66,15 @@ def _empty_middleware():
 
         return middleware
 
-    kinds = (agent_middleware, chat_middleware, function_middleware, function_middleware)
+    kinds = (agent_middleware, chat_middleware, function_middleware)
     return [kind(empty()) for kind in kinds]
 
 
-class _Nowhere:
-    def append(self, record, body=None):
-        return record
-
-
 def _without_log(stack, governance):
-    async def commit(work):
-        return work(_Nowhere())
+    async def write(change):
+        return True
 
-    journal = governance.audit._journal
-    stack.enter_context(mock.patch.multiple(journal, commit=commit, keep=lambda work: work(_Nowhere())))
+    stack.enter_context(
+        mock.patch.multiple(governance.audit._journal, write=write, queue=lambda change: None)
+    )
     return governance

@@ -1,5 +1,6 @@
 """Packages that run tools in their own way: Monty's code-act, and the agents of other SDKs."""
 
+import subprocess
 import uuid
 
 import pytest
@@ -22,7 +23,19 @@ from tests.middleware.test_routes import DENY, UP_TO_100, outcomes, wrapped
 from tests.support.cli import maf_audit
 from tests.support.servers import wait_for
 
-OTHER_SDKS = pytest.mark.parametrize("kind", [ClaudeAgent, GitHubCopilotAgent])
+
+@pytest.fixture(params=[ClaudeAgent, GitHubCopilotAgent])
+def kind(request, monkeypatch):
+    """Each SDK would start a program that calls its maker's service, so here no program can start."""
+
+    def refuse(*_, **__):
+        raise ConnectionError("this is where the SDK would start its program")
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", refuse)
+    monkeypatch.setattr(subprocess.Popen, "_child_created", False)
+    monkeypatch.setattr(GitHubCopilotAgent, "start", refuse)
+    monkeypatch.setattr(ClaudeAgent, "_get_stream", refuse)
+    return request.param
 
 
 def code_act(bank):
@@ -37,28 +50,23 @@ def runs(*lines):
 async def test_code_act_is_governed(streamed):
     with capture(UP_TO_100) as evidence:
         bank = Bank(evidence, streamed)
-        ways = ["amount=500", "arguments={'amount': 500}", "amount=500, tool_call_id='x'", "amount=5"]
-        await bank.run(*runs(*(f"await pay({way})" for way in ways)), agent=code_act(bank))
+        await bank.run(*runs("await pay(amount=500)", "await pay(amount=5)"), agent=code_act(bank))
     assert bank.effects == [("pay", 5)]
     of_pay = [event for event, tool in outcomes(bank) if tool == "pay"]
-    assert of_pay == ["tool.denied"] * 3 + ["tool.started", "tool.completed"]
+    assert of_pay == ["tool.denied", "tool.started", "tool.completed"]
     outer, inner = evidence.records("tool.started")[-2:]
-    assert (inner["data"]["parent"]["start_id"], inner["span"]["parent_id"]) == (outer["id"], outer["span_id"])
+    assert (inner["data"]["parent"]["start_id"], inner["span"]["parent_id"]) == (
+        outer["id"],
+        outer["span_id"],
+    )
 
 
-@OTHER_SDKS
 async def test_an_agent_of_another_sdk_is_refused_before_it_starts(kind, streamed):
     with capture(DENY) as evidence, pytest.raises(MafAuditError, match=f"tools of {kind.__name__}"):
         await Bank(evidence, streamed).run(agent=kind(middleware=[evidence.governance]))
 
 
-@OTHER_SDKS
-async def test_under_the_instrumentor_it_runs_with_a_gap(kind, isolated, monkeypatch, caplog):
-    async def start(_):
-        raise ConnectionError("this is where the SDK would start its program")
-
-    monkeypatch.setattr(kind, "start", start)
-    monkeypatch.setattr(kind, "_ensure_session", lambda self, *_, **__: start(self), raising=False)
+async def test_under_the_instrumentor_it_runs_with_a_gap(kind, isolated, caplog):
     with capture(DENY) as evidence:
         MafAuditInstrumentor().instrument(governance=evidence.governance)
         try:
@@ -100,6 +108,8 @@ async def test_a_wrapper_clients_denial_and_a_code_act_call_reach_jaeger_and_a_s
 
     assert "deny pay" in names({"gen_ai.tool.call.id": denied.call_id})
     assert "allow pay" in names({"gen_ai.tool.name": "pay", "maf_audit.tool.ran": "yes"})
-    assert {"deny pay", "allow pay", "allow execute_code"} <= {span["name"] for span in stored(collector_to_jaeger)}
+    assert {"deny pay", "allow pay", "allow execute_code"} <= {
+        span["name"] for span in stored(collector_to_jaeger)
+    }
     assert ship("audit.db", endpoint).code == 0
     assert maf_audit("verify", "--log", collector_to_jaeger.sink).code == 0

@@ -69,7 +69,7 @@ async def test_a_request_that_no_tenant_could_answer_is_a_denial(open_bank):
     assert "tenant" in bank.one("tool.denied")["decision"]["reason"]
 
 
-@pytest.mark.parametrize("name", ["jürgen", "山田\u3000太郎", "Anne\u00a0Marie", "علی\u200cرضا"])
+@pytest.mark.parametrize("name", ["jürgen", "山田\u3000太郎", "Anne\u00a0Marie", "مهدی\u200cپور"])
 async def test_users_tenants_and_approvers_have_names_in_any_script(open_bank, name):
     bank = open_bank(lambda asked: Decision.deny("no") if asked.user == name else Decision.allow())
     with bank.governance.scope(user=name):

@@ -40,6 +40,7 @@ def values_of(kind):
             return st.tuples(*map(values_of, kind.item_types))
     return {
         msgspec.inspect.StrType: st.text(max_size=4),
+        msgspec.inspect.RawType: st.sampled_from([b"0.10", b"[1,null]"]).map(msgspec.Raw),
         msgspec.inspect.IntType: st.integers(),
         msgspec.inspect.BoolType: st.booleans(),
         msgspec.inspect.NoneType: st.none(),

@@ -73,7 +73,7 @@ def _id(pending: Request) -> str | None:
 
 def _json(pending: Request) -> str:
     fields = {"request_id": _id(pending), "state": pending.state, "approver": pending.approver}
-    return json.dumps(fields | {"request": msgspec.to_builtins(pending.asked)})
+    return json.dumps(fields | {"request": json.loads(msgspec.json.encode(pending.asked))})
 
 
 def _table(found: list[Request]) -> Iterable[str]:

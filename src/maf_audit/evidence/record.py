@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
@@ -56,6 +57,11 @@ TERMINALS = frozenset({Event.RUN_FINISHED, Event.TOOL_COMPLETED, Event.TOOL_FAIL
 Ran = Literal["yes", "no", "unknown"]
 Status = Literal["completed", "paused", "failed", "cancelled", "closed", "abandoned"]
 RequestKind = Literal["always_require", "policy", "asked_again", "middleware", "hosted", "held"]
+Values = dict[str, msgspec.Raw]
+"""JSON values by dotted name. They stay as text, so that no copy of a record can round a number."""
+
+RECORDED, ASKED = "recorded.", "asked."
+"""In `Facts.sealed` and `Facts.gaps`, what precedes the name of an argument that the policy records."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -161,6 +167,12 @@ class Facts(_Value, frozen=True, kw_only=True):
     hosted: bool = False
     correlation: Correlation | None = None
     salt_id: str | None = None
+    recorded: Values | None = None
+    """The arguments that the policy records in clear, as they ran or would have. See `python_values`."""
+    asked: Values | None = None
+    """Those of them that a transform changed, as they were before it."""
+    sealed: dict[str, str] | None = None
+    """The commitment to each value that is encrypted beside the tree. See `log.sealed`."""
     decision: Verdict | None = None
     approval: Approval | None = None
     attempt: int = 1
@@ -258,6 +270,7 @@ class Lookup(NamedTuple):
 _encode = msgspec.json.Encoder().encode
 _decode_record = msgspec.json.Decoder(Record).decode
 _decode_application = msgspec.json.Decoder(_ApplicationRecord).decode
+_decode_value = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
 def encode(record: Record, application_data: Mapping[str, Any] | None = None) -> bytes:
@@ -282,6 +295,16 @@ def decode(body: bytes) -> Record:
     foreign = _decode_application(body)
     fields: dict[str, Any] = msgspec.structs.asdict(foreign) | {"data": Facts(gaps=foreign.data.gaps)}
     return Record(**fields)
+
+
+def python_value(text: bytes | msgspec.Raw) -> Any:
+    """A recorded or unsealed value. A number is an `int`, or a `Decimal` with the digits that were stored."""
+    return _decode_value(text)
+
+
+def python_values(values: Values | None) -> dict[str, Any]:
+    """`Facts.recorded` or `Facts.asked`, by dotted name."""
+    return {name: _decode_value(text) for name, text in values.items()} if values else {}
 
 
 def lookup(record: Record) -> Lookup:

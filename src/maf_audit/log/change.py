@@ -13,6 +13,8 @@ class Table(StrEnum):
 
     APPROVALS = "maf_audit_approvals"
     POLICIES = "maf_audit_policy_versions"
+    SEALED = "maf_audit_sealed"
+    """Read like the others, but written as `SealedRow`."""
 
 
 class Row(NamedTuple):
@@ -26,6 +28,17 @@ class Row(NamedTuple):
     body: bytes
 
 
+class SealedRow(NamedTuple):
+    """An encrypted value. `log.sealed` makes and reads them."""
+
+    key: str
+    """The commitment by which records refer to it."""
+    record_id: str
+    user_digest: str | None
+    session_digest: str | None
+    body: bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Change:
     """It is written only if every row is as expected and `requires` is met."""
@@ -36,3 +49,11 @@ class Change:
     """The ID of a record that must be in the log, such as one whose commit nobody saw end."""
     otherwise: "Change | None" = None
     """Tried in this one's place if this one's conditions fail."""
+    sealed: Sequence[SealedRow] = ()
+    erase: Sequence[str] = ()
+    """The commitments of the sealed values to delete. One that is gone already is no error."""
+
+    @property
+    def only_appends(self) -> bool:
+        """Whether it is records alone, with no condition."""
+        return not (self.rows or self.requires or self.sealed or self.erase)

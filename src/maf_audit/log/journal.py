@@ -72,7 +72,7 @@ class Journal:
         """
         self._require_open()
         job = Job(encoded(change))  # here, where the caller hears of a record that no retry would mend
-        if change.rows or change.otherwise:
+        if not change.only_appends:
             self._writer.last_of_state = job
         self._writer.submit(job)
 

@@ -49,6 +49,10 @@ SINCE_2 = (
     """CREATE TABLE maf_audit_ids (
         id {key}, first_idx {index}, last_idx {index} NOT NULL, PRIMARY KEY (id, first_idx)) {clustered}""",
     _state_table(Table.POLICIES),
+    """CREATE TABLE maf_audit_sealed (
+        key {key} PRIMARY KEY, record_id {key} NOT NULL, user_digest TEXT, session_digest TEXT,
+        body {bytes} NOT NULL)""",
+    "CREATE INDEX maf_audit_sealed_by_record ON maf_audit_sealed (record_id)",
 )
 
 ONLY_IN_1 = (

@@ -51,7 +51,11 @@ class Keys:
 
     def salt(self, salt_id: str) -> bytes:
         """The salt of one call. Disclosing it tells nothing about any other."""
-        return hmac.digest(self.secret, b"salt:" + salt_id.encode(), "sha256")
+        return self.derive("salt", salt_id)
+
+    def derive(self, purpose: str, subject: str) -> bytes:
+        """A key, or a digest that only the keys' holder can test a guess against."""
+        return hmac.digest(self.secret, f"{purpose}:{subject}".encode(), "sha256")
 
     @property
     def secret_id(self) -> str:

@@ -167,6 +167,7 @@ class SQLite:
             connection.execute(
                 f"PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = {_WAL_BYTES};"
                 "PRAGMA cache_size = -8000; PRAGMA temp_store = MEMORY;"  # for indexing a block
+                "PRAGMA secure_delete = ON;"  # an erased value must not live on in a free page
                 f"PRAGMA query_only = {self._access == 'read'}"
             ).fetchall()
             self._mark_in_use(connection)

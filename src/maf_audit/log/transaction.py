@@ -15,6 +15,7 @@ from maf_audit.tlog import merkle
 
 _RECORDS = f"maf_audit_records (idx, hash, {LOOKUP_COLUMNS}, body)"
 _MOVE_HEAD = "UPDATE maf_audit_head SET size = ?, frontier = ?"
+_ADD_SEALED = f"INSERT INTO {Table.SEALED} VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) DO NOTHING"
 _SUBTREE = 1 << STORED_LEVEL
 
 Leaf = tuple[Any, ...]
@@ -65,6 +66,10 @@ class Transaction:
             return False
         for row in change.rows:
             self.set_row(row)
+        for sealed in change.sealed:
+            self.store.database.defer(_ADD_SEALED, sealed)
+        for commitment in change.erase:
+            self.store.database.defer(f"DELETE FROM {Table.SEALED} WHERE key = ?", (commitment,))
         self._leaves += write.leaves
         return True
 

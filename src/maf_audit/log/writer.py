@@ -339,7 +339,7 @@ class Writer:
         """Commit a small batch that has no conditions, on the guess that the head is where we left it."""
         leaves: list[Leaf] = []
         for job in batch:
-            if not isinstance(job.task, Encoded) or job.task.change.rows or job.task.change.requires:
+            if not isinstance(job.task, Encoded) or not job.task.change.only_appends:
                 return False
             leaves += job.task.leaves
             job.result = True

@@ -1,0 +1,155 @@
+"""Values that are encrypted beside the tree. A record holds only a commitment, so they can be erased.
+
+A row is found by its commitment, so a record that repeats an earlier one's data finds the same value.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, Self
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec.structs import replace
+
+from maf_audit.evidence.digest import digest
+from maf_audit.evidence.identity import fingerprint
+from maf_audit.evidence.record import Record, python_value
+from maf_audit.log.change import SealedRow, Table
+from maf_audit.log.signing import Contradiction, Keys
+from maf_audit.log.store import Store, pages
+
+SALT_BYTES = 32
+
+Subject = Literal["user", "session"]
+
+
+@dataclass(frozen=True, slots=True)
+class Opening:
+    """A value as JSON, and the salt of its commitment. With the salt erased, no guess can be tested."""
+
+    text: bytes = field(repr=False)
+    salt: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, text: bytes) -> Self:
+        return cls(text, os.urandom(SALT_BYTES))
+
+    @property
+    def commitment(self) -> str:
+        return digest(self.salt, self.text)
+
+    @property
+    def value(self) -> Any:
+        """Numbers are exact: see `python_value`."""
+        return python_value(self.text)
+
+
+Unsealed = dict[str, Opening | None]
+"""By the names in `Facts.sealed`. None for a value that the store no longer has."""
+
+
+class _Box(msgspec.Struct, frozen=True, array_like=True):
+    record_id: str
+    nonce: bytes
+    ciphertext: bytes
+
+
+class Reader(Protocol):
+    async def read(self, table: Table, *keys: str) -> list[bytes | None]: ...
+
+
+def seal(
+    keys: Keys, record: Record, values: Mapping[str, bytes], about: Record | None = None
+) -> tuple[Record, list[SealedRow]]:
+    """`record` with commitments to `values`, which are JSON, and the rows for the same `Change`.
+
+    `forget` finds them by the user and session of `about`, which is `record` itself unless given.
+    """
+    rows = {name: row_of(keys, record, name, Opening.of(text), about) for name, text in values.items()}
+    sealed = {**(record.data.sealed or {}), **{name: row.key for name, row in rows.items()}}
+    return replace(record, data=replace(record.data, sealed=sealed or None)), list(rows.values())
+
+
+def row_of(keys: Keys, record: Record, name: str, opening: Opening, about: Record | None = None) -> SealedRow:
+    commitment, nonce = opening.commitment, os.urandom(12)
+    ciphertext = _cipher(keys, commitment).encrypt(
+        nonce, opening.salt + opening.text, _place(record.id, name)
+    )
+    body = msgspec.msgpack.encode(_Box(record.id, nonce, ciphertext))
+    return SealedRow(commitment, record.id, *subjects_of(keys, about or record), body)
+
+
+def unseal(keys: Keys, store: Store, record: Record) -> Unsealed:
+    """The sealed values of `record`. Raises `Contradiction` if one is not what the record commits to."""
+    return unseal_all(keys, store, [record])[0]
+
+
+def unseal_all(keys: Keys, store: Store, records: Sequence[Record]) -> list[Unsealed]:
+    """`unseal` for each record, in few queries."""
+    wanted = [commitment for record in records for commitment in (record.data.sealed or {}).values()]
+    bodies: dict[str, bytes] = {}
+    if wanted and store.head().format > 1:
+        for marks, some in pages(wanted):
+            bodies.update(
+                store.database.execute(f"SELECT key, body FROM {Table.SEALED} WHERE key IN ({marks})", some)
+            )
+    return [_opened(keys, record, record.data.sealed or (), bodies) for record in records]
+
+
+async def read_sealed(keys: Keys, log: Reader, record: Record, *names: str) -> Unsealed:
+    """`unseal` through a `Journal`: those of `names` that the record has, or with none given, all."""
+    sealed = record.data.sealed or {}
+    wanted = {name: sealed[name] for name in names or sealed if name in sealed}
+    bodies = await log.read(Table.SEALED, *wanted.values()) if wanted else []
+    return _opened(keys, record, wanted, dict(zip(wanted.values(), bodies, strict=True)))
+
+
+def subject_digest(keys: Keys, kind: Subject, name: str) -> str:
+    """How a row, and `log.forgotten`, name a user or a session."""
+    return keys.derive(kind, fingerprint(name)).hex()
+
+
+def subjects_of(keys: Keys, record: Record) -> tuple[str | None, str | None]:
+    """The digests of the record's user and session, even of one whose name was not fit to record."""
+
+    def of(kind: Subject, name: str | None, field: str) -> str | None:
+        if name is not None:
+            return subject_digest(keys, kind, name)
+        gap = record.data.gaps.get(field)
+        return keys.derive(kind, gap.sha256).hex() if gap and gap.sha256 else None
+
+    host = record.data.host
+    return of("user", host.user if host else None, "host.user"), of(
+        "session", record.session_id, "session_id"
+    )
+
+
+def _opened(keys: Keys, record: Record, names: Iterable[str], bodies: Mapping[str, bytes | None]) -> Unsealed:
+    sealed, found = record.data.sealed or {}, Unsealed()
+    for name in names:
+        body = bodies.get(sealed[name])
+        found[name] = None if body is None else _decrypted(keys, name, sealed[name], body)
+        if body is not None and found[name] is None:
+            raise Contradiction(f"The sealed value {name!r} is not what record {record.id} commits to")
+    return found
+
+
+def _decrypted(keys: Keys, name: str, commitment: str, body: bytes) -> Opening | None:
+    try:
+        box = msgspec.msgpack.decode(body, type=_Box)
+        plain = _cipher(keys, commitment).decrypt(box.nonce, box.ciphertext, _place(box.record_id, name))
+    except (InvalidTag, ValueError, TypeError):
+        return None
+    opening = Opening(plain[SALT_BYTES:], plain[:SALT_BYTES])
+    return opening if opening.commitment == commitment else None
+
+
+def _cipher(keys: Keys, commitment: str) -> AESGCM:
+    """A key for each value, so that random nonces cannot collide however many there are."""
+    return AESGCM(keys.derive("seal", commitment))
+
+
+def _place(record_id: str, name: str) -> bytes:
+    return f"{record_id}\n{name}".encode()

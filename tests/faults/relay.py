@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from tests.support.process import HOST
 
-_COMMITS_BY_ITSELF = b"WITH moved AS"
 _PATIENCE = 60
 
 
@@ -49,6 +48,11 @@ class Relay(socketserver.ThreadingTCPServer):
         self.server_close()
 
 
+def _commits(sent, data):
+    """A COMMIT does, and so do records that no BEGIN came before."""
+    return data.endswith(b"COMMIT\x00") or (b"BEGIN" not in sent and b'"event":' in data)
+
+
 class _Connection(socketserver.BaseRequestHandler):
     def handle(self):
         client, relay, sent = self.request, self.server, b""
@@ -59,7 +63,7 @@ class _Connection(socketserver.BaseRequestHandler):
                 for source in select.select([client, server], [], [], 0.05)[0]:
                     if not (data := source.recv(65536)):
                         return
-                    if source is client and (data.endswith(b"COMMIT\x00") or _COMMITS_BY_ITSELF in data):
+                    if source is client and _commits(sent, data):
                         if how := relay.take_cut(sent + data):
                             self._cut(how, data, server)
                             return

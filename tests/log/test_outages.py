@@ -177,7 +177,7 @@ def test_the_server_probes_a_silent_worker(postgres):
 def test_a_commit_that_is_cut_off_lands_once_though_others_write_meanwhile(postgres, how):
     url = new_schema(postgres)
     with Relay(postgres.port) as relay, AuditLog(relay.route(url)) as log, AuditLog(url) as other:
-        for number in range(1, 9):  # some go in one trip, and some in two
+        for number in range(1, 9):
             relay.cut(how, "cut")
             log._journal.queue(Change([note("cut")]))
             wait_for(lambda: relay.cuts == number)  # noqa: B023
@@ -185,6 +185,18 @@ def test_a_commit_that_is_cut_off_lands_once_though_others_write_meanwhile(postg
             log.log("next")
     assert sorted(events(url)) == ["cut"] * 8 + ["next"] * 8 + ["other"] * 8
     assert verified(url).signed == 24
+
+
+@pytest.mark.parametrize("how", ["commit_lost", "answer_lost"])
+def test_a_commit_in_one_trip_that_is_cut_off_lands_once(postgres, how):
+    url = new_schema(postgres)
+    with Relay(postgres.port) as relay, AuditLog(relay.route(url)) as log:
+        for uses in (0, 8):  # the driver prepares a statement after its fifth use
+            for _ in range(uses):
+                log.log("before")
+            relay.cut(how, "cut")
+            log.log("cut")
+    assert (events(url), relay.cuts) == (["cut", *["before"] * 8, "cut"], 2)
 
 
 @pytest.mark.parametrize("reason", ["x" * 2**20, "\ud800"], ids=["large", "surrogate"])

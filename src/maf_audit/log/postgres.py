@@ -2,8 +2,8 @@
 
 Small statements travel several to a message, with their values quoted by libpq, and records as one array for
 each column. The server reads all of a message before it runs any of it, so the idle timeout covers a worker
-that freezes as it sends, which it would not in a pipeline or a COPY. Nothing is prepared, and no setting that
-matters outlives its transaction, so a pooler may give each transaction another connection.
+that freezes as it sends, which it would not in a pipeline or a COPY. No setting that matters outlives its
+transaction, so a pooler may give each transaction another connection.
 """
 
 import math
@@ -189,7 +189,9 @@ class Postgres:
         """The rows of each statement, after one trip that also carries what was deferred."""
         deferred, self._deferred = self._deferred, []
         with self._connected() as connection:
-            cursor = connection.execute(b";".join(map(self._fill_in, (*deferred, *statements))))
+            cursor = connection.execute(
+                b";".join(map(self._fill_in, (*deferred, *statements))), prepare=False
+            )
             for _ in deferred:
                 cursor.nextset()
             results = []
@@ -235,7 +237,7 @@ class Postgres:
 
     def _connect(self) -> _Connection:
         settings = self._settings | self._fresh_password()
-        self._connection = _Connection.connect(autocommit=True, prepare_threshold=None, **settings)
+        self._connection = _Connection.connect(autocommit=True, **settings)
         self._connection.patience = self._patience
         self._connection.adapters.register_dumper(_Array, _ArrayDumper)
         self._quoting = Transformer(self._connection)
@@ -246,5 +248,8 @@ class Postgres:
                 f"{self.name} has the encoding {encoding}, which cannot hold every name of a tool. "
                 "Use a database that was created with ENCODING 'UTF8'; pg_dump can move a log there."
             )
-        self._connection.execute(_PROBE_CLIENT)
+        # A pooler greets with a process ID of its own making. Behind one, a prepared statement would be lost.
+        [(pid,)] = self._connection.execute(f"SELECT pg_backend_pid(); {_PROBE_CLIENT}").fetchall()
+        if pid != self._connection.info.backend_pid:
+            self._connection.prepare_threshold = None
         return self._connection

@@ -88,7 +88,8 @@ class SQLite:
         moved = None
         try:
             with self._impatient(), self.writing():
-                if moved := bool(self.execute(f"{update[0]} RETURNING 1", update[1])):
+                self.execute(*update)
+                if moved := self._connection and self._connection.changes():
                     self.insert(table, rows)
         except _Busy:
             if moved:  # it may have landed
@@ -302,6 +303,7 @@ class SQLite:
                 raise Diverged(f"{self.name} does not fit its WAL. {self._leftover()}")
             lock.note(file)
             self._checked, self._header = (file.st_size, file.st_mtime_ns), header
+            self._wal_pages = 0  # whoever changed the file has done the checkpoint
         return file
 
     def _is_whole(self) -> bool:

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Self
@@ -12,6 +12,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from maf_audit.approvals.service import Approvals
+from maf_audit.approvals.votes import checked_roles
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import require_name
 from maf_audit.gate import host
@@ -93,20 +94,20 @@ class Governance(AgentMiddleware):
                 "Governance(maf_audit.combine(one, other))."
             )
 
-    async def approve(self, request: Content, *, approver: str) -> Content:
+    async def approve(self, request: Content, *, approver: str, roles: Collection[str] = ()) -> Content:
         """Record that `approver` said yes, and return the content to send to the agent.
 
         The application must have authenticated `approver`. Raises `ApprovalError` if the request is not
         the one on record, or can no longer be approved.
         """
-        return await self._answer(request, approver, approved=True)
+        return await self._answer(request, approver, roles, approved=True)
 
-    async def reject(self, request: Content, *, approver: str) -> Content:
+    async def reject(self, request: Content, *, approver: str, roles: Collection[str] = ()) -> Content:
         """Like `approve`, for a no. No copy of the session can run the call afterwards.
 
         It also returns the no for a request that has expired or was withdrawn, so that its session can go on.
         """
-        return await self._answer(request, approver, approved=False)
+        return await self._answer(request, approver, roles, approved=False)
 
     def scope(
         self,
@@ -154,13 +155,20 @@ class Governance(AgentMiddleware):
     def _bypassed_by(self, agent: BaseAgent, session: object) -> None:
         self._runs.note_bypass(agent, session, chosen=True)
 
-    async def _answer(self, request: Content, approver: str, *, approved: bool) -> Content:
+    async def _answer(
+        self, request: Content, approver: str, roles: Collection[str], *, approved: bool
+    ) -> Content:
         is_request = isinstance(request, Content) and request.type == "function_approval_request"
         if not (is_request and request.function_call):
             raise TypeError("request must be an approval request, as found in result.user_input_requests")
         approver, shown = require_name("approver", approver), shown_by(request.function_call)
         self._services.journal.admit()
         await self._approvals.answer(
-            request.id, shown, approved=approved, approver=approver, **host.in_scope()._asdict()
+            request.id,
+            shown,
+            approved=approved,
+            approver=approver,
+            roles=checked_roles(roles),
+            **host.in_scope()._asdict(),
         )
         return request.to_function_approval_response(approved)

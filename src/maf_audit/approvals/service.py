@@ -1,6 +1,7 @@
 """Moving requests through their table, in the log. Each move is a compare-and-set, so one worker wins."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -66,6 +67,7 @@ class Approvals:
         *,
         approved: bool,
         approver: str,
+        roles: Collection[str] = (),
         host: Host | None,
         tenant: str | None,
         gaps: Gaps,
@@ -84,18 +86,22 @@ class Approvals:
                 or request.refuses_id(request_id)
                 or (Refusal.AMBIGUOUS if request.state is State.AMBIGUOUS else None)
                 or await self.refuses_copy(request, shown)
-                or _refuses_answer(request, approved)
+                or refuses_answer(request, approver, roles, approved=approved)
             )
-            if refusal is Refusal.DUPLICATE and request.approver == approver:
+            if (
+                refusal is Refusal.DUPLICATE
+                and request.approver == approver
+                and _is_harmless(request, approved)
+            ):
                 return
             facts = request.facts(approver=approver, reason=refusal)
+            if named := request.tally.named(roles):
+                facts = replace(facts, approval=replace(request.reference(approver), roles=named))
             if host:
                 facts = replace(facts, host=host, gaps=facts.gaps | gaps)
             if refusal:
                 break
-            if await self.move(
-                request, Event.APPROVAL_GRANTED if approved else Event.APPROVAL_REJECTED, facts
-            ):
+            if await self._record_answer(request, facts, approved):
                 return
 
         assert refusal is not None
@@ -104,11 +110,46 @@ class Approvals:
             record = step.site.record(Event.APPROVAL_REFUSED, facts, links)
             await self._log.write(Change([record]))
             step.end(record)
-        if refusal is not Refusal.DUPLICATE and (approved or refusal not in _LAPSED):
+        if request and refusal is Refusal.DUPLICATE and _is_harmless(request, approved):
+            return
+        if approved or refusal not in _LAPSED:
             raise ApprovalError(f"The answer was refused: {REFUSALS[refusal]}.", refusal.value)
 
+    async def _record_answer(self, request: Request, facts: Facts, approved: bool) -> bool:
+        """Under terms a yes is a vote, and the vote that meets them is written together with the grant."""
+        if not (approved and request.terms.approvers):
+            return await self.move(
+                request, Event.APPROVAL_GRANTED if approved else Event.APPROVAL_REJECTED, facts
+            )
+        with ExitStack() as stack:
+            steps = [stack.enter_context(self._new_step())]
+            records = [steps[0].site.record(Event.APPROVAL_VOTED, facts, request.links)]
+            request = request.after(records[0])
+            if not (tally := request.tally).missing:
+                approval = replace(request.reference(tally.voters[-1]), voters=tally.voters)
+                links = (*request.links, *(vote.link for vote in request.votes))
+                steps.append(stack.enter_context(self._new_step()))
+                records.append(
+                    steps[1].site.record(Event.APPROVAL_GRANTED, replace(facts, approval=approval), links)
+                )
+                request = request.after(records[1])
+            if stored := await self.store(request, *records):
+                for step, record in zip(steps, records, strict=True):
+                    step.end(record, answers=request.asked)
+        return stored
 
-def _refuses_answer(request: Request, approved: bool) -> Refusal | None:
+
+def _is_harmless(request: Request, approved: bool) -> bool:
+    """Whether a repeated answer may pass for a success. A vote must not: it would seem to have counted."""
+    return not (approved and request.terms.approvers)
+
+
+def refuses_answer(
+    request: Request, approver: str, roles: Collection[str], *, approved: bool
+) -> Refusal | None:
+    """Why this person's answer would not count, by the request's state and terms."""
+    if request.state is State.PENDING:
+        return request.tally.refuses(approver, roles, approved=approved)
     closed = request.closed_because()
     if request.answer and closed in (None, Refusal.REPLAYED, Refusal.REJECTED):
         same = approved == (request.answer.event == Event.APPROVAL_GRANTED)

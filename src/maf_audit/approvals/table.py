@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from maf_audit.approvals.refusals import REFUSALS as REFUSALS
+from maf_audit.approvals.refusals import Refusal as Refusal
+from maf_audit.approvals.votes import NO_TERMS, Tally
 from maf_audit.evidence.decision import Counters
 from maf_audit.evidence.digest import Undigestible, canonical, digest
 from maf_audit.evidence.identity import Gap, fingerprint
@@ -35,6 +38,7 @@ _CLOSING: dict[str, State] = {
 }
 TRANSITIONS: dict[State, dict[str, State]] = {
     State.PENDING: {
+        Event.APPROVAL_VOTED: State.PENDING,
         Event.APPROVAL_GRANTED: State.GRANTED,
         Event.APPROVAL_REJECTED: State.REJECTED,
         **_CLOSING,
@@ -44,8 +48,12 @@ TRANSITIONS: dict[State, dict[str, State]] = {
 """A state that has no row here is closed for good."""
 
 
-def next_state(state: State, record: Record, *, held: bool = False) -> State | None:
+def next_state(state: State, record: Record, tally: Tally = NO_TERMS, *, held: bool = False) -> State | None:
     """Where `record` takes a request, or None if it may not follow. A `held` call needs no grant."""
+    if record.event == Event.APPROVAL_VOTED and not tally.counts(record):
+        return None
+    if record.event == Event.APPROVAL_GRANTED and tally.missing:
+        return None
     decision = record.data.decision
     if record.event == Event.TOOL_DENIED and decision and decision.source == "policy_error":
         return state if state in TRANSITIONS else None  # a policy that failed has not said no
@@ -53,49 +61,6 @@ def next_state(state: State, record: Record, *, held: bool = False) -> State | N
         state = State.GRANTED
     return TRANSITIONS.get(state, {}).get(record.event)
 
-
-class Refusal(StrEnum):
-    """Why an answer had no effect."""
-
-    UNKNOWN = "unknown"
-    AMBIGUOUS = "ambiguous"
-    STALE = "stale"
-    REPLAYED = "replayed"
-    REJECTED = "rejected"
-    REVOKED = "revoked"
-    DENIED = "denied"
-    EXPIRED = "expired"
-    ALTERED = "altered"
-    WRONG_TENANT = "wrong_tenant"
-    UNKNOWN_TENANT = "unknown_tenant"
-    POLICY_CHANGED = "policy_changed"
-    CONFLICT = "conflict"
-    DUPLICATE = "duplicate"
-    NOT_RESUMED = "not_resumed"
-    APPROVER_REQUIRED = "approver_required"
-
-
-REFUSALS = {
-    Refusal.UNKNOWN: "no request with this ID is on record. If it was made before maf-audit was enabled, "
-    "send request.to_function_approval_response(True) and the agent will ask again",
-    Refusal.AMBIGUOUS: "two calls used this ID. Send request.to_function_approval_response(True) "
-    "and the agent will ask again",
-    Refusal.STALE: "a newer request has taken the place of the one that was answered",
-    Refusal.REPLAYED: "its approval has already been used",
-    Refusal.REJECTED: "the request was rejected",
-    Refusal.REVOKED: "the request was revoked",
-    Refusal.DENIED: "the policy denied the call",
-    Refusal.EXPIRED: "the request has expired",
-    Refusal.ALTERED: "the tool, arguments or call ID differ from those in the request",
-    Refusal.WRONG_TENANT: "the request belongs to another tenant",
-    Refusal.UNKNOWN_TENANT: "the tenant could not be resolved",
-    Refusal.POLICY_CHANGED: "the policy has changed since the request was made",
-    Refusal.CONFLICT: "the request already has a different answer",
-    Refusal.DUPLICATE: "someone else had already given the same answer",
-    Refusal.NOT_RESUMED: "the framework did not resume the call",
-    Refusal.APPROVER_REQUIRED: "the approval names no approver. The application must answer with "
-    "`await governance.approve(request, approver=...)`, or change Governance(plain_approvals=...)",
-}
 
 _CLOSED_AS = {
     State.SPENT: Refusal.REPLAYED,
@@ -173,6 +138,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     state: State = State.PENDING
     answer: Record | None = None
     """The `approval.granted` or `approval.rejected` record."""
+    votes: tuple[Record, ...] = ()
+    """The `approval.voted` records."""
     stored: bytes | msgspec.UnsetType = msgspec.UNSET
     """The row as it was read, which a write must still find there. It is not part of the row."""
 
@@ -187,8 +154,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         return Row(Table.APPROVALS, self.key, expected, self.state.value, body)
 
     def after(self, record: Record) -> "Request":
-        state = next_state(self.state, record, held=self.is_held)
+        state = next_state(self.state, record, self.tally, held=self.is_held)
         assert state is not None, f"{record.event} cannot follow {self.state}"
+        if record.event == Event.APPROVAL_VOTED:
+            return replace(self, votes=(*self.votes, record))
         is_answer = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
         return replace(self, state=state, answer=record if is_answer else self.answer)
 
@@ -196,6 +165,14 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def terms(self) -> Approval:
         assert self.asked.data.approval is not None
         return self.asked.data.approval
+
+    @property
+    def tally(self) -> Tally:
+        return Tally.of(self.asked, self.votes)
+
+    @property
+    def lacks_votes(self) -> bool:
+        return self.state is State.PENDING and bool(self.terms.approvers)
 
     @property
     def kind(self) -> RequestKind:
@@ -273,7 +250,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     def authorising(self, facts: Facts) -> Facts:
         """An execution's `facts`, naming this request and the grant that lets it run."""
-        approval = replace(self.reference(self.approver), grant_record=self.answer and self.answer.id)
+        grant = self.answer and self.answer.id
+        approval = replace(self.reference(self.approver), grant_record=grant, voters=self.tally.voters)
         unnamed = {"approver": PLAIN_RESPONSE} if self.answer and not self.approver else {}
         return replace(facts, approval=approval, gaps=facts.gaps | unnamed)
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Self
+
+from maf_audit.evidence.terms import GivenTerms, Terms, checked_expiry, checked_terms
 
 Outcome = Literal["allow", "deny", "require_approval"]
 
@@ -89,6 +91,8 @@ class Decision:
     rule: str | None = None
     arguments: Mapping[str, Any] | None = field(default=None, repr=False)
     engine: Engine | None = None
+    approvers: Terms = ()
+    expires: timedelta | None = None
 
     def __post_init__(self) -> None:
         if self.outcome not in ("allow", "deny", "require_approval"):
@@ -97,6 +101,13 @@ class Decision:
             raise TypeError("reason and rule must be text")
         if not isinstance(self.arguments, Mapping | None):
             raise TypeError("arguments must be a mapping")
+        if self.approvers != () or self.expires is not None:
+            if self.outcome != "require_approval":
+                raise ValueError("approvers and expires go only with require_approval")
+            object.__setattr__(self, "approvers", checked_terms(self.approvers))
+            object.__setattr__(
+                self, "expires", None if self.expires is None else checked_expiry(self.expires)
+            )
 
     @classmethod
     def allow(cls, reason: str | None = None, *, rule: str | None = None) -> Self:
@@ -107,8 +118,18 @@ class Decision:
         return cls("deny", reason, rule)
 
     @classmethod
-    def require_approval(cls, reason: str, *, rule: str | None = None) -> Self:
-        return cls("require_approval", reason, rule)
+    def require_approval(
+        cls,
+        reason: str,
+        *,
+        rule: str | None = None,
+        approvers: GivenTerms | None = None,
+        expires: timedelta | str | None = None,
+    ) -> Self:
+        """`approvers` and `expires` are as in a rule: `{"role": "manager", "count": 2}` and `"4h"`."""
+        terms = () if approvers is None else checked_terms(approvers)
+        lifetime = None if expires is None else checked_expiry(expires)
+        return cls("require_approval", reason, rule, approvers=terms, expires=lifetime)
 
     @classmethod
     def transform(

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 
 import msgspec
 
@@ -11,6 +12,11 @@ MAX_LONG_CALL_ID = 64 * 1024
 # Unicode's spaces, the joiners of Persian, Indic and Mongolian writing, and the marks that end a
 # right-to-left word. Not the overrides, which could make one name read as another.
 _BLANKS_IN_NAMES = re.compile(r"[\u00a0\u061c\u1680\u180e\u2000-\u200a\u200c-\u200f\u202f\u205f\u3000]")
+# The joiners, marks, fillers and variation selectors that a valid name may hold.
+_INVISIBLE = re.compile(
+    r"[\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200c-\u200f\u3164\ufe00-\ufe0f\uffa0"
+    r"\U000e0100-\U000e01ef]"
+)
 
 
 class Gap(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -84,6 +90,13 @@ def require_name(field: str, value: str) -> str:
     if not is_persons_name(value) or not _BLANKS_IN_NAMES.sub("", value).strip():
         raise ValueError(f"{field} must name someone, in 1 to {MAX_ID} printable characters")
     return str.__str__(value)
+
+
+def person(name: str) -> str:
+    """What tells people apart. Names that differ only in case, Unicode form or spacing are one person's."""
+    visible = _INVISIBLE.sub("", name)
+    folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", visible).casefold()).casefold()
+    return " ".join(unicodedata.normalize("NFC", folded).split())
 
 
 def checked_call_id(value: object, occurrence_id: object, gaps: Gaps) -> str | None:

@@ -12,6 +12,7 @@ import msgspec
 
 from maf_audit.evidence.decision import Counters, Outcome
 from maf_audit.evidence.identity import Gaps
+from maf_audit.evidence.terms import Terms
 
 FORMAT = 1
 FRAMEWORK = "microsoft-agent-framework"
@@ -33,6 +34,7 @@ class Event(StrEnum):
     TOOL_OBSERVED = "tool.observed"
     TOOL_HELD = "tool.held"
     APPROVAL_REQUESTED = "approval.requested"
+    APPROVAL_VOTED = "approval.voted"
     APPROVAL_GRANTED = "approval.granted"
     APPROVAL_REJECTED = "approval.rejected"
     APPROVAL_REFUSED = "approval.refused"
@@ -137,6 +139,14 @@ class Approval(_Value, frozen=True):
     asked_in_session: str | None = None
     replaces: str | None = None
     """The record of the request, or hold, that this request takes over from."""
+    approvers: Terms = ()
+    """A request's terms."""
+    requester: str | None = None
+    """Who first asked, if a run for another user asked again."""
+    roles: tuple[str, ...] = ()
+    """Those of the approver's roles that the terms name, as the host asserted them."""
+    voters: tuple[str, ...] = ()
+    """Everyone whose vote made the grant. `approver` is the last of them."""
 
 
 class PolicyText(_Value, frozen=True):

@@ -36,6 +36,7 @@ _OUTCOMES: dict[str, str] = {
     **dict.fromkeys(
         (Event.TOOL_FAILED, Event.TOOL_SKIPPED, Event.LOG_OVERFLOWED, Event.LOG_DROPPED), "failure"
     ),
+    Event.APPROVAL_VOTED: "pending",
     Event.TOOL_OBSERVED: "unknown",
     Event.RUN_OBSERVED: "unknown",
 }

@@ -13,6 +13,8 @@ class Budget:
 
     def __init__(self) -> None:
         self.counters = Counters()
+        self.paused_again: set[str] = set()
+        """The keys of the requests that got an answer before their votes."""
         self._lock = threading.Lock()
         self._queues: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
 

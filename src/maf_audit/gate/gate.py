@@ -78,7 +78,7 @@ async def _admit(step: Step, judgement: Judgement, request: Request | None, tool
     """The call's start record, or what becomes of it instead."""
     proposed, run = judgement.proposed, judgement.proposed.call.run
     policy_asks = judgement.outcome == "require_approval"
-    facts = _covered(judgement, request) if request else None
+    facts = _covered(judgement, request) if request and requests.has_terms_of(request, judgement) else None
 
     if request and await requests.voided(run, request, judgement.policy.version_of(judgement.ruling)):
         _give_back(judgement)
@@ -89,6 +89,9 @@ async def _admit(step: Step, judgement: Judgement, request: Request | None, tool
     if facts is None and (policy_asks or proposed.answered):
         _give_back(judgement)
         return await _ask(step, judgement, request, tool)
+    if request and request.lacks_votes:
+        _give_back(judgement)
+        return await _wait_for_votes(step, proposed, request)
     if request and requests.lacks_approver(run, request, policy_asks=policy_asks):
         _give_back(judgement)
         logger.warning("An approval was refused: %s", REFUSALS[Refusal.APPROVER_REQUIRED])
@@ -172,6 +175,8 @@ async def _ask(step: Step, judgement: Judgement, request: Request | None, tool: 
     obstacle = proposed.cannot_pause
     if not obstacle and proposed.call.run.tenant == UNKNOWN_TENANT:
         obstacle = REFUSALS[Refusal.UNKNOWN_TENANT]
+    if not obstacle and requests.lacks_requester(judgement, request):
+        obstacle = "it must come from someone other than the requester, and the run names no user"
     if not obstacle and request and request.round >= MAX_ROUNDS:
         obstacle = "its arguments change each time it is approved"
     if not obstacle:
@@ -184,6 +189,18 @@ async def _ask(step: Step, judgement: Judgement, request: Request | None, tool: 
         obstacle = "JSON cannot show its arguments exactly"
     denial = Ruling.denial("approval", f"The call needs an approval, but {obstacle}")
     return await _deny(step, judgement.overruled(denial), request)
+
+
+async def _wait_for_votes(step: Step, proposed: ProposedCall, request: Request) -> Paused | Refused:
+    """Pause again on the same request. Only once in a run: middleware may answer each pause, for ever."""
+    run, request_id = proposed.call.run, request.terms.request_id
+    if request.key in run.budget.paused_again or proposed.cannot_pause or not (request_id and proposed.shown):
+        logger.warning("An approval was refused: %s", REFUSALS[Refusal.VOTES_MISSING])
+        return await _refuse(step, proposed, request, Refusal.VOTES_MISSING)
+    run.budget.paused_again.add(request.key)
+    facts = await off_loop(proposed.arguments.final, _unjudged, proposed, Refusal.VOTES_MISSING.value)
+    run.note(Event.APPROVAL_DEFERRED, replace(facts, approval=request.reference()), request.links, step)
+    return Paused(request_id, proposed.shown)
 
 
 async def _refuse(step: Step, proposed: ProposedCall, request: Request, refusal: Refusal) -> Refused:

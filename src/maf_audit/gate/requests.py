@@ -4,15 +4,18 @@ import dataclasses
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from maf_audit.approvals.table import REPLACEMENT, Refusal, Request, Shown, State, request_handle, request_key
+from maf_audit.approvals.votes import requester_of
+from maf_audit.evidence.decision import Decision
 from maf_audit.evidence.digest import Undigestible, off_loop
-from maf_audit.evidence.identity import Gap, checked_id, fingerprint
+from maf_audit.evidence.identity import Gap, checked_id, fingerprint, person
 from maf_audit.evidence.record import Approval, Event, Facts, Record, RequestKind, timestamp
+from maf_audit.evidence.terms import Terms, asks_no_more, joined
 from maf_audit.gate.call import OWN_HANDLE, Arguments, Call, Parameters, Paused, ProposedCall, for_approver
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run
@@ -30,6 +33,8 @@ class Draft(NamedTuple):
     facts: Facts
     policy_version: str | None
     replaces: Request | None = None
+    approvers: Terms = ()
+    expires: timedelta | None = None
 
 
 # Putting requests on record.
@@ -75,6 +80,7 @@ async def ask(
         return None
     first = not proposed.answered or (earlier is not None and earlier.is_held)
     version = judgement.policy.version_of(judgement.ruling)
+    wanted = _in_force(judgement)
     usable = call.occurrence_id or call.gaps.get("occurrence_id") == Gap("reissued")
     handle = (usable and proposed.handle) or OWN_HANDLE + uuid.uuid4().hex
 
@@ -85,7 +91,10 @@ async def ask(
         shown = proposed.shown._replace(
             arguments=arguments, note=note if proposed.answered or original else None
         )
-        draft = Draft(call, request_id, "policy" if first else "asked_again", shown, facts, version, earlier)
+        kind: RequestKind = "policy" if first else "asked_again"
+        draft = Draft(
+            call, request_id, kind, shown, facts, version, earlier, wanted.approvers, wanted.expires
+        )
         made, request = await _made(draft, step)
         if request is None:
             return None
@@ -121,11 +130,16 @@ async def _made(draft: Draft, step: Step) -> tuple[Record, Request | None]:
     if trusted and draft.id and draft.facts.salt_id:
         with suppress(Undigestible):  # such a call is denied when it comes back
             digests = await off_loop(draft.shown.arguments, draft.shown.digests, draft.call.salt)
+    # To be asked again must be no way round the terms. Only a new policy may ask for less.
+    kept = earlier.terms.approvers if earlier and earlier.policy_version == draft.policy_version else ()
+    requester = requester_of(earlier.asked) if earlier else None
     terms = Approval(
         request_id=None if held else checked_id("request_id", draft.id, gaps),
         kind=draft.kind,
-        expires=timestamp(datetime.now(UTC) + run.services.settings.approval_ttl),
+        expires=timestamp(datetime.now(UTC) + (draft.expires or run.services.settings.approval_ttl)),
         replaces=earlier.asked.id if earlier else None,
+        approvers=joined(kept, draft.approvers),
+        requester=None if draft.facts.host and draft.facts.host.user == requester else requester,
     )
     event = Event.TOOL_HELD if held else Event.APPROVAL_REQUESTED
     made = step.site.record(
@@ -154,6 +168,28 @@ def _without_its_id(draft: Draft) -> Draft:
     return draft._replace(
         facts=replace(facts, correlation=replace(facts.correlation, occurrence_id=None), gaps=gaps)
     )
+
+
+# Their terms.
+
+
+def _in_force(judgement: Judgement) -> Decision:
+    return judgement.ruling.decision if judgement.binds else Decision.allow()
+
+
+def lacks_requester(judgement: Judgement, earlier: Request | None) -> bool:
+    """Whether the terms bar a requester whom nobody has named. Who resumes a run need not be who asked."""
+    host = judgement.proposed.call.run.facts.host
+    requester = requester_of(earlier.asked) if earlier else host and host.user
+    return any(each.not_requester for each in _in_force(judgement).approvers) and not person(requester or "")
+
+
+def has_terms_of(request: Request, judgement: Judgement) -> bool:
+    """Whether `request` asks all that the policy asks now. One that the framework made has no terms."""
+    wanted = _in_force(judgement)
+    if wanted.expires and datetime.fromisoformat(request.asked.time) + wanted.expires <= datetime.now(UTC):
+        return False
+    return asks_no_more(wanted.approvers, request.terms.approvers)
 
 
 # Using them.
@@ -213,6 +249,8 @@ async def spend(
     """
     current: Request | Refusal = await reloaded(run, request) if request.is_overdue else request
     while isinstance(current, Request):
+        if current.lacks_votes:
+            return Refusal.VOTES_MISSING
         with ExitStack() as stack:
             records, granting = [], None
             if current.state is State.PENDING and not current.is_held:  # a plain response is its grant

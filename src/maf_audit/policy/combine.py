@@ -10,6 +10,7 @@ from typing import Any
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall
 from maf_audit.evidence.digest import canonical, detach
 from maf_audit.evidence.identity import is_name
+from maf_audit.evidence.terms import joined
 from maf_audit.policy.asking import BadAnswer, Policy, checked_answer, is_async
 from maf_audit.policy.rules import Rules
 
@@ -79,10 +80,10 @@ class Combined:
         versions = [version_of(member) for member in self.members]
         if not any(versions):
             return None
-        joined = "+".join(version or "unversioned" for version in versions)
-        if is_name(joined):
-            return joined
-        return "sha256:" + hashlib.sha256(joined.encode("utf-8", "surrogatepass")).hexdigest()
+        text = "+".join(version or "unversioned" for version in versions)
+        if is_name(text):
+            return text
+        return "sha256:" + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
 
     def __call__(self, call: ToolCall) -> Decision | Awaitable[Decision]:
         answer = self.decide(call, _ask_directly)
@@ -138,13 +139,18 @@ class Combined:
 
 
 def _merged(answers: list[Decision], final: list[Decision], arguments: Any) -> Decision:
-    """The first request for approval. Failing that, the first answer that names a rule, transforms first."""
+    """The first request for approval. Failing that, the first answer that names a rule, transforms first.
+
+    It takes on the terms of all.
+    """
     chosen = min(
         answers, key=lambda each: (each.outcome == "allow", each.outcome == "allow" and not each.rule)
     )
     # An outside engine's identities must be those of the arguments that will run.
     engine = next((answer.engine for answer in final if answer.engine), None)
-    return replace(chosen, arguments=arguments, engine=engine)
+    approvers = joined(*(answer.approvers for answer in answers))
+    expires = min((answer.expires for answer in answers if answer.expires), default=None)
+    return replace(chosen, arguments=arguments, engine=engine, approvers=approvers, expires=expires)
 
 
 def _differ(one: Any, other: Any) -> bool:

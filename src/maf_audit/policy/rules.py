@@ -15,6 +15,7 @@ import yaml
 from maf_audit.evidence.decision import Decision, Outcome, RunInput, ToolCall
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import MAX_ID, is_name
+from maf_audit.policy import approvers
 from maf_audit.policy.values import Converter, Unjudgeable
 from maf_audit.policy.yaml_reader import Document, read_text
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 DEFAULT = "default"
 """The rule that is named when no other matches a call."""
 
-_KEYS = ("id", "stage", "tools", "when", "decision", "set", "reason")
+_KEYS = ("id", "stage", "tools", "when", "decision", "set", "reason", *approvers.KEYS)
 _DEFAULTS = {
     "allow": None,
     "deny": "No rule allows this call",
@@ -148,7 +149,9 @@ def _read_rule(document: Document, node: yaml.Node) -> _Rule:
         _read_tools(document, keys["tools"]) if stage == "tool" else None,
         _read_expression(document, keys["when"], "when", stage) if "when" in keys else None,
         {name: _read_expression(document, value, f"set.{name}", stage) for name, value in changes.items()},
-        Decision("allow" if changes else cast(Outcome, decision), reason, rule_id),
+        approvers.with_terms(
+            Decision("allow" if changes else cast(Outcome, decision), reason, rule_id), document, keys
+        ),
     )
 
 

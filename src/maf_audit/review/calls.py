@@ -150,6 +150,8 @@ class Call:
             return "no approval of its own" if only_held else "no grant on record"
         if answer.event == Event.APPROVAL_REVOKED:
             return f"revoked by {answer.data.actor}"
+        if answer.data.approval and answer.data.approval.voters:
+            return approval_text(answer.data.approval)
         verb = "approved" if answer.event == Event.APPROVAL_GRANTED else "rejected"
         approver = answer.data.approval.approver if answer.data.approval else None
         return f"{verb} by {approver}" if approver else f"{verb}, with no approver on record"

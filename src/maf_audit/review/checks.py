@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from maf_audit.approvals.table import TRANSITIONS, Request, State, next_state
+from maf_audit.approvals.votes import Tally
 from maf_audit.evidence.record import Approval, Correlation, Event, Record, decode
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.scratch import SpillMap
@@ -45,10 +46,11 @@ class OpenRequest(msgspec.Struct, array_like=True, gc=False):
 
     id: str
     indexes: tuple[int, ...]
-    """Its own, then its grant's."""
+    """Its own, then its votes', then its grant's."""
     held: bool
     action: _Action
     expires: str | None
+    tally: Tally
     state: State = State.PENDING
     grant: str | None = None
     approver: str | None = None
@@ -68,6 +70,7 @@ class Replay:
             **dict.fromkeys(_START_OF, self._end),
             Event.APPROVAL_REQUESTED: self._request,
             Event.TOOL_HELD: self._request,
+            Event.APPROVAL_VOTED: self._vote,
             Event.APPROVAL_GRANTED: self._grant,
             Event.APPROVAL_FORWARDED: self._spend,
             Event.LOG_PRUNED: self._forget,
@@ -118,8 +121,25 @@ class Replay:
         if self.requests.pop(record.id):
             self._wrong(index, record, "repeats the ID of an earlier request")
         held = record.event == Event.TOOL_HELD
-        request = OpenRequest(record.id, (index,), held, _action(record, held), approval.expires)
+        request = OpenRequest(
+            record.id, (index,), held, _action(record, held), approval.expires, Tally.of(record)
+        )
         self.requests.put(record.id, request)
+
+    def _vote(self, index: int, record: Record) -> None:
+        request = self.requests.pop((record.data.approval or _NO_APPROVAL).request_record or "")
+        if request is None:
+            self._wrong(index, record, "is a vote on a request that is not on record, or is closed")
+            return
+        asked = f"record {request.indexes[0]}"
+        if next_state(request.state, record, request.tally, held=request.held) is None:
+            self._wrong(index, record, f"is a vote that does not count under the terms of {asked}")
+        elif request.action != _action(record, request.held):
+            self._wrong(index, record, f"is a vote for another action than {asked} asked for")
+        else:
+            request.indexes += (index,)
+            request.tally = request.tally.after(record)
+        self.requests.put(request.id, request)
 
     def _grant(self, index: int, record: Record) -> None:
         approval = record.data.approval or _NO_APPROVAL
@@ -127,9 +147,17 @@ class Replay:
         if request is None:
             self._wrong(index, record, "grants a request that is not on record, or is closed")
             return
-        if (state := next_state(request.state, record, held=request.held)) is None:
+        state, voters = (
+            next_state(request.state, record, request.tally, held=request.held),
+            request.tally.voters,
+        )
+        if state is None and request.tally.missing:
+            self._wrong(index, record, f"grants without the votes that record {request.indexes[0]} asked for")
+        elif state is None:
             what = "what record {} only held back" if request.held else "again what record {} granted"
             self._wrong(index, record, "grants " + what.format(request.indexes[-1]))
+        elif approval.voters != voters or (voters and approval.approver != voters[-1]):
+            self._wrong(index, record, "names other approvers than those who voted")
         elif request.action != _action(record, request.held):
             self._wrong(index, record, f"grants another action than record {request.indexes[0]} asked for")
         else:
@@ -144,9 +172,13 @@ class Replay:
             self._wrong(index, record, "uses a request that is not on record, or is already spent or closed")
             return ()
         asked = f"record {request.indexes[0]}"
-        if next_state(request.state, record, held=request.held) is None:
+        if next_state(request.state, record, request.tally, held=request.held) is None:
             self._wrong(index, record, f"uses the request in {asked}, which nobody granted")
-        elif (approval.grant_record, approval.approver) != (request.grant, request.approver):
+        elif (approval.grant_record, approval.approver, approval.voters) != (
+            request.grant,
+            request.approver,
+            request.tally.voters,
+        ):
             self._wrong(index, record, f"names another grant or approver than the request in {asked} got")
         elif request.action != _action(record, request.held):
             self._wrong(index, record, f"is another action than {asked} asked for")
@@ -156,7 +188,7 @@ class Replay:
         """Closing allows nothing, so it needs no more checks. Its request may even have been pruned."""
         approval = record.data.approval
         request = self.requests.pop(approval.request_record) if approval and approval.request_record else None
-        if request and next_state(request.state, record, held=request.held) is request.state:
+        if request and next_state(request.state, record, request.tally, held=request.held) is request.state:
             self.requests.put(request.id, request)
 
     def _forget(self, index: int, record: Record) -> None:
@@ -251,10 +283,10 @@ class StoreChecks:
         if request is None:
             self._fail(f"holds {name} open, which the log has closed or never had, or holds it twice")
             return
-        asked, *granted = map(self._record, request.indexes)
+        asked, *answers = map(self._record, request.indexes)
         if pending.asked != asked:
             self._fail(f"has other terms for {name} than the log has", request.indexes[0])
-        elif (pending.state, pending.answer) != ((request.state, granted[0] if granted else None)):
+        elif (pending.state, [*pending.votes, *filter(None, [pending.answer])]) != (request.state, answers):
             self._fail(f"has another answer to {name} than the log has", request.indexes[-1])
 
     def _record(self, index: int) -> Record:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from maf_audit.evidence.record import Approval, Event, Facts, Record, Verdict
+from maf_audit.evidence.terms import Terms
 from maf_audit.review.sources import LoggedRecord
 
 Tone = Literal["good", "bad", "warning", "neutral"]
@@ -53,6 +54,11 @@ _REASONS = {
     "conflict": "the request already had another answer",
     "duplicate": "someone else had given the same answer",
     "not_resumed": "the framework did not resume the call",
+    "votes_missing": "the request still lacked votes",
+    "role_required": "the approver lacked the role",
+    "own_request": "the requester may not answer",
+    "already_voted": "that person had already voted",
+    "not_needed": "that role had enough votes",
 }
 _RAN = {"yes": "the tool ran", "no": "the tool did not run"}
 _GAP_LABELS = {"call_id": "call", "occurrence_id": "occurrence", "session_id": "session"}
@@ -82,12 +88,22 @@ def decision_text(decision: Verdict) -> str:
 def approval_text(approval: Approval) -> str:
     """What lay behind a release. Only a named approver is a person's word."""
     if approval.approver:
-        return f"approved by {approval.approver}"
+        return f"approved by {' and '.join(approval.voters or [approval.approver])}"
     if approval.grant_record:
         return "approved, with no approver on record"
     if approval.kind == "held":
         return "held with its batch, with no approval of its own"
     return "no grant on record"
+
+
+def terms_text(terms: Terms) -> str:
+    """Such as "2 people with the role manager, not the requester"."""
+    return ", and ".join(
+        ("1 person" if each.count == 1 else f"{each.count} people")
+        + (f" with the role {each.role}" if each.role else "")
+        + (", not the requester" if each.not_requester else "")
+        for each in terms
+    )
 
 
 def record_text(record: Record) -> str:
@@ -101,6 +117,8 @@ def record_text(record: Record) -> str:
         parts.append(subject + decision_text(decision) + reason)
     if record.event in (Event.TOOL_STARTED, Event.APPROVAL_FORWARDED) and facts.approval:
         parts.append(approval_text(facts.approval))
+    if facts.approval and facts.approval.approvers:
+        parts.append(f"needs {terms_text(facts.approval.approvers)}")
     if record.event == Event.APPROVAL_REQUESTED and facts.approval and facts.approval.expires:
         parts.append(f"expires {clock(facts.approval.expires)}")
     if facts.attempt > 1:
@@ -184,6 +202,11 @@ def _happening(record: Record) -> str:
             return "held back until its batch is answered"
         case Event.APPROVAL_REQUESTED if approval.kind != "policy" or not facts.decision:
             return ASKERS.get(approval.kind or "", "")
+        case Event.APPROVAL_VOTED:
+            roles = f", as {' and '.join(approval.roles)}" if approval.roles else ""
+            return f"{approval.approver} voted yes{roles}"
+        case Event.APPROVAL_GRANTED if approval.voters:
+            return f"granted by the votes of {' and '.join(approval.voters)}"
         case Event.APPROVAL_GRANTED:
             return f"granted {by}"
         case Event.APPROVAL_REJECTED:
@@ -191,6 +214,8 @@ def _happening(record: Record) -> str:
         case Event.APPROVAL_REFUSED:
             sender = f" from {approval.approver}" if approval.approver else ""
             return f"an answer{sender} had no effect: {reason_text(facts)}"
+        case Event.APPROVAL_DEFERRED if facts.reason:
+            return f"an answer came early, and the run paused again: {reason_text(facts)}"
         case Event.APPROVAL_DEFERRED:
             return "an answer came while others in its batch were missing"
         case Event.APPROVAL_REVOKED:

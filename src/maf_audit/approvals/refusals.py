@@ -1,0 +1,55 @@
+"""Why an answer had no effect: the codes, and what the application or the model is told."""
+
+from enum import StrEnum
+
+
+class Refusal(StrEnum):
+    UNKNOWN = "unknown"
+    AMBIGUOUS = "ambiguous"
+    STALE = "stale"
+    REPLAYED = "replayed"
+    REJECTED = "rejected"
+    REVOKED = "revoked"
+    DENIED = "denied"
+    EXPIRED = "expired"
+    ALTERED = "altered"
+    WRONG_TENANT = "wrong_tenant"
+    UNKNOWN_TENANT = "unknown_tenant"
+    POLICY_CHANGED = "policy_changed"
+    CONFLICT = "conflict"
+    DUPLICATE = "duplicate"
+    NOT_RESUMED = "not_resumed"
+    APPROVER_REQUIRED = "approver_required"
+    VOTES_MISSING = "votes_missing"
+    ROLE_REQUIRED = "role_required"
+    OWN_REQUEST = "own_request"
+    ALREADY_VOTED = "already_voted"
+    NOT_NEEDED = "not_needed"
+
+
+REFUSALS = {
+    Refusal.UNKNOWN: "no request with this ID is on record. If it was made before maf-audit was enabled, "
+    "send request.to_function_approval_response(True) and the agent will ask again",
+    Refusal.AMBIGUOUS: "two calls used this ID. Send request.to_function_approval_response(True) "
+    "and the agent will ask again",
+    Refusal.STALE: "a newer request has taken the place of the one that was answered",
+    Refusal.REPLAYED: "its approval has already been used",
+    Refusal.REJECTED: "the request was rejected",
+    Refusal.REVOKED: "the request was revoked",
+    Refusal.DENIED: "the policy denied the call",
+    Refusal.EXPIRED: "the request has expired",
+    Refusal.ALTERED: "the tool, arguments or call ID differ from those in the request",
+    Refusal.WRONG_TENANT: "the request belongs to another tenant",
+    Refusal.UNKNOWN_TENANT: "the tenant could not be resolved",
+    Refusal.POLICY_CHANGED: "the policy has changed since the request was made",
+    Refusal.CONFLICT: "the request already has a different answer",
+    Refusal.DUPLICATE: "someone else had already given the same answer",
+    Refusal.NOT_RESUMED: "the framework did not resume the call",
+    Refusal.APPROVER_REQUIRED: "the approval names no approver. The application must answer with "
+    "`await governance.approve(request, approver=...)`, or change Governance(plain_approvals=...)",
+    Refusal.VOTES_MISSING: "the request needs more people's approval, which no response can stand in for",
+    Refusal.ROLE_REQUIRED: "the approver lacks the role that the request needs",
+    Refusal.OWN_REQUEST: "whoever made the request may not answer it",
+    Refusal.ALREADY_VOTED: "this person has already approved the request",
+    Refusal.NOT_NEEDED: "enough people with this role have approved, and the request waits for others",
+}

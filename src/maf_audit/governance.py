@@ -16,13 +16,14 @@ from maf_audit.approvals.votes import checked_roles
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import require_name
 from maf_audit.gate import host
+from maf_audit.gate.in_force import InForce, judges
 from maf_audit.gate.run import Mode, OnCallIdGap, PlainApprovals, Services, Settings
 from maf_audit.log.journal import AuditLog
 from maf_audit.maf import hooks
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
-from maf_audit.policy.judge import Judge, Policy
+from maf_audit.policy.judge import Policy
 from maf_audit.telemetry.live import Step, Telemetry
 
 hooks.install()  # on import, before an application can keep a reference to a tool's own `invoke`
@@ -49,6 +50,7 @@ class Governance(AgentMiddleware):
             or unless it is merely long or was never sent.
         inherit: Whether to judge the calls of an agent that runs inside a governed tool with no
             `Governance` of its own. Otherwise they are recorded as observed.
+        shadow: A second policy. Its answer to each call is recorded, and has no effect.
     """
 
     def __init__(
@@ -65,21 +67,23 @@ class Governance(AgentMiddleware):
         plain_approvals: PlainApprovals = "always_require",
         on_call_id_gap: OnCallIdGap = "default",
         inherit: bool = False,
+        shadow: Policy | None = None,
     ) -> None:
         settings = Settings(mode, approval_ttl, plain_approvals, on_call_id_gap, inherit)
         if resolver is not None and not callable(resolver):
             raise TypeError("resolver must be a function")
-        judge = Judge(policy, policy_timeout)
+        judge, second = judges(policy, shadow, policy_timeout)
 
         self._owns_log = not isinstance(audit, AuditLog)
         self.audit = audit if isinstance(audit, AuditLog) else AuditLog(audit)
         """The log, to which the application may add records of its own."""
         journal, telemetry = self.audit._journal, Telemetry(tracer_provider, meter_provider, judge.rule_ids)
-        self._services = Services(settings, journal, judge, telemetry, AuditFailure)
+        self._services = Services(settings, journal, judge, telemetry, AuditFailure, shadow=second)
         self._approvals = Approvals(journal, journal.keys, lambda: Step(telemetry, None))
         self._runs = Runs(self._services, resolver, policy_timeout)
-        for text in judge.texts:
+        for text in (*judge.texts, *(second.texts if second else ())):
             journal.remember_policy(text)
+        self._in_force = InForce(self._services, policy, shadow, policy_timeout)
         atexit.register(self._runs.abandon)  # after the log's own, so it runs before the log closes
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
@@ -108,6 +112,12 @@ class Governance(AgentMiddleware):
         It also returns the no for a request that has expired or was withdrawn, so that its session can go on.
         """
         return await self._answer(request, approver, roles, approved=False)
+
+    def use(self, policy: Policy) -> None:
+        """Judge by `policy` from the next call on, also in runs that are under way. This does not block."""
+        if policy is None:
+            raise TypeError('use takes a policy. To allow every call, pass Rules("default: allow")')
+        self._in_force.use(policy)
 
     def scope(
         self,

@@ -30,8 +30,8 @@ logger = logging.getLogger("maf_audit")
 class MafAuditInstrumentor(BaseInstrumentor):
     """Governs each run that has no `Governance` of its own.
 
-    `instrument()` is set by `MAF_AUDIT_LOG`, `MAF_AUDIT_POLICY` and `MAF_AUDIT_MODE`, and takes
-    `tracer_provider` and `meter_provider`. `instrument(governance=...)` uses that object instead.
+    `instrument()` is set by `MAF_AUDIT_LOG`, `MAF_AUDIT_POLICY`, `MAF_AUDIT_WATCH` and `MAF_AUDIT_MODE`,
+    and takes `tracer_provider` and `meter_provider`. `instrument(governance=...)` uses that object instead.
     """
 
     def instrumentation_dependencies(self) -> Collection[str]:
@@ -110,7 +110,7 @@ class _Fallback(AgentMiddleware):
 
 
 def _settings() -> tuple["Policy | None", "Mode"]:
-    from maf_audit.policy.loading import load_policy
+    from maf_audit.policy.loading import load_policy, watch_policy
 
     mode = os.environ.get("MAF_AUDIT_MODE", "").strip().lower() or "enforce"
     if mode not in ("enforce", "observe"):
@@ -118,4 +118,8 @@ def _settings() -> tuple["Policy | None", "Mode"]:
     path = os.environ.get("MAF_AUDIT_POLICY")
     if path is not None and not path.strip():  # likely a variable that a template did not fill
         raise PolicyError("MAF_AUDIT_POLICY is empty. Name a file, or unset it to allow every call.")
-    return None if path is None else load_policy(Path(path.strip()).expanduser()), cast("Mode", mode)
+    watch = os.environ.get("MAF_AUDIT_WATCH", "").strip().lower() or "false"
+    if watch not in ("true", "1", "false", "0"):
+        raise MafAuditError("MAF_AUDIT_WATCH must be true or false.")
+    load = watch_policy if watch in ("true", "1") else load_policy
+    return None if path is None else load(Path(path.strip()).expanduser()), cast("Mode", mode)

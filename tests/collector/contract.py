@@ -52,6 +52,7 @@ def instruments(provider):
     def record():
         metrics.count(_RECORD, _RECORD)
         metrics.count(_RECORD, msgspec.structs.replace(_RECORD, event="approval.granted"), _RECORD)
+        metrics.policy_refusals.add(1)
         metrics.policy_time.record(1)
         metrics.write_time.record(1)
 

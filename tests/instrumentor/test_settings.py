@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from agent_framework import Agent, AgentSession, Message, agent_middleware
 
-from maf_audit import AuditError, Governance, MafAuditError
+from maf_audit import AuditError, Governance, MafAuditError, Rules
 from maf_audit.testing import ScriptedClient, call, capture
 from tests.support.stores import records, verified
 
@@ -81,6 +81,7 @@ def test_a_process_that_runs_no_agent_makes_no_log(instrumentor, isolated):
         ("POLICY", "policy.yaml", "defualt"),
         ("POLICY", "", "MAF_AUDIT_POLICY is empty"),
         ("MODE", "enforcing", "enforce or observe"),
+        ("WATCH", "always", "true or false"),
     ],
 )
 async def test_a_bad_setting_refuses_every_run(
@@ -143,3 +144,21 @@ async def test_any_governance_on_the_same_log_can_approve(instrumentor, payer, p
     await agent.run(Message("user", [answer]), session=session)
     [start] = [record for record in records(LOG) if record.event == "tool.started"]
     assert (paid, start.data.approval.approver) == ([5], "alice")
+
+
+async def test_the_policys_file_is_watched_when_that_is_asked_for(
+    instrumentor, payer, paid, policy, monkeypatch
+):
+    monkeypatch.setitem(Rules.watch.__kwdefaults__, "interval", 0.01)
+    monkeypatch.setenv("MAF_AUDIT_WATCH", "true")
+    policy("default: deny")
+    instrumentor.instrument()
+    await payer().run("go")
+    assert paid == []
+    policy("default: allow")
+    async with asyncio.timeout(20):
+        while not paid:
+            await asyncio.sleep(0.02)
+            await payer().run("go")
+    texts = [each.data.policy.text for each in records(LOG) if each.event == "policy.loaded"]
+    assert texts == ["default: deny", "default: allow"]

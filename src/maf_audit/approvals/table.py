@@ -241,7 +241,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def facts(self, *, approver: str | None = None, reason: Refusal | None = None) -> Facts:
         """The data of a record about this request: the same call, without the request's decision."""
         approval, why = self.reference(approver), reason and reason.value
-        return replace(self.asked.data, decision=None, approval=approval, reason=why)
+        return replace(self.asked.data, decision=None, shadow=None, approval=approval, reason=why)
 
     def plain_answer(self) -> Facts:
         """The data of an answer that came with no name."""

@@ -1,4 +1,4 @@
-"""`maf-audit policy check`: validate a policy file, and try a call or an input against it."""
+"""`maf-audit policy`: try a policy file, and see what a shadow policy made of real calls."""
 
 import json
 from datetime import UTC, datetime
@@ -7,8 +7,22 @@ from typing import Annotated, Any
 
 import typer
 
-from maf_audit.cli.app import CHECK_FAILED, app, fail, plain
+from maf_audit.cli.app import (
+    CHECK_FAILED,
+    LogOption,
+    SinceOption,
+    UntilOption,
+    app,
+    end_on_problems,
+    fail,
+    plain,
+    progress,
+    query,
+)
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
+from maf_audit.review.phrases import count_text
+from maf_audit.review.shadow import Comparison, compare
+from maf_audit.review.sources import find_records, open_source
 
 policy = typer.Typer(
     help="Work with a rules file or an ACS manifest.", no_args_is_help=True, rich_markup_mode=None
@@ -75,6 +89,44 @@ def check(
     _show(outcome, decision)
     if expect not in (None, outcome):
         fail(f"Expected {expect}, not {outcome}.", CHECK_FAILED)
+
+
+@policy.command()
+def shadow(
+    log: LogOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines: one for each row.")] = False,
+) -> None:
+    """List where the shadow policy and the policy in force differ, by rule."""
+    with open_source(log, snapshot=False) as source:
+        found = progress(find_records(source, query(since, until, None)), "Comparing")
+        result = compare(step.record for step in found)
+    if not result.compared + result.overruled:
+        absent = f"No record in {source.name} has a shadow's answer. Pass Governance(shadow=...)."
+        fail("\n".join([*source.problems, absent]), CHECK_FAILED)
+    if as_json:
+        for difference, count, latest in result.differences:
+            print(json.dumps({"count": count, **difference._asdict(), "latest": latest}))
+    else:
+        _print_comparison(result)
+    end_on_problems(source)
+
+
+def _print_comparison(result: Comparison) -> None:
+    rows = [
+        ["COUNT", "RULE", "DECISION", "SHADOW RULE", "SHADOW DECISION", "SHADOW VERSION", "LATEST RECORD"]
+    ]
+    for (*answers, version), count, latest in result.differences:
+        short = version[:19] if version and version.startswith("sha256:") and "+" not in version else version
+        rows.append([f"{count:,}", *(plain(cell or "-") for cell in (*answers, short, latest))])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows if result.differences else ():
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    differing = sum(count for _, count, _ in result.differences)
+    print(f"The policies differ in {differing:,} of {count_text(result.compared, 'decision')}.")
+    if result.overruled:
+        print(f"Not compared: {result.overruled:,} that a limit or another check decided.")
 
 
 def _show(outcome: str, decision: Decision) -> None:

@@ -44,6 +44,7 @@ class Event(StrEnum):
     APPROVAL_EXPIRED = "approval.expired"
     APPROVAL_VOIDED = "approval.voided"
     POLICY_LOADED = "policy.loaded"
+    POLICY_REFUSED = "policy.refused"
     LOG_OVERFLOWED = "log.overflowed"
     LOG_DROPPED = "log.dropped"
     LOG_MIGRATED = "log.migrated"
@@ -184,6 +185,8 @@ class Facts(_Value, frozen=True, kw_only=True):
     sealed: dict[str, str] | None = None
     """The commitment to each value that is encrypted beside the tree. See `log.sealed`."""
     decision: Verdict | None = None
+    shadow: Verdict | None = None
+    """What a second policy answered to the same question. It had no effect."""
     approval: Approval | None = None
     attempt: int = 1
     rewritten: bool = False

@@ -37,6 +37,7 @@ _OUTCOMES: dict[str, str] = {
         (Event.TOOL_FAILED, Event.TOOL_SKIPPED, Event.LOG_OVERFLOWED, Event.LOG_DROPPED), "failure"
     ),
     Event.APPROVAL_VOTED: "pending",
+    Event.POLICY_REFUSED: "failure",
     Event.TOOL_OBSERVED: "unknown",
     Event.RUN_OBSERVED: "unknown",
 }

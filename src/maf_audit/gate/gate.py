@@ -32,7 +32,7 @@ async def govern(proposed: ProposedCall, tool: Tool) -> Outcome:
         run.admit()
         if run.finished and proposed.call.parent is None:  # a tool's background task may outlast the run
             raise run.fail(AuditError("The run is over, so it can record no more calls"))
-        policy = run.services.judge.snapshot()
+        policy = run.policy()
 
         # 1. An answer only refers to a request. See in the log that it is open, and for this call.
         proposed, request = await requests.claimed(proposed) if proposed.answered else (proposed, None)
@@ -117,7 +117,7 @@ async def _start(run: Run, step: Step, facts: Facts, request: Request | None) ->
         if tried:  # the tool will not run, but the start may have landed. Only the log can tell
             failed = step.site.end_of(tried[-1], Event.TOOL_FAILED, ran="no", error_type=error_type(error))
             skipped = step.site.record(
-                Event.TOOL_SKIPPED, replace(facts, decision=None, reason=_why_skipped(run))
+                Event.TOOL_SKIPPED, replace(facts, decision=None, shadow=None, reason=_why_skipped(run))
             )
             run.queue(Change([failed], requires=tried[-1].id, otherwise=Change([skipped])))
             step.end_unrecorded()

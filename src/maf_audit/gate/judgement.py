@@ -7,11 +7,12 @@ from typing import Any
 import msgspec
 
 from maf_audit.evidence.decision import Outcome, ToolCall
-from maf_audit.evidence.digest import Undigestible, canonical, detach, off_loop, same
+from maf_audit.evidence.digest import Undigestible, canonical, detach, off_loop
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Facts
 from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
 from maf_audit.gate.run import with_engine
+from maf_audit.gate.shadow import Shadow, ask_shadow
 from maf_audit.policy.judge import Ruling, Snapshot
 
 _LIFTED_WHEN_OBSERVING = ("policy", "no_policy", "policy_error", "identity")
@@ -30,6 +31,7 @@ class Judgement:
     transformed: bool = False
     counted: bool = False
     """The run's counters hold the call. If it does not start after all, it must be given back."""
+    shadow: Shadow | None = None
 
     @property
     def binds(self) -> bool:
@@ -55,6 +57,9 @@ class Judgement:
         gaps = proposed.call.run.facts.gaps | proposed.call.gaps
         verdict = self.policy.verdict(self.ruling, gaps, enforced=self.binds, transformed=self.transformed)
         fields = {"decision": verdict, "attempt": proposed.attempt, "rewritten": proposed.rewritten}
+        if self.shadow:
+            changes["shadow"] = self.shadow.verdict
+            gaps |= self.shadow.gaps
         facts = proposed.call.facts(self.judged_identity, self.identity, gaps=gaps, **fields | changes)
         if self.ruling.decision.engine is None:
             return facts
@@ -78,6 +83,7 @@ async def judge(proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, r
         outcome = ruling.decision.outcome if settings.enforcing else "allow"
         return outcome == "allow" or (resumed and outcome == "require_approval")
 
+    validator, shadow = _Validator(tool, arguments), None
     if proposed.shown and (gap := call.gaps.get("call_id")) and settings.denies(gap):
         ruling = Ruling.denial("identity", f"The call's ID is not valid ({gap.reason})")
         call.run.budget.settle(None, call.tool if counts(ruling) else None)
@@ -85,13 +91,45 @@ async def judge(proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, r
         question = partial(
             ToolCall, tool=call.tool, arguments=copy, call_id=call.call_id, occurrence_id=call.occurrence_id
         )
-        ruling = await call.run.ask_and_count(policy, question, counts)
+        ruling, counters = await call.run.ask_and_count(policy.validating(validator.final), question, counts)
+        if second := call.run.shadow():
+            own_copy = await off_loop(arguments.final, detach, arguments.final)
+            again = question(arguments=own_copy, **call.run.identity(counters))
+            shadow = await ask_shadow(second, again, arguments.final)
     judgement = Judgement(
-        proposed, policy, ruling, arguments, arguments, identity, identity, counted=counts(ruling)
+        proposed,
+        policy,
+        ruling,
+        arguments,
+        arguments,
+        identity,
+        identity,
+        counted=counts(ruling),
+        shadow=shadow,
     )
     if (changed := ruling.decision.arguments) is None or ruling.decision.outcome == "deny":
         return judgement
-    return await off_loop(changed, _transformed, judgement, tool, dict(changed))
+    return await off_loop(changed, _transformed, judgement, validator, dict(changed))
+
+
+@dataclass(slots=True)
+class _Validator:
+    """Validates a transform once. Validators need not be pure, and what runs must be what was judged."""
+
+    tool: Parameters
+    judged: Arguments
+    last: tuple[bytes, Arguments] | None = None
+
+    def validate(self, given: dict[str, Any]) -> Arguments:
+        """Raises `Undigestible`."""
+        action = canonical("", given)  # within the limits, before anything else walks it
+        if self.last is None or self.last[0] != action:
+            unchanged = action == canonical("", self.judged.final)
+            self.last = action, self.judged if unchanged else self.tool.validate(detach(given))
+        return self.last[1]
+
+    def final(self, given: dict[str, Any]) -> dict[str, Any]:
+        return self.validate(given).final
 
 
 def _fixed(call: Call, arguments: Arguments, untrusted: bool) -> tuple[Arguments, dict[str, Any], str]:
@@ -104,12 +142,9 @@ def _fixed(call: Call, arguments: Arguments, untrusted: bool) -> tuple[Arguments
     return arguments._replace(final=final), detach(final) if untrusted else final, identity
 
 
-def _transformed(judgement: Judgement, tool: Parameters, given: dict[str, Any]) -> Judgement:
+def _transformed(judgement: Judgement, validator: _Validator, given: dict[str, Any]) -> Judgement:
     try:
-        canonical("", given)  # within the limits, before anything else walks it
-        if same(given, judgement.judged.final):
-            return judgement
-        enforced = tool.validate(detach(given))
+        enforced = validator.validate(given)
         identity = judgement.proposed.call.identity(enforced.final)
     except Undigestible as error:
         return judgement.overruled(

@@ -19,6 +19,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name
 from maf_audit.evidence.record import Correlation, Event, Facts, Host, Link, Record, RequestKind, Status
 from maf_audit.gate.budget import Budget, WatchedCounters
+from maf_audit.gate.shadow import ask_shadow
 from maf_audit.log.change import Change, Table
 from maf_audit.log.journal import Journal
 from maf_audit.policy.judge import Judge, Ruling, Snapshot
@@ -82,6 +83,7 @@ class Services:
     """The kind of error that the framework passes on to the caller."""
     policy_reads_counters: bool = False
     """Learnt from the policy itself. From then on, the calls of a run take turns at it."""
+    shadow: Judge | None = None
 
 
 class Run:
@@ -108,6 +110,7 @@ class Run:
         self.finished = False
         self._start: Record | None = None
         self._cause = ""
+        self._judges: set[Judge] = set()
 
     @cached_property
     def approvals(self) -> Approvals:
@@ -123,7 +126,10 @@ class Run:
     ) -> Decision | None:
         """Judge the input, if it has `text` to judge, and record the start. Returns the denial, if any."""
         facts = replace(self.facts, resumed_run_id=resumed_run_id) if resumed_run_id else self.facts
-        policy, enforcing = self.services.judge.snapshot(), self.services.settings.enforcing
+        policy, shadow, enforcing = self.policy(), self.shadow(), self.services.settings.enforcing
+        if shadow and shadow.judges_input and (words := text()) is not None:
+            second = await ask_shadow(shadow, RunInput(**{**words, **self.identity(self.budget.counters)}))
+            facts = replace(facts, shadow=second.verdict, gaps=facts.gaps | second.gaps)
         if policy.judges_input and (words := text()) is not None:
             with self.span.active():
                 ruling = await self.ask(policy, RunInput(**{**words, **self.identity(self.budget.counters)}))
@@ -147,7 +153,7 @@ class Run:
             end = self.span.site.end_of(start, Event.RUN_FINISHED, **changes)
             self.queue(Change([end]))
             self.span.end(start, end)
-        self.services.judge.run_finished(self.id)
+        self.services.judge.run_finished(self.id, *self._judges)
 
     def _record_start(self, facts: Facts) -> Record:
         self._start = self.span.site.record(Event.RUN_STARTED, facts)
@@ -166,6 +172,16 @@ class Run:
             self.facts = replace(mine, gaps=mine.gaps | {"host.user": gap})
 
     # The policy.
+
+    def policy(self) -> Snapshot:
+        """The policy in force, for one call or input. It hears of the run's end even if it is replaced."""
+        self._judges.add(judge := self.services.judge)
+        return judge.snapshot()
+
+    def shadow(self) -> Judge | None:
+        if judge := self.services.shadow:
+            self._judges.add(judge)
+        return judge
 
     def identity(self, counters: Counters, kind: type[Counters] = Counters) -> dict[str, Any]:
         """What every question to the policy says."""
@@ -191,8 +207,11 @@ class Run:
 
     async def ask_and_count(
         self, policy: Snapshot, question: Callable[..., ToolCall], counts: Callable[[Ruling], bool]
-    ) -> Ruling:
-        """Ask about a call, and count it if the ruling `counts`. An answer from old counters is void."""
+    ) -> tuple[Ruling, Counters]:
+        """Ask about a call, and count it if the ruling `counts`. An answer from old counters is void.
+
+        Returns the ruling, and the counters that the policy was shown.
+        """
         services, budget = self.services, self.budget
         while True:
             async with budget.queue() if services.policy_reads_counters else nullcontext():
@@ -202,7 +221,7 @@ class Run:
                 unread = isinstance(call.counters, WatchedCounters) and not call.counters.was_read
                 services.policy_reads_counters |= policy.may_wait and not unread
                 if budget.settle(None if unread else counters, call.tool if counts(ruling) else None):
-                    return ruling
+                    return ruling, counters
 
     # The log. Any failure of it becomes the run's one fault.
 

@@ -104,8 +104,7 @@ class Journal:
 
     def remember_policy(self, policy: PolicyText) -> None:
         """Keep the text of a policy version, unless the log has it."""
-        record = untraced(Event.POLICY_LOADED, Facts(policy=policy, gaps={}))
-        self.write_blocking(Change([record], [policy_row(policy.version, record.id)]))
+        self.write_blocking(policy_loaded(policy))
 
     def checkpoint(self) -> Checkpoint:
         self._require_open()
@@ -258,6 +257,12 @@ class AuditLog:
 
     def _close_at_exit(self) -> None:
         _at_exit(self._journal, Journal.close)
+
+
+def policy_loaded(policy: PolicyText) -> Change:
+    """It lands only in a log that lacks this version."""
+    record = untraced(Event.POLICY_LOADED, Facts(policy=policy, gaps={}))
+    return Change([record], [policy_row(policy.version, record.id)])
 
 
 def _at_exit(journal: Journal, sign: Callable[[Journal], object]) -> None:

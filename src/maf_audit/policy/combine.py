@@ -1,9 +1,10 @@
 """Several policies as one. The strictest answer wins."""
 
+import copy
 import hashlib
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,8 @@ logger = logging.getLogger("maf_audit")
 
 Ask = Callable[[Any, Any], Awaitable[Decision]]
 """Puts a question to a member's function."""
+Validate = Callable[[dict[str, Any]], Mapping[str, Any]]
+"""What the tool would get, were it given these arguments."""
 
 
 def combine(*policies: Policy) -> "Combined":
@@ -73,6 +76,13 @@ class Combined:
         judging: list[Any] = [member for member in policies if judges_input(member)]
         self._input_judges = [member.judge_input for member in judging]
         self.judges_input = bool(self._input_judges)
+        self._validate: Validate = dict
+
+    def validating(self, validate: Validate) -> "Combined":
+        """This policy for one tool. Its members judge what the tool's validators make of a transform."""
+        for_tool = copy.copy(self)
+        for_tool._validate = validate
+        return for_tool
 
     @property
     def version(self) -> str | None:
@@ -114,6 +124,7 @@ class Combined:
         answers: list[Decision] = []
         transforms: dict[int, Decision] = {}  # by the member's place, in the order that they were applied
         author: int | None = None
+        written = None  # before validation, which the gate must not apply twice
         while True:
             # The member that wrote these arguments has accepted them, and might change them a second time.
             latest = {} if author is None else {author: transforms[author]}
@@ -129,13 +140,13 @@ class Combined:
                 if answer.arguments is not None and _differ(answer.arguments, call.arguments):
                     changers.append(place)
             if not changers:
-                arguments = None if author is None else call.arguments
-                return _merged([*transforms.values(), *answers], list(latest.values()), arguments)
+                return _merged([*transforms.values(), *answers], list(latest.values()), written)
             author = next((place for place in changers if place not in transforms), None)
             if author is None:
                 raise BadAnswer("The combined policies do not agree on the arguments")
             transforms[author] = latest[author]
-            call = _with_arguments(call, latest[author].arguments)
+            written = detach(dict(latest[author].arguments or {}))
+            call = _with_arguments(call, self._validate(written))
 
 
 def _merged(answers: list[Decision], final: list[Decision], arguments: Any) -> Decision:

@@ -5,7 +5,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
@@ -15,7 +15,7 @@ from maf_audit.evidence.identity import Gap, Gaps, checked_name, fingerprint, is
 from maf_audit.evidence.record import PolicyText, Verdict
 from maf_audit.policy.asking import Asking, BadAnswer
 from maf_audit.policy.asking import Policy as Policy
-from maf_audit.policy.combine import Combined, judges_input, members, run_finished, version_of
+from maf_audit.policy.combine import Combined, Validate, judges_input, members, run_finished, version_of
 from maf_audit.policy.rules import RuleError, Rules, is_fixed_reason
 
 logger = logging.getLogger("maf_audit")
@@ -65,8 +65,11 @@ class Judge:
         """The policy as it is now. Take one for each call or input."""
         return Snapshot(self.version, self.judges_input, self._may_wait, self._policy, self._timeout)
 
-    def run_finished(self, run_id: str) -> None:
-        run_finished(self._policy, run_id)
+    def run_finished(self, run_id: str, *others: "Judge") -> None:
+        """Tell this policy and those of `others`. One that they share is told once."""
+        policies = (self._policy, *(each._policy for each in others))
+        for member in {id(member): member for policy in policies for member in members(policy)}.values():
+            run_finished(member, run_id)
 
     @property
     def version(self) -> str | None:
@@ -87,6 +90,12 @@ class Snapshot:
     def version_of(self, ruling: Ruling) -> str | None:
         """What an approval binds to. If either of two versions may have decided, it is neither's."""
         return self.version if ruling.later_version is None else f"{self.version} to {ruling.later_version}"
+
+    def validating(self, validate: Validate) -> "Snapshot":
+        """See `Combined.validating`. A single policy has accepted its own transform."""
+        if not isinstance(self._policy, Combined):
+            return self
+        return replace(self, _policy=self._policy.validating(validate))
 
     async def ask(self, question: ToolCall | RunInput) -> Ruling:
         if self._policy is None or (isinstance(question, RunInput) and not self.judges_input):

@@ -17,6 +17,7 @@ from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import MAX_ID, is_name
 from maf_audit.policy import approvers
 from maf_audit.policy.values import Converter, Unjudgeable
+from maf_audit.policy.watching import Watched
 from maf_audit.policy.yaml_reader import Document, read_text
 
 if TYPE_CHECKING:
@@ -96,6 +97,11 @@ class Rules:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read and check a file. Any fault raises `PolicyError`, with the file and line."""
         return cls(read_text(Path(path)), os.fspath(path))
+
+    @classmethod
+    def watch(cls, path: str | os.PathLike[str], *, interval: float = 1) -> Watched[Self]:
+        """Like `load`, and read the file again every `interval` seconds. A bad change has no effect."""
+        return Watched(path, cls, interval)
 
     def __call__(self, call: ToolCall) -> Decision:
         for covers, rule in self._tool_rules:

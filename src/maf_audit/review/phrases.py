@@ -85,6 +85,14 @@ def decision_text(decision: Verdict) -> str:
     return f"{done}{changed} by {decider}"
 
 
+def shadow_text(shadow: Verdict) -> str:
+    rule = f" under rule {shadow.rule}" if shadow.rule else ""
+    if shadow.source == "policy_error":
+        return f"the shadow policy failed{rule}"
+    would = {"allow": "allowed it"}.get(kind_of(shadow)) or _VERBS[kind_of(shadow)][1]
+    return f"the shadow policy would have {would}{rule}"
+
+
 def approval_text(approval: Approval) -> str:
     """What lay behind a release. Only a named approver is a person's word."""
     if approval.approver:
@@ -121,6 +129,8 @@ def record_text(record: Record) -> str:
         parts.append(f"needs {terms_text(facts.approval.approvers)}")
     if record.event == Event.APPROVAL_REQUESTED and facts.approval and facts.approval.expires:
         parts.append(f"expires {clock(facts.approval.expires)}")
+    if facts.shadow and not facts.start_id:
+        parts.append(shadow_text(facts.shadow))
     if facts.attempt > 1:
         parts.append(f"try {facts.attempt}")
     if facts.rewritten and record.event in (Event.TOOL_STARTED, Event.TOOL_DENIED, Event.APPROVAL_REQUESTED):
@@ -144,6 +154,8 @@ def record_tone(record: Record) -> Tone:
         ):
             return "bad"
         case Event.APPROVAL_REFUSED | Event.APPROVAL_REJECTED | Event.APPROVAL_REVOKED:
+            return "bad"
+        case Event.POLICY_REFUSED:
             return "bad"
         case Event.APPROVAL_REQUESTED | Event.RUN_OBSERVED:
             return "warning"
@@ -228,6 +240,8 @@ def _happening(record: Record) -> str:
             return f"{facts.status}{raised}"
         case Event.POLICY_LOADED if facts.policy:
             return f"version {facts.policy.version}"
+        case Event.POLICY_REFUSED:
+            return f"a change was refused, and the last good policy stayed in force: {facts.reason}"
         case Event.LOG_OVERFLOWED:
             return f"the write queue was full, and {facts.count} runs or calls were refused"
         case Event.LOG_DROPPED:
@@ -272,6 +286,8 @@ def _identifiers(step: LoggedRecord, agents: Mapping[str, str]) -> Iterator[tupl
         yield "executor", facts.workflow.executor
     if facts.decision:
         yield "policy", facts.decision.policy_version
+    if facts.shadow:
+        yield "shadow", facts.shadow.policy_version
     if correlation and correlation.input_identity != correlation.enforced_identity:
         yield "as asked", correlation.input_identity
         yield "as changed", correlation.enforced_identity

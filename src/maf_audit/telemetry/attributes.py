@@ -48,6 +48,12 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
         found["maf_audit.decision.source"] = decision.source
         found["maf_audit.decision.reason"] = decision.reason
         found["maf_audit.policy.version"] = decision.policy_version
+    if shadow := facts.shadow:
+        found["maf_audit.shadow.outcome"] = shadow.outcome
+        found["maf_audit.shadow.transformed"] = shadow.transformed
+        found["maf_audit.shadow.rule"] = shadow.rule
+        found["maf_audit.shadow.source"] = shadow.source
+        found["maf_audit.shadow.version"] = shadow.policy_version
     if approval := facts.approval:
         found["maf_audit.request.id"] = approval.request_id
         found["maf_audit.approval.approver"] = approval.approver

@@ -19,6 +19,9 @@ class Metrics:
         self._rules = frozenset(rules)
         self._decisions = meter.create_counter("maf_audit.decisions", "{decision}", "Decisions made")
         self._gaps = meter.create_counter("maf_audit.gaps", "{gap}", "Values missing from the evidence")
+        self.policy_refusals = meter.create_counter(
+            "maf_audit.policy.refusals", "{refusal}", "Changes to a watched policy file that were refused"
+        )
         self.policy_time = meter.create_histogram(
             "maf_audit.policy.duration", "s", "Time in the policy", explicit_bucket_boundaries_advisory=_FAST
         )
@@ -35,10 +38,16 @@ class Metrics:
             explicit_bucket_boundaries_advisory=_HUMAN,
         )
 
+    def add_rules(self, rules: Collection[str]) -> None:
+        """Those of a new policy. The old ones stay, for calls that are under way."""
+        self._rules = self._rules.union(rules)
+
     def count(self, first: Record, last: Record, request: Record | None = None) -> None:
         """Count one span, given its first and last record, and the request that it is about."""
         for field in last.data.gaps:
             self._gaps.add(1, {"maf_audit.gap": field})
+        if last.event == Event.POLICY_REFUSED:
+            self.policy_refusals.add(1)
         decision = first.data.decision
         if decision and first.event not in TERMINALS:
             labels = _labels(first) | {OUTCOME: decision.outcome, ENFORCED: decision.enforced}

@@ -28,7 +28,7 @@ processors:
             gen_ai[.](tool[.]call[.]id|tool[.]name|agent[.]id|agent[.]name)|\
             error[.]type|\
             maf_audit[.](event|reason|gaps|shipped|checkpoint|origin|key|input_identity|enforced_identity)|\
-            maf_audit[.](session|occurrence|run|request)[.]id|\
+            maf_audit[.](session|occurrence|run|request|halt)[.]id|\
             maf_audit[.](parent[.]run|parent[.]occurrence|resumed[.]run)[.]id|\
             maf_audit[.]decision[.](outcome|enforced|transformed|rule|reason|source)|\
             maf_audit[.](policy[.]version|tool[.]ran|approval[.]approver|workflow[.]name|workflow[.]executor)|\

@@ -1,11 +1,12 @@
 """The middleware that an application adds to its agents."""
 
+import asyncio
 import atexit
 import os
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from agent_framework import AgentContext, AgentMiddleware, BaseAgent, Content
 from opentelemetry.metrics import MeterProvider
@@ -13,6 +14,7 @@ from opentelemetry.trace import TracerProvider
 
 from maf_audit.approvals.service import Approvals
 from maf_audit.approvals.votes import checked_roles
+from maf_audit.controls.halts import checked_halt, checked_reason
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import require_name
 from maf_audit.gate import host
@@ -25,6 +27,9 @@ from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
 from maf_audit.policy.judge import Policy
 from maf_audit.telemetry.live import Step, Telemetry
+
+if TYPE_CHECKING:
+    from maf_audit.admin.halting import HaltId
 
 hooks.install()  # on import, before an application can keep a reference to a tool's own `invoke`
 
@@ -79,7 +84,8 @@ class Governance(AgentMiddleware):
         """The log, to which the application may add records of its own."""
         journal, telemetry = self.audit._journal, Telemetry(tracer_provider, meter_provider, judge.rule_ids)
         self._services = Services(settings, journal, judge, telemetry, AuditFailure, shadow=second)
-        self._approvals = Approvals(journal, journal.keys, lambda: Step(telemetry, None))
+        self._new_step = lambda: Step(telemetry, None)
+        self._approvals = Approvals(journal, journal.keys, self._new_step)
         self._runs = Runs(self._services, resolver, policy_timeout)
         for text in (*judge.texts, *(second.texts if second else ())):
             journal.remember_policy(text)
@@ -118,6 +124,31 @@ class Governance(AgentMiddleware):
         if policy is None:
             raise TypeError('use takes a policy. To allow every call, pass Rules("default: allow")')
         self._in_force.use(policy)
+
+    async def halt(
+        self,
+        *,
+        tools: str | Collection[str] | None = None,
+        agent: str | None = None,
+        tenant: str | None = None,
+        actor: str,
+        reason: str,
+    ) -> "HaltId":
+        """Stop the calls that match all that is given, on every worker of this log, until `lift`.
+
+        Returns the halt's ID, whose `running` holds the starts that the halt came too late for.
+        """
+        from maf_audit.admin.halting import surveyed
+
+        terms, actor = checked_halt(tools, agent, tenant), require_name("actor", actor)
+        journal, halts = self._services.journal, self._services.halts
+        halt_id = await halts.halt(journal, self._new_step, terms, actor, checked_reason(reason))
+        return await asyncio.to_thread(surveyed, journal, halt_id, terms)
+
+    async def lift(self, halt_id: str, *, actor: str) -> None:
+        """End a halt. Raises `MafAuditError` if it is not in force."""
+        actor = require_name("actor", actor)
+        await self._services.halts.lift(self._services.journal, self._new_step, halt_id, actor)
 
     def scope(
         self,

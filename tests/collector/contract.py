@@ -44,14 +44,22 @@ _RECORD = msgspec.structs.replace(
 )
 
 
+_HALTED = untraced(
+    "tool.denied",
+    msgspec.structs.replace(
+        _RECORD.data, decision=msgspec.structs.replace(_RECORD.data.decision, source="halt")
+    ),
+)
+
+
 @contextmanager
 def instruments(provider):
     """Gives a function that records once with each of our instruments, and with every label."""
     metrics = Metrics(provider, [TEXT])
 
     def record():
-        metrics.count(_RECORD, _RECORD)
-        metrics.count(_RECORD, msgspec.structs.replace(_RECORD, event="approval.granted"), _RECORD)
+        metrics.count(_HALTED, _HALTED)
+        metrics.count(_HALTED, msgspec.structs.replace(_RECORD, event="approval.granted"), _RECORD)
         metrics.policy_refusals.add(1)
         metrics.policy_time.record(1)
         metrics.write_time.record(1)

@@ -3,7 +3,7 @@
 import pytest
 from agent_framework import Message, tool
 
-from maf_audit import Decision
+from maf_audit import ApprovalError, Decision
 from tests.ecosystem.wire import call, item, mcp_call, mcp_request, say
 from tests.middleware.bank import no, yes
 
@@ -94,6 +94,18 @@ async def test_a_hosted_approval_is_passed_on_once(open_bank, provider):
         "tool.observed",
     ]
     assert bank.one("approval.forwarded")["approval"]["approver"] == "alice"
+
+
+async def test_a_halt_keeps_a_hosted_approval_from_the_provider_until_it_is_lifted(open_bank, provider):
+    bank = open_bank()
+    answer = await bank.approve(await bank.ask(mcp_request("erase")))
+    halt_id = await bank.governance.halt(tools="erase", actor="ops", reason="incident")
+    with pytest.raises(ApprovalError, match="halted"):
+        await bank.send(answer)
+    assert (provider.hosted_runs, bank.one("approval.refused")["halt_id"]) == ([], halt_id)
+    await bank.governance.lift(halt_id, actor="ops")
+    await bank.send(answer)
+    assert (provider.hosted_runs, bank.refusals) == (["erase"], ["halted"])
 
 
 async def test_later_turns_do_not_pass_a_hosted_approval_on_again(open_bank, provider):

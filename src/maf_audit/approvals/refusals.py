@@ -18,6 +18,7 @@ class Refusal(StrEnum):
     POLICY_CHANGED = "policy_changed"
     CONFLICT = "conflict"
     DUPLICATE = "duplicate"
+    HALTED = "halted"
     NOT_RESUMED = "not_resumed"
     APPROVER_REQUIRED = "approver_required"
     VOTES_MISSING = "votes_missing"
@@ -44,6 +45,7 @@ REFUSALS = {
     Refusal.POLICY_CHANGED: "the policy has changed since the request was made",
     Refusal.CONFLICT: "the request already has a different answer",
     Refusal.DUPLICATE: "someone else had already given the same answer",
+    Refusal.HALTED: "an operator has halted the tool",
     Refusal.NOT_RESUMED: "the framework did not resume the call",
     Refusal.APPROVER_REQUIRED: "the approval names no approver. The application must answer with "
     "`await governance.approve(request, approver=...)`, or change Governance(plain_approvals=...)",

@@ -55,8 +55,8 @@ def next_state(state: State, record: Record, tally: Tally = NO_TERMS, *, held: b
     if record.event == Event.APPROVAL_GRANTED and tally.missing:
         return None
     decision = record.data.decision
-    if record.event == Event.TOOL_DENIED and decision and decision.source == "policy_error":
-        return state if state in TRANSITIONS else None  # a policy that failed has not said no
+    if record.event == Event.TOOL_DENIED and decision and decision.source in ("policy_error", "halt"):
+        return state if state in TRANSITIONS else None  # neither has said no to the call
     if held and state is State.PENDING:
         state = State.GRANTED
     return TRANSITIONS.get(state, {}).get(record.event)

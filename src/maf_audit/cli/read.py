@@ -23,12 +23,13 @@ from maf_audit.cli.app import (
     plain,
     query,
 )
+from maf_audit.evidence.record import Event
 from maf_audit.log.schema import ID_COLUMNS
 from maf_audit.log.source import Query
 from maf_audit.review.calls import Call
 from maf_audit.review.phrases import clock, count_text, identifiers, record_text, record_tone
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
-from maf_audit.review.story import Run, Story, TooLong, tell_with_subagents
+from maf_audit.review.story import Run, Story, TooLong, tell_of_halt, tell_with_subagents
 
 _OUTCOMES = ("allow", "deny", "require_approval", "transform")
 _HEADINGS = ("TIME (UTC)", "RECORD", "SESSION", "CALL", "TOOL", "EVENT", "")
@@ -41,7 +42,9 @@ _KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": 
 def explain(
     wanted: Annotated[
         str,
-        typer.Argument(metavar="ID", help="A call, occurrence, request, session, run, trace or record ID."),
+        typer.Argument(
+            metavar="ID", help="A call, occurrence, request, session, run, trace, halt or record ID."
+        ),
     ],
     log: LogOption = None,
     session: SessionOption = None,
@@ -56,7 +59,10 @@ def explain(
             first = next(find_records(source, Query(equal={"id": key})), None)
             run_id = first.record.run_id if first and first.record.event.startswith("run.") else None
             ids = (key, run_id) if run_id else (key,)
-            story = tell_with_subagents(source, Query(any_id=ids, equal=within))
+            if first and first.record.event == Event.LOG_HALTED:
+                story = tell_of_halt(source, key, within.get("session_id"))
+            else:
+                story = tell_with_subagents(source, Query(any_id=ids, equal=within))
         except TooLong as error:
             fail(f"{error} Narrow them with --session, or take a run's or record's ID from `maf-audit list`.")
     if not story.matches:
@@ -67,6 +73,8 @@ def explain(
         for column, kind in _KINDS.items()
         if any(getattr(s.columns, column) == key for s in story.matches)
     ]
+    if first and first.record.event == Event.LOG_HALTED:
+        kinds = ["halt"]
     if as_json:
         print(json.dumps({"id": key, "kinds": kinds, **_json(story), "problems": source.problems}, indent=2))
     else:

@@ -17,6 +17,7 @@ _INVISIBLE = re.compile(
     r"[\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200c-\u200f\u3164\ufe00-\ufe0f\uffa0"
     r"\U000e0100-\U000e01ef]"
 )
+_TOOL_PATTERN = re.compile(r"[\w.:/@*?\[\]!-]+")
 
 
 class Gap(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -71,6 +72,11 @@ def checked_name(field: str, value: object, gaps: Gaps) -> str | None:
     if isinstance(value, str) and is_name(value):
         return str.__str__(value)
     return checked_id(field, value, gaps)
+
+
+def is_tool_pattern(text: str) -> bool:
+    """Whether `text` is a tool's name or a glob. Anything else would never match, unnoticed."""
+    return bool(_TOOL_PATTERN.fullmatch(text)) and text[0] != "!"
 
 
 def is_persons_name(value: object) -> bool:

@@ -48,6 +48,8 @@ class Event(StrEnum):
     LOG_OVERFLOWED = "log.overflowed"
     LOG_DROPPED = "log.dropped"
     LOG_MIGRATED = "log.migrated"
+    LOG_HALTED = "log.halted"
+    LOG_LIFTED = "log.lifted"
     LOG_PRUNED = "log.pruned"
     KEY_ROTATED = "key.rotated"
 
@@ -57,6 +59,8 @@ OUR_PREFIXES = ("run.", "tool.", "approval.", "policy.", "log.", "key.")
 STARTS = frozenset({Event.RUN_STARTED, Event.TOOL_STARTED})
 TERMINALS = frozenset({Event.RUN_FINISHED, Event.TOOL_COMPLETED, Event.TOOL_FAILED})
 
+Source = Literal["policy", "no_policy", "policy_error", "identity", "limit", "approval", "framework", "halt"]
+"""What made a decision. `limit` is a limit on the size of arguments."""
 Ran = Literal["yes", "no", "unknown"]
 Status = Literal["completed", "paused", "failed", "cancelled", "closed", "abandoned"]
 RequestKind = Literal["always_require", "policy", "asked_again", "middleware", "hosted", "held"]
@@ -92,7 +96,7 @@ class Verdict(_Value, frozen=True):
     outcome: Outcome
     enforced: bool
     transformed: bool
-    source: Literal["policy", "no_policy", "policy_error", "identity", "limit", "approval", "framework"]
+    source: Source
     rule: str | None = None
     reason: str | None = None
     policy_version: str | None = None
@@ -169,6 +173,14 @@ class Pruning(_Value, frozen=True):
     forced: bool
 
 
+class Halt(_Value, frozen=True):
+    """Which calls a halt stops: those that match all that it names."""
+
+    tools: tuple[str, ...] = ()
+    agent: str | None = None
+    tenant: str | None = None
+
+
 class Facts(_Value, frozen=True, kw_only=True):
     """The `data` of one of our records."""
 
@@ -208,6 +220,9 @@ class Facts(_Value, frozen=True, kw_only=True):
     policy: PolicyText | None = None
     rotation: Rotation | None = None
     pruning: Pruning | None = None
+    halt: Halt | None = None
+    halt_id: str | None = None
+    """The `log.halted` record of the halt that stopped this call, or that is lifted."""
     endorsement: str | None = None
     """A signed note by which the log's key authorises a rotation or a pruning."""
     gaps: Gaps

@@ -10,8 +10,9 @@ from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Event, Facts, Parent, Record
-from maf_audit.gate import requests
+from maf_audit.gate import controls, requests
 from maf_audit.gate.call import Denied, Outcome, Paused, ProposedCall, Refused, Returned, Tool
+from maf_audit.gate.controls import Stopped
 from maf_audit.gate.judgement import Judgement, judge
 from maf_audit.gate.run import Run, error_type
 from maf_audit.log.change import Change
@@ -46,8 +47,10 @@ async def govern(proposed: ProposedCall, tool: Tool) -> Outcome:
         with step.active():
             judgement = await judge(proposed, tool, policy, resumed=request is not None)
 
-        # 3. Admit the call, which makes its start durable and spends its approval.
-        start = await _admit(step, judgement, request, tool)
+        # 3. Admit the call. One transaction sees that no halt covers it, spends its approval and records it.
+        controlled = judgement
+        while (start := await _admit(step, controlled, request, tool)) is Stopped.LOOK_AGAIN:
+            controlled = await controls.looked_again(judgement)
         if not isinstance(start, Record):
             return start
 
@@ -59,13 +62,19 @@ async def govern(proposed: ProposedCall, tool: Tool) -> Outcome:
         raise
 
 
-async def observe(proposed: ProposedCall, tool: Tool) -> Returned:
-    """Record a call that is not ours to judge, and run it."""
+async def observe(proposed: ProposedCall, tool: Tool) -> Returned | Denied:
+    """Record a call that is not ours to judge, and run it unless it is halted."""
     call, final = proposed.call, proposed.arguments.final
     call.run.admit()
     with call.run.step(nested=True) as step:
-        record = step.site.record(Event.TOOL_OBSERVED, await off_loop(final, call.unjudged, final))
-        await call.run.write(Change([record]))
+        facts = await off_loop(final, call.unjudged, final)
+        while True:
+            record = step.site.record(Event.TOOL_OBSERVED, facts)
+            if await controls.write_start(call.run, Change([record])):
+                break
+            if halt := await controls.halt_on(call.run, facts):
+                call.run.note(Event.TOOL_DENIED, controls.denied_by(halt, facts), step=step)
+                return Denied(controls.halted(halt))
         step.end(record)
     call.run.tool_ran = True
     with step.active():
@@ -74,7 +83,9 @@ async def observe(proposed: ProposedCall, tool: Tool) -> Returned:
         )
 
 
-async def _admit(step: Step, judgement: Judgement, request: Request | None, tool: Tool) -> Record | Outcome:
+async def _admit(
+    step: Step, judgement: Judgement, request: Request | None, tool: Tool
+) -> Record | Outcome | Stopped:
     """The call's start record, or what becomes of it instead."""
     proposed, run = judgement.proposed, judgement.proposed.call.run
     policy_asks = judgement.outcome == "require_approval"
@@ -98,21 +109,20 @@ async def _admit(step: Step, judgement: Judgement, request: Request | None, tool
         return await _refuse(step, proposed, request, Refusal.APPROVER_REQUIRED)
 
     start = await _start(run, step, facts or judgement.facts(), request)
-    if isinstance(start, Record):
+    if not isinstance(start, Refusal):
         return start
     assert request is not None
     _give_back(judgement)
     return await _refuse(step, proposed, request, start)
 
 
-async def _start(run: Run, step: Step, facts: Facts, request: Request | None) -> Record | Refusal:
+async def _start(run: Run, step: Step, facts: Facts, request: Request | None) -> Record | Refusal | Stopped:
     tried: list[Record] = []
     try:
         if request:
             return await requests.spend(run, step, Event.TOOL_STARTED, facts, request, tried.append)
         tried.append(step.site.record(Event.TOOL_STARTED, facts))
-        await run.write(Change(tried))
-        return tried[0]
+        return tried[0] if await controls.write_start(run, Change(tried)) else Stopped.LOOK_AGAIN
     except BaseException as error:
         if tried:  # the tool will not run, but the start may have landed. Only the log can tell
             failed = step.site.end_of(tried[-1], Event.TOOL_FAILED, ran="no", error_type=error_type(error))
@@ -146,7 +156,8 @@ async def _run(step: Step, start: Record, judgement: Judgement, tool: Tool) -> R
 
 async def _deny(step: Step, judgement: Judgement, request: Request | None) -> Denied | Paused:
     proposed, run = judgement.proposed, judgement.proposed.call.run
-    run.budget.count_denial()
+    if not judgement.halt_id:  # a rule on denials would close the approval that the halt leaves open
+        run.budget.count_denial()
     denied = Denied(judgement.ruling.decision.reason)
     if request is None:
         run.note(Event.TOOL_DENIED, judgement.facts(), step=step)
@@ -160,9 +171,14 @@ async def _deny(step: Step, judgement: Judgement, request: Request | None) -> De
             break
         request = current
 
-    # The request stays as it is. If the policy merely failed, pause again so that the grant can be used.
-    again = closed.state is State.GRANTED and request.round < MAX_ROUNDS and not proposed.cannot_pause
-    rows = [replace(request, round=request.round + 1).row()] if again else []
+    # The request stays as it is. After a halt or a policy's failure, pause again so that it can be used.
+    if judgement.halt_id:  # it counts as no round. Once in a run, since middleware may answer each pause
+        again = closed.is_open and not proposed.cannot_pause and request.key not in run.budget.paused_again
+        run.budget.paused_again.add(request.key)
+        rows = []
+    else:
+        again = closed.state is State.GRANTED and request.round < MAX_ROUNDS and not proposed.cannot_pause
+        rows = [replace(request, round=request.round + 1).row()] if again else []
     written = await run.write(Change([record], rows, otherwise=Change([record])))
     step.end(record)
     if again and written and proposed.shown and request.terms.request_id:

@@ -32,6 +32,7 @@ class Judgement:
     counted: bool = False
     """The run's counters hold the call. If it does not start after all, it must be given back."""
     shadow: Shadow | None = None
+    halt_id: str | None = None
 
     @property
     def binds(self) -> bool:
@@ -60,6 +61,8 @@ class Judgement:
         if self.shadow:
             changes["shadow"] = self.shadow.verdict
             gaps |= self.shadow.gaps
+        if self.halt_id:
+            changes["halt_id"] = self.halt_id
         facts = proposed.call.facts(self.judged_identity, self.identity, gaps=gaps, **fields | changes)
         if self.ruling.decision.engine is None:
             return facts

@@ -16,7 +16,9 @@ from maf_audit.evidence.digest import Undigestible, off_loop
 from maf_audit.evidence.identity import Gap, checked_id, fingerprint, person
 from maf_audit.evidence.record import Approval, Event, Facts, Record, RequestKind, timestamp
 from maf_audit.evidence.terms import Terms, asks_no_more, joined
+from maf_audit.gate import controls
 from maf_audit.gate.call import OWN_HANDLE, Arguments, Call, Parameters, Paused, ProposedCall, for_approver
+from maf_audit.gate.controls import Stopped
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run
 from maf_audit.log.change import Change
@@ -242,7 +244,7 @@ def lacks_approver(run: Run, request: Request, *, policy_asks: bool = False) -> 
 
 async def spend(
     run: Run, step: Step, event: Event, facts: Facts, request: Request, trying: Callable[[Record], object]
-) -> Record | Refusal:
+) -> Record | Refusal | Stopped:
     """Write the record of an execution, and spend `request` in the same transaction.
 
     `trying` hears of each record before it is sent, since a write that fails may still have landed.
@@ -261,11 +263,14 @@ async def spend(
                 current = current.after(records[0])
             execution = step.site.record(event, current.authorising(facts), current.links)
             trying(execution)
-            if await run.approvals.store(current.after(execution), *records, execution):
+            change = Change([*records, execution], [current.after(execution).row()])
+            if await controls.write_start(run, change):
                 if granting:
                     granting.end(records[0], answers=current.asked)
                 return execution
-        current = await reloaded(run, current)
+        expected, current = current.stored, await reloaded(run, current)
+        if isinstance(current, Request) and current.stored == expected:  # so it was not the request
+            return Stopped.LOOK_AGAIN
     return current
 
 
@@ -275,6 +280,16 @@ async def reloaded(run: Run, request: Request) -> Request | Refusal:
     if current is None or current.asked.id != request.asked.id:
         return Refusal.STALE
     return current.closed_because() or current
+
+
+async def held_by_halt(call: Call, request: Request) -> bool:
+    """Whether a halt keeps an open approval of a hosted tool from being passed on. If so, record that."""
+    run, facts = call.run, call.facts()
+    if (halt := await controls.halt_on(run, facts)) is None:
+        return False
+    facts = replace(facts, approval=request.reference(), reason=Refusal.HALTED.value, halt_id=halt.id)
+    run.note(Event.APPROVAL_REFUSED, facts, request.links)
+    return True
 
 
 async def forward(call: Call, request_id: object, shown: Shown) -> Refusal | None:
@@ -295,6 +310,11 @@ async def forward(call: Call, request_id: object, shown: Shown) -> Refusal | Non
             or (Refusal.APPROVER_REQUIRED if lacks_approver(run, request) else None)
             or await spend(run, step, Event.APPROVAL_FORWARDED, facts, request, lambda _: None)
         )
+        while outcome is Stopped.LOOK_AGAIN:
+            if halt := await controls.halt_on(run, facts):
+                outcome, facts = Refusal.HALTED, replace(facts, halt_id=halt.id)
+            else:
+                outcome = await spend(run, step, Event.APPROVAL_FORWARDED, facts, request, lambda _: None)
         if isinstance(outcome, Record):
             run.tool_ran = True
             step.end(outcome)

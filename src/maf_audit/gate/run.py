@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from maf_audit.approvals.service import Approvals
 from maf_audit.approvals.table import Request
+from maf_audit.controls.service import Halts
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
 from maf_audit.evidence.digest import detach
 from maf_audit.evidence.errors import AuditError
@@ -84,6 +85,7 @@ class Services:
     policy_reads_counters: bool = False
     """Learnt from the policy itself. From then on, the calls of a run take turns at it."""
     shadow: Judge | None = None
+    halts: Halts = field(default_factory=Halts)
 
 
 class Run:

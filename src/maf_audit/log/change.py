@@ -13,8 +13,13 @@ class Table(StrEnum):
 
     APPROVALS = "maf_audit_approvals"
     POLICIES = "maf_audit_policy_versions"
+    HALTS = "maf_audit_halts"
     SEALED = "maf_audit_sealed"
     """Read like the others, but written as `SealedRow`."""
+
+
+HALTS_KEY = "all"
+"""Names the one row of `Table.HALTS`. It changes only together with a record, and so with the head."""
 
 
 class Row(NamedTuple):
@@ -41,7 +46,7 @@ class SealedRow(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """It is written only if every row is as expected and `requires` is met."""
+    """It is written only if every row is as expected, and its other conditions are met."""
 
     records: Sequence[Record] = ()
     rows: Sequence[Row] = ()
@@ -49,6 +54,8 @@ class Change:
     """The ID of a record that must be in the log, such as one whose commit nobody saw end."""
     otherwise: "Change | None" = None
     """Tried in this one's place if this one's conditions fail."""
+    halts: bytes | None = None
+    """The body that the row of halts must have. Empty if there must be no such row yet."""
     sealed: Sequence[SealedRow] = ()
     erase: Sequence[str] = ()
     """The commitments of the sealed values to delete. One that is gone already is no error."""

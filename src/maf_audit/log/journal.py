@@ -9,6 +9,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any, Self, cast
 
@@ -19,9 +20,9 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gaps, checked_id
 from maf_audit.evidence.record import OUR_PREFIXES, Event, Facts, PolicyText, encode, untraced
 from maf_audit.log.change import Change, Table
-from maf_audit.log.database import Location, Password, StoreError, open_database
+from maf_audit.log.database import Location, Password, StoreError, is_postgres, open_database, resolve
 from maf_audit.log.signing import KeySource, open_for_writing
-from maf_audit.log.store import Store
+from maf_audit.log.store import Store, read_store
 from maf_audit.log.transaction import Encoded, encoded, leaf_of, policy_row
 from maf_audit.log.writer import Job, Read, Sign, Writer, wake
 from maf_audit.tlog.note import Checkpoint
@@ -48,6 +49,9 @@ class Journal:
         database = open_database(location, "create" if create else "append", timeout, password)
         store = Store(database)
         self.name = database.name
+        place = resolve(location) if is_postgres(database.name) else database.name
+        self.reading = partial(read_store, place, timeout, password=password)
+        """Opens a snapshot on a connection of its own, for a read that would hold the writer up."""
         self.key_source = KeySource(key_file, database.default_key_file)
         try:
             self.keys, head = open_for_writing(store, self.key_source, create=create)

@@ -49,6 +49,7 @@ SINCE_2 = (
     """CREATE TABLE maf_audit_ids (
         id {key}, first_idx {index}, last_idx {index} NOT NULL, PRIMARY KEY (id, first_idx)) {clustered}""",
     _state_table(Table.POLICIES),
+    _state_table(Table.HALTS),
     """CREATE TABLE maf_audit_sealed (
         key {key} PRIMARY KEY, record_id {key} NOT NULL, user_digest TEXT, session_digest TEXT,
         body {bytes} NOT NULL)""",

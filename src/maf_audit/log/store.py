@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from maf_audit.evidence.record import Lookup
+from maf_audit.evidence.record import Event, Lookup
 from maf_audit.log.change import Table
-from maf_audit.log.database import Database, Location, Statement, StoreError, open_database
+from maf_audit.log.database import Database, Location, Password, Statement, StoreError, open_database
 from maf_audit.log.schema import BLOCK, FORMAT, ID_COLUMNS, STORED_LEVEL, ids_between
 from maf_audit.tlog import merkle
 from maf_audit.tlog.note import Checkpoint, Verifier
@@ -50,7 +50,7 @@ class Store:
 
     def parse_head(self, rows: list[Any]) -> Head:
         self._check_format(rows)
-        form, verifier, secret_id, size, edge = rows[0]
+        form, verifier, secret_id, size, edge = rows[0][:5]
         if not (isinstance(size, int) and isinstance(edge, bytes) and len(edge) == 32 * size.bit_count()):
             raise StoreError(f"The head of {self.database.name} is damaged")
         hashes = (edge[offset : offset + 32] for offset in range(0, len(edge), 32))
@@ -163,6 +163,20 @@ class Store:
         rows = self.database.execute(f"SELECT body FROM {table} WHERE key = ?", (key,))
         return rows[0][0] if rows else None
 
+    def tools(self) -> list[str]:
+        """Every tool that a record names. This reads the whole log."""
+        sql = "SELECT DISTINCT tool FROM maf_audit_records WHERE tool IS NOT NULL"
+        return [tool for (tool,) in self.database.execute(sql)]
+
+    def runs_with_open_calls(self) -> list[str]:
+        """The runs in which more calls started than ended, oldest first. This reads the whole log."""
+        sql = (
+            "SELECT run_id FROM maf_audit_records WHERE event IN (?, ?, ?) GROUP BY run_id"
+            " HAVING sum(CASE event WHEN ? THEN 1 ELSE -1 END) > 0 ORDER BY min(idx)"
+        )
+        events = (Event.TOOL_COMPLETED, Event.TOOL_FAILED, Event.TOOL_STARTED, Event.TOOL_STARTED)
+        return [run_id for (run_id,) in self.database.execute(sql, [event.value for event in events])]
+
     def open_rows(self, table: Table) -> Iterator[bytes]:
         """The body of each row whose state is pending or granted."""
         sql = (
@@ -192,13 +206,15 @@ def pages(values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
 
 
 @contextmanager
-def read_store(location: Location, timeout: float = 10, *, snapshot: bool = True) -> Iterator[Store]:
+def read_store(
+    location: Location, timeout: float = 10, *, snapshot: bool = True, password: Password | None = None
+) -> Iterator[Store]:
     """An existing log, by default as one snapshot.
 
     A snapshot makes SQLite's WAL and PostgreSQL's dead rows pile up while it lasts. Whoever may wait on
     its output, as for a pager, reads without one, and may then see records that came after it began.
     """
-    database = open_database(location, "read", timeout)
+    database = open_database(location, "read", timeout, password)
     try:
         with database.reading() if snapshot else nullcontext():
             store = Store(database)

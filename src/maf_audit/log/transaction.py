@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Record, encode, lookup, untraced
 from maf_audit.log import schema
-from maf_audit.log.change import Change, Row, Table
+from maf_audit.log.change import HALTS_KEY, Change, Row, Table
 from maf_audit.log.database import Rows, Statement
 from maf_audit.log.schema import BLOCK, LOOKUP_COLUMNS, STORED_LEVEL
 from maf_audit.log.store import READ_HEAD, Head, Store
@@ -16,6 +16,10 @@ from maf_audit.tlog import merkle
 _RECORDS = f"maf_audit_records (idx, hash, {LOOKUP_COLUMNS}, body)"
 _MOVE_HEAD = "UPDATE maf_audit_head SET size = ?, frontier = ?"
 _ADD_SEALED = f"INSERT INTO {Table.SEALED} VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) DO NOTHING"
+_READ_HEAD_AND_HALTS: Statement = (
+    f"SELECT *, (SELECT body FROM {Table.HALTS} WHERE key = '{HALTS_KEY}') FROM ({READ_HEAD[0]}) AS head",
+    (),
+)
 _SUBTREE = 1 << STORED_LEVEL
 
 Leaf = tuple[Any, ...]
@@ -50,6 +54,8 @@ class Transaction:
         self._hashes = leaves
         """Leaf hashes that came with the head, by index."""
         self._leaves: list[Leaf] = []
+        self.halts: bytes | None = None
+        """The row of halts, if it came with the head."""
 
     def append(self, record: Record, body: bytes | None = None) -> Record:
         self._leaves.append(leaf_of(record, body))
@@ -58,8 +64,10 @@ class Transaction:
     def apply(self, write: Encoded) -> bool:
         """Make the change if its conditions hold, and else try its `otherwise`. Returns whether they held."""
         change = write.change
-        if (change.requires is not None and not self.has(change.requires)) or (
-            change.rows and any(self.row(row.table, row.key) != row.expected for row in change.rows)
+        if (
+            (change.halts is not None and change.halts != self.halts)
+            or (change.requires is not None and not self.has(change.requires))
+            or (change.rows and any(self.row(row.table, row.key) != row.expected for row in change.rows))
         ):
             if write.otherwise:
                 self.apply(write.otherwise)
@@ -81,6 +89,8 @@ class Transaction:
         return self.store.row(table, key)
 
     def set_row(self, row: Row) -> None:
+        if row.table is Table.HALTS:
+            self.halts = row.body
         self.store.database.defer(
             f"INSERT INTO {row.table} VALUES (?, ?, ?)"
             " ON CONFLICT (key) DO UPDATE SET state = excluded.state, body = excluded.body",
@@ -136,13 +146,19 @@ class Transaction:
 
 
 @contextmanager
-def transaction(store: Store, since: int = 0) -> Iterator[Transaction]:
-    """`since` is the size of a tree that `extends` will be asked about, so that one trip fetches all."""
+def transaction(store: Store, since: int = 0, *, with_halts: bool = False) -> Iterator[Transaction]:
+    """`since` is the size of a tree that `extends` will be asked about, so that one trip fetches all.
+
+    A change that expects a row of halts needs `with_halts`.
+    """
+    read_head = _READ_HEAD_AND_HALTS if with_halts else READ_HEAD
     sql = "SELECT idx, hash FROM maf_audit_records WHERE idx >= ? AND idx < ?"
-    with store.database.writing(READ_HEAD, (sql, (since, since + -since % _SUBTREE))) as (head, leaves):
+    with store.database.writing(read_head, (sql, (since, since + -since % _SUBTREE))) as (head, leaves):
         txn = Transaction(
             store, store.parse_head(head), {at: leaf for at, leaf in leaves if type(leaf) is bytes}
         )
+        if with_halts:
+            txn.halts = head[0][-1] or b""
         yield txn
         txn.flush()
 

@@ -75,6 +75,8 @@ class Writer:
         self._interval = interval
         self._known = head
         """The newest head that this process has seen. Whoever can edit the database cannot edit this."""
+        self._halts: bytes | None = None
+        """The row of halts as of `_known`, if we know it. It stays so for as long as the head does."""
         self._origin = head.key.name
         self._alone = True
         """Whether nobody else wrote between our last two commits, so the head is likely as we left it."""
@@ -322,11 +324,13 @@ class Writer:
     def _commit(self, batch: Sequence[Job]) -> None:
         self._require_same_log()
         if self._doubt or not (self._alone and self._append_unread(batch)):
-            with transaction(self._store, since=self._known.tree.size) as txn:
+            self._halts = None
+            with transaction(self._store, since=self._known.tree.size, with_halts=True) as txn:
                 self._catch_up(txn)
                 if not (self._doubt and txn.extends(self._doubt)):
                     self._doubt = None
                     self._apply(batch, txn)
+            self._halts = txn.halts
         if self._doubt:
             if self._doubt.size > self._known.tree.size:
                 self._known = self._known._replace(tree=self._doubt)
@@ -336,10 +340,12 @@ class Writer:
             self.failure = None
 
     def _append_unread(self, batch: Sequence[Job]) -> bool:
-        """Commit a small batch that has no conditions, on the guess that the head is where we left it."""
+        """Commit a small batch that needs nothing read, on the guess that the head is where we left it."""
         leaves: list[Leaf] = []
         for job in batch:
             if not isinstance(job.task, Encoded) or not job.task.change.only_appends:
+                return False
+            if job.task.change.halts not in (None, self._halts):
                 return False
             leaves += job.task.leaves
             job.result = True

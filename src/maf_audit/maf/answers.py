@@ -8,6 +8,7 @@ from agent_framework import Content, Message
 from msgspec.structs import replace
 
 from maf_audit.approvals.table import REFUSALS, Refusal, Request, State, request_handle, request_key
+from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import checked_id
 from maf_audit.evidence.record import Approval, Event, Facts
 from maf_audit.gate import requests
@@ -65,6 +66,16 @@ class Answers:
             if answer.approved is not True:
                 await self._reject(answer)
 
+    async def stop_if_halted(self) -> None:
+        """End the run if a halt covers a hosted approval, before MAF takes its request out of the session."""
+        for answer in self._open:
+            call, request = answer.function_call, self._request(answer)
+            if not (call and request and request.kind == "hosted") or self._refusal(answer):
+                continue
+            if await requests.held_by_halt(call_of(self._run, call, None), request):
+                self.claim(answer.id)
+                raise _halted()
+
     def claim(self, request_id: object) -> None:
         """The gate has the call that this answer is for, and records what comes of it."""
         key = request_key(request_id)
@@ -92,6 +103,7 @@ class Answers:
         ]
         new = {id(answer) for answer in _new_answers(messages)} if contents else ()
         asked = {each.id: each for each in contents if each.type == _REQUEST}
+        forwarded = False
         for answer in contents:
             call = answer.function_call
             if not (answer.type == _RESPONSE and call and call.hosted and answer.approved):
@@ -103,7 +115,11 @@ class Answers:
                     _replace(messages, asked[answer.id], [])
                     continue
             self.claim(answer.id)
-            if refusal := await requests.forward(call_of(self._run, call, None), answer.id, shown_by(call)):
+            refusal = await requests.forward(call_of(self._run, call, None), answer.id, shown_by(call))
+            if refusal is Refusal.HALTED and not forwarded:
+                raise _halted()
+            forwarded |= refusal is None
+            if refusal:
                 # A provider takes no further turn while its request has no answer.
                 no = Content.from_function_approval_response(False, str(answer.id), call)
                 _replace(
@@ -154,6 +170,12 @@ class Answers:
         correlation = replace(facts.correlation, session_id=mine.correlation.session_id)
         here = {"agent": mine.agent, "host": mine.host, "workflow": mine.workflow, "parent": mine.parent}
         return replace(facts, correlation=correlation, gaps=mine.gaps | gaps, **here)
+
+
+def _halted() -> ApprovalError:
+    """A no in its place would close the request at the provider, so the run ends before that is called."""
+    message = f"The approval was not passed on: {REFUSALS[Refusal.HALTED]}. Send it again after the lift."
+    return ApprovalError(message, Refusal.HALTED.value)
 
 
 def _new_answers(messages: Sequence[Message]) -> list[Content]:

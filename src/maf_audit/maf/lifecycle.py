@@ -153,6 +153,7 @@ class _Lifecycle:
                 )
                 return
             await answers.record_rejections()
+            await answers.stop_if_halted()
             context.messages = answers.normalised(context.messages)
             # Earlier middleware may run us twice on one context, so replace what we put there before.
             ours = partial(self._conversation.new_middleware, self._position)

@@ -8,19 +8,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall
 from maf_audit.evidence.identity import Gap, Gaps, checked_name, fingerprint, is_name
-from maf_audit.evidence.record import PolicyText, Verdict
+from maf_audit.evidence.record import PolicyText, Source, Verdict
 from maf_audit.policy.asking import Asking, BadAnswer
 from maf_audit.policy.asking import Policy as Policy
 from maf_audit.policy.combine import Combined, Validate, judges_input, members, run_finished, version_of
 from maf_audit.policy.rules import RuleError, Rules, is_fixed_reason
 
 logger = logging.getLogger("maf_audit")
-
-Source = Literal["policy", "no_policy", "policy_error", "identity", "limit", "approval", "framework"]
 
 MAX_REASON = 1000
 _SHORTEST_QUOTE = 3

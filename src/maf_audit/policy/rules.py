@@ -14,7 +14,7 @@ import yaml
 
 from maf_audit.evidence.decision import Decision, Outcome, RunInput, ToolCall
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.identity import MAX_ID, is_name
+from maf_audit.evidence.identity import MAX_ID, is_name, is_tool_pattern
 from maf_audit.policy import approvers
 from maf_audit.policy.values import Converter, Unjudgeable
 from maf_audit.policy.watching import Watched
@@ -33,7 +33,6 @@ _DEFAULTS = {
     "require_approval": "No rule allows this call without approval",
 }
 _DECISIONS = {"tool": (*_DEFAULTS, "transform"), "input": ("allow", "deny")}
-_TOOL_PATTERN = re.compile(r"[\w.:/@*?\[\]!-]+")
 
 
 class RuleError(MafAuditError):
@@ -165,7 +164,7 @@ def _read_tools(document: Document, node: yaml.Node) -> re.Pattern[str]:
     patterns = []
     for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
         name = document.text(item, "a tool's name")
-        if not _TOOL_PATTERN.fullmatch(name) or name[0] == "!":  # it would never match, unnoticed
+        if not is_tool_pattern(name):
             document.refuse(item, f"{name[:60]!r} is no tool name or glob. Write several as [one, two]")
         patterns.append(fnmatch.translate(name))
     if not patterns:

@@ -95,6 +95,8 @@ class Call:
         if len(self.tries) > 1:
             ran = sum(end.data.ran == "yes" for end in self.tries)
             parts.append(f"{len(self.tries)} tries, {ran} known to have run")
+        if self._state and self._state.data.halt_id and self.outcome == "denied":
+            parts = ["stopped by a halt"]
         if self._state and self.outcome == "skipped":
             parts.append(reason_text(self._state.data))
         return ": ".join(parts)

@@ -6,7 +6,7 @@ Phrases quote the log: print them as text.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from maf_audit.evidence.record import Approval, Event, Facts, Record, Verdict
+from maf_audit.evidence.record import Approval, Event, Facts, Halt, Record, Verdict
 from maf_audit.evidence.terms import Terms
 from maf_audit.review.sources import LoggedRecord
 
@@ -22,7 +22,8 @@ _DECIDERS = {
     "policy": "the policy",
     "policy_error": "a policy error",
     "identity": "the ID rules",
-    "limit": "a limit",
+    "limit": "a size limit",
+    "halt": "a halt",
     "approval": "the approval check",
     "framework": "the framework",
 }
@@ -53,6 +54,7 @@ _REASONS = {
     "policy_changed": "the policy had changed since the request",
     "conflict": "the request already had another answer",
     "duplicate": "someone else had given the same answer",
+    "halted": "an operator had halted the tool",
     "not_resumed": "the framework did not resume the call",
     "votes_missing": "the request still lacked votes",
     "role_required": "the approver lacked the role",
@@ -114,6 +116,13 @@ def terms_text(terms: Terms) -> str:
     )
 
 
+def halt_text(halt: Halt) -> str:
+    """What a halt stops."""
+    agent = f" of the agent {halt.agent}" if halt.agent else ""
+    tenant = f" for the tenant {halt.tenant}" if halt.tenant else ""
+    return (", ".join(halt.tools) or "all tools") + agent + tenant
+
+
 def record_text(record: Record) -> str:
     facts = record.data
     parts = [_happening(record)]
@@ -157,7 +166,7 @@ def record_tone(record: Record) -> Tone:
             return "bad"
         case Event.POLICY_REFUSED:
             return "bad"
-        case Event.APPROVAL_REQUESTED | Event.RUN_OBSERVED:
+        case Event.APPROVAL_REQUESTED | Event.RUN_OBSERVED | Event.LOG_HALTED:
             return "warning"
         case Event.TOOL_STARTED if facts.decision and not facts.decision.enforced:
             return "neutral" if kind_of(facts.decision) == "allow" else "warning"
@@ -248,6 +257,10 @@ def _happening(record: Record) -> str:
             return f"the database rejected a write, which lost {facts.reason or 'a change of state'}"
         case Event.LOG_MIGRATED:
             return f"the store went from {facts.reason}"
+        case Event.LOG_HALTED if facts.halt:
+            return f'{facts.actor} halted {halt_text(facts.halt)} ("{facts.reason}")'
+        case Event.LOG_LIFTED if facts.halt:
+            return f"{facts.actor} lifted the halt of {halt_text(facts.halt)}"
         case Event.LOG_PRUNED if facts.pruning:
             return f"{facts.actor} pruned records from before {clock(facts.pruning.before)}"
         case Event.KEY_ROTATED if facts.rotation:
@@ -280,6 +293,7 @@ def _identifiers(step: LoggedRecord, agents: Mapping[str, str]) -> Iterator[tupl
         yield "request", facts.approval.request_id
     if facts.parent:
         yield "inside", facts.parent.occurrence_id or facts.parent.start_id
+    yield "halt", facts.halt_id
     yield "resumes", facts.resumed_run_id
     if facts.workflow:
         yield "workflow", facts.workflow.name

@@ -18,6 +18,7 @@ MAX_RECORDS = 50_000
 _IDS_PER_QUERY = 4000
 _AFTER_A_LOST_END = 10_000
 """How many records past a start with no end are searched for the runs inside it."""
+_LAST_INDEX = 2**63 - 1
 _STATUS_OF: dict[str, str] = {Event.RUN_DENIED: "denied", Event.RUN_OBSERVED: "observed"}
 _FIRST_OF_A_RUN = (Event.RUN_STARTED, *_STATUS_OF)
 
@@ -97,6 +98,20 @@ def tell_with_subagents(source: Source, query: Query) -> Story:
             source, _limited(chain(story.matches, _find_ids(source, sorted(run_ids)))), inner_calls=True
         )
     return replace(story, matches=asked.matches)
+
+
+def tell_of_halt(source: Source, halt_id: str, session_id: str | None = None) -> Story:
+    """A halt, its lift, and each call that it stopped. No column names it, so this reads all after it."""
+    halted = _limited(find_records(source, Query(equal={"id": halt_id})))
+    near = ((halted[0].position if halted else 0, _LAST_INDEX),)
+    later = (
+        step
+        for event in (Event.TOOL_DENIED, Event.APPROVAL_REFUSED, Event.LOG_LIFTED)
+        for step in find_records(source, Query(equal={"event": event}, near=near))
+        if step.record.data.halt_id == halt_id
+        and (session_id in (None, step.columns.session_id) or step.record.event == Event.LOG_LIFTED)
+    )
+    return _gather(source, _limited(chain(halted, later)))
 
 
 def _runs_inside(source: Source, calls: list[Call], searched: set[str]) -> set[str]:

@@ -10,7 +10,8 @@ A log passes if:
 6. Each checkpoint is signed by the key of its time.
 7. A record lacks its body only if a `log.pruned` record, endorsed by the key of its time, lists it.
 8. Every end has its start, and every approved execution its one grant: see `checks.Replay`.
-9. A database's head, tree hashes, index of IDs and open approvals are what its records make them.
+   No tool starts under a halt: see `controls`.
+9. A database's head, tree hashes, index of IDs, halts and open approvals are what its records make them.
 10. If witnesses are given, their quorum cosigned a checkpoint: see `witnesses`.
 
 Starts with no end, and records that no checkpoint covers yet, are reported and are no failure.
@@ -28,6 +29,7 @@ from maf_audit.log.scratch import SpillMap
 from maf_audit.log.signing import endorsement_of
 from maf_audit.log.source import Entry, Source, StoreSource
 from maf_audit.review.checks import Replay, StoreChecks
+from maf_audit.review.controls import ControlsReplay
 from maf_audit.review.proof import Proof, verify_proof
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
 from maf_audit.review.verification import Finding, Pruned, Verification, records_text
@@ -113,6 +115,7 @@ class _Verifier:
         self.bodiless = Ranges()
         self.prunings: list[tuple[int, Record, Checkpoint | None]] = []
         self.replay = Replay(self.fail_unless_pruned)
+        self.controls = ControlsReplay(self.fail_unless_pruned)
         self.deferred = SpillMap(Finding)
         """Findings that stand only if no pruning lists their record."""
         self.store = StoreChecks(source, self.result) if isinstance(source, StoreSource) else None
@@ -129,6 +132,8 @@ class _Verifier:
             self.store.check_head(self.tree, self.chain.keys[-1])
             self.store.check_index()
             self.store.check_approvals(self.replay)
+        if isinstance(self.source, StoreSource) and self.whole:
+            self.controls.check_store(self.source.store, self.result)
         for problem in self.source.problems:  # 1
             self.fail("readable", problem)
         for start in self.replay.starts.values():
@@ -204,6 +209,7 @@ class _Verifier:
         if record.event in (Event.KEY_ROTATED, Event.LOG_PRUNED):
             self.read_endorsed(index, record, body)
         self.replay.read(index, record)  # 8
+        self.controls.read(index, record)
         return leaf
 
     def check_root(self, checkpoint: Checkpoint, given: bool) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from maf_audit.evidence.record import Record
+from maf_audit.evidence.record import Event, Record
 
 TOOL_NAME = "gen_ai.tool.name"
 EVENT = "maf_audit.event"
 OUTCOME = "maf_audit.decision.outcome"
 ENFORCED = "maf_audit.decision.enforced"
+SOURCE = "maf_audit.decision.source"
 RULE = "maf_audit.decision.rule"
 ERROR_TYPE = "error.type"
 
@@ -27,6 +28,7 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
         "maf_audit.tool.ran": facts.ran,
         "maf_audit.reason": facts.reason,
         "maf_audit.resumed.run.id": facts.resumed_run_id,
+        "maf_audit.halt.id": last.id if last.event == Event.LOG_HALTED else facts.halt_id,
         "maf_audit.gaps": ",".join(sorted(facts.gaps)) or None,
     }
     if agent := facts.agent:
@@ -45,7 +47,7 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
         found[ENFORCED] = decision.enforced
         found[RULE] = decision.rule
         found["maf_audit.decision.transformed"] = decision.transformed
-        found["maf_audit.decision.source"] = decision.source
+        found[SOURCE] = decision.source
         found["maf_audit.decision.reason"] = decision.reason
         found["maf_audit.policy.version"] = decision.policy_version
     if shadow := facts.shadow:

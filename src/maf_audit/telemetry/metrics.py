@@ -6,7 +6,7 @@ from opentelemetry import metrics
 
 from maf_audit.evidence.record import TERMINALS, Event, Record, nanoseconds
 from maf_audit.telemetry import SCOPE
-from maf_audit.telemetry.attributes import ENFORCED, EVENT, OUTCOME, RULE, TOOL_NAME, Attributes
+from maf_audit.telemetry.attributes import ENFORCED, EVENT, OUTCOME, RULE, SOURCE, TOOL_NAME, Attributes
 
 _FAST = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _HUMAN = (1, 5, 15, 30, 60, 300, 900, 1800, 3600, 14_400, 43_200, 86_400)
@@ -53,6 +53,8 @@ class Metrics:
             labels = _labels(first) | {OUTCOME: decision.outcome, ENFORCED: decision.enforced}
             if decision.rule in self._rules:
                 labels[RULE] = decision.rule
+            if decision.source == "halt":
+                labels[SOURCE] = decision.source
             self._decisions.add(1, labels)
         if request and last.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED):
             waited = (nanoseconds(last.time) - nanoseconds(request.time)) / 1e9

@@ -14,7 +14,6 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from maf_audit.export import destinations
 from maf_audit.export import ship as shipping
 from tests.export.logs import Log, bodies, ship
 from tests.export.receiver import Answer, Receiver
@@ -35,7 +34,7 @@ def waits(monkeypatch):
         def monotonic(self):
             return sum(self)
 
-    monkeypatch.setattr(destinations, "time", clock := Clock())
+    monkeypatch.setattr("maf_audit.export.retry.time", clock := Clock())
     return clock
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from msgspec.structs import replace
+from rich.cells import cell_len
 
 from maf_audit import AuditLog
 from tests.review.stories import ALLOW, ASK, DENY, History
@@ -74,3 +75,24 @@ def test_no_match_and_bad_filters_are_named(log, options, code, message):
     result = maf_audit("list", "--log", log, *options.split())
     assert (result.code, result.out) == (code, "")
     assert message in result.err
+
+
+@pytest.mark.parametrize("width", [50, 80, 120, 160])
+def test_the_table_fits_the_terminal_and_keeps_each_id_and_every_word(log, monkeypatch, width):
+    records = map(json.loads, maf_audit("list", "--log", log, "--json").out.splitlines())
+    ids = [record["id"] for record in records]
+    monkeypatch.setenv("COLUMNS", str(width))
+    out = maf_audit("list", "--log", log).out
+    assert max(map(len, out.splitlines())) <= width
+    assert [word for word in out.split() if word in ids] == ids
+    assert 'denied by rule never ("Not here")' in " ".join(out.split())
+    assert ("SESSION" in out) == (width == 160)
+
+
+def test_wide_characters_count_double(tmp_path, monkeypatch):
+    history = History()
+    history.run()
+    history.add("tool.denied", history.call("支払い", decision=replace(DENY, reason="高額" * 40)))
+    monkeypatch.setenv("COLUMNS", "80")
+    out = maf_audit("list", "--log", history.write(tmp_path / "audit.db")).out
+    assert (max(map(cell_len, out.splitlines())) <= 80, out.count("高")) == (True, 40)

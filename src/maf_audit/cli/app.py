@@ -42,6 +42,7 @@ LogOption = Annotated[
     ),
 ]
 SessionOption = Annotated[str | None, typer.Option(metavar="ID", help="Only this session.")]
+ToolOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only calls of this tool.")]
 SinceOption = Annotated[
     str | None,
     typer.Option(metavar="TIME", help="From this time: 2026-03-01, 2026-03-01T09:30 (UTC), or 2h or 7d ago."),
@@ -72,9 +73,13 @@ KeyFileOption = Annotated[
 ]
 
 
+def warn(message: str) -> None:
+    print(plain(message), file=sys.stderr)
+
+
 def fail(message: object, code: int = BAD_CALL) -> NoReturn:
     for line in str(message).split("\n"):
-        print(plain(line), file=sys.stderr)
+        warn(line)
     raise SystemExit(code)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain, progress
+from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain, progress, warn
 
 if TYPE_CHECKING:
     from maf_audit.export.destinations import Destination
@@ -53,8 +53,8 @@ def ship(
     name, first = destination.name, shipper.cursor.size
     try:
         if follow:
-            with suppress(KeyboardInterrupt), sending_metrics(shipper, endpoint, _warn):
-                _warn(f"Shipping to {name}, from record {first}.")
+            with suppress(KeyboardInterrupt), sending_metrics(shipper, endpoint, warn):
+                warn(f"Shipping to {name}, from record {first}.")
                 shipper.follow()
         else:
             size = shipper.size()
@@ -99,7 +99,7 @@ def reconcile(
         comparison = Comparison(store, held, shared=shared, watch=partial(progress, label="Comparing"))
         sent = destination.deliver(progress(comparison.absent(), "Sending")) if destination else 0
     if destination and sent:  # an acknowledgement does not show that the sink kept them
-        _warn(f"Sent {_count(sent, 'span')} to {destination.name}.")
+        warn(f"Sent {_count(sent, 'span')} to {destination.name}.")
         with read() as held, read_store(log) as store:
             comparison = Comparison(store, held, shared=shared, watch=partial(progress, label="Comparing"))
 
@@ -132,18 +132,14 @@ def _destination(endpoint: str | None, to: str | None, retry_for: float) -> "Des
     from maf_audit.export.otlp import read_settings
 
     if to is None:
-        return Endpoint(read_settings("traces", endpoint), retry_for, _warn)
+        return Endpoint(read_settings("traces", endpoint), retry_for, warn)
     if endpoint is not None:
         fail("Give --to or --endpoint, not both. To ship to both, run the command for each.")
-    return Storage(to, retry_for, _warn)
+    return Storage(to, retry_for, warn)
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _warn(message: str) -> None:
-    print(plain(message), file=sys.stderr)
 
 
 class Format(StrEnum):

@@ -1,10 +1,7 @@
-"""`list` and `explain`: records as a table, and the story of one ID."""
+"""`explain`: the story of one ID."""
 
 import json
-from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import chain, islice
 from typing import Annotated, Any
 
 import msgspec
@@ -14,14 +11,11 @@ from maf_audit.cli.app import (
     CHECK_FAILED,
     LogOption,
     SessionOption,
-    SinceOption,
-    UntilOption,
     app,
     end_on_problems,
     fail,
     painter,
     plain,
-    query,
 )
 from maf_audit.evidence.record import Event
 from maf_audit.log.schema import ID_COLUMNS
@@ -31,10 +25,6 @@ from maf_audit.review.phrases import clock, count_text, identifiers, record_text
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
 from maf_audit.review.story import Run, Story, TooLong, tell_of_halt, tell_with_subagents
 
-_OUTCOMES = ("allow", "deny", "require_approval", "transform")
-_HEADINGS = ("TIME (UTC)", "RECORD", "SESSION", "CALL", "TOOL", "EVENT", "")
-_MEASURED_ROWS = 500
-_MAX_WIDTH = 41
 _KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": "record"}
 
 
@@ -172,7 +162,7 @@ def _json(story: Story) -> dict[str, Any]:
                 "approver": call.approver,
                 "approval": call.approval_text,
                 "notes": call.notes,
-                "records": list(map(_step_json, call.steps)),
+                "records": list(map(LoggedRecord.as_json, call.steps)),
             }
             for call in story.calls
         ],
@@ -181,74 +171,9 @@ def _json(story: Story) -> dict[str, Any]:
                 "run_id": run.id,
                 "status": run.status,
                 "inside": run.inside,
-                "records": list(map(_step_json, run.steps)),
+                "records": list(map(LoggedRecord.as_json, run.steps)),
             }
             for run in story.runs
         ],
-        "others": list(map(_step_json, story.others)),
+        "others": list(map(LoggedRecord.as_json, story.others)),
     }
-
-
-def _step_json(step: LoggedRecord) -> dict[str, Any]:
-    return {"index": step.position, **json.loads(step.body)}
-
-
-@app.command("list")
-def list_records(
-    log: LogOption = None,
-    since: SinceOption = None,
-    until: UntilOption = None,
-    session: SessionOption = None,
-    tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only calls of this tool.")] = None,
-    outcome: Annotated[
-        str | None, typer.Option(metavar="DECISION", help=f"One of: {', '.join(_OUTCOMES)}.")
-    ] = None,
-    event: Annotated[str | None, typer.Option(metavar="NAME", help="Such as approval.refused.")] = None,
-    last: Annotated[
-        int | None, typer.Option(min=1, max=10**6, metavar="COUNT", help="Only the newest.")
-    ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print JSON Lines: each record, with its index.")
-    ] = False,
-) -> None:
-    """List records, oldest first."""
-    if outcome not in (None, *_OUTCOMES):
-        fail(f"--outcome takes one of: {', '.join(_OUTCOMES)}. For failures, use --event tool.failed.")
-    transformed = outcome == "transform"
-    wanted = query(since, until, session, tool=tool, event=event, outcome=None if transformed else outcome)
-    with open_source(log, snapshot=False) as source:
-        steps = find_records(source, wanted if transformed else replace(wanted, last=last))
-        if transformed:
-            steps = (
-                step for step in steps if step.record.data.decision and step.record.data.decision.transformed
-            )
-        if last:
-            steps = iter(deque(steps, last))
-        first = list(islice(steps, _MEASURED_ROWS))
-        if not first:
-            fail("\n".join([*source.problems, f"No record in {source.name} matches."]), CHECK_FAILED)
-        for line in (
-            (json.dumps(_step_json(s)) for s in chain(first, steps)) if as_json else _table(first, steps)
-        ):
-            print(line)
-    end_on_problems(source)
-
-
-def _table(first: list[LoggedRecord], rest: Iterator[LoggedRecord]) -> Iterator[str]:
-    """The first rows set the widths, so that the rest can stream. A longer cell is never cut."""
-    paint = painter()
-    widths = [
-        min(max(map(len, column)), _MAX_WIDTH) for column in zip(_HEADINGS, *map(_cells, first), strict=True)
-    ]
-    yield paint("  ".join(map(str.ljust, _HEADINGS, widths)).rstrip(), "bold")
-    for step in chain(first, rest):
-        time, record, session, call, tool, event, text = map(str.ljust, _cells(step), widths)
-        place, event = paint(f"{time}  {record}", "dim"), paint(event, record_tone(step.record))
-        yield f"{place}  {session}  {call}  {tool}  {event}  {text}".rstrip()
-
-
-def _cells(step: LoggedRecord) -> list[str]:
-    record = step.record
-    call_id = record.data.correlation.call_id if record.data.correlation else None
-    names = (clock(record.time), record.id, record.session_id, call_id, record.data.tool, record.event)
-    return [*(plain(name or "-") for name in names), plain(record_text(record))]

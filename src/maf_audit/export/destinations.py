@@ -1,19 +1,15 @@
 """Where spans are shipped: an OTLP endpoint, or storage. Both get batches, retried with back-off."""
 
 import os
-import random
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 
 from maf_audit.evidence.record import new_id
 from maf_audit.export.objects import StorageError, open_objects
-from maf_audit.export.otlp import Settings, TooLarge, Unavailable, send
+from maf_audit.export.otlp import Settings, TooLarge, send
+from maf_audit.export.retry import Unavailable, retry
 from maf_audit.export.spans import ShippedSpan, json_line, request_for
-
-FIRST_WAIT, LONGEST_WAIT = 0.25, 30
-LONGEST_RETRY_AFTER = 3600
 
 
 class Destination(ABC):
@@ -52,25 +48,12 @@ class Destination(ABC):
 
     def _send_or_split(self, batch: Sequence[ShippedSpan]) -> None:
         try:
-            self._retry(batch)
+            retry(lambda: self._send(batch), self._retry_for, self.report)
         except TooLarge:
             if len(batch) == 1:
                 raise
             self._send_or_split(batch[: len(batch) // 2])
             self._send_or_split(batch[len(batch) // 2 :])
-
-    def _retry(self, batch: Sequence[ShippedSpan]) -> None:
-        deadline, ceiling = time.monotonic() + self._retry_for, FIRST_WAIT
-        while True:
-            try:
-                return self._send(batch)
-            except Unavailable as error:
-                wait = max(random.uniform(ceiling / 2, ceiling), min(error.retry_after, LONGEST_RETRY_AFTER))
-                if time.monotonic() + wait > deadline:
-                    raise
-                self.report(f"{error}. Trying again in {wait:.1f} s.")
-            time.sleep(wait)
-            ceiling = min(2 * ceiling, LONGEST_WAIT)
 
 
 class Endpoint(Destination):

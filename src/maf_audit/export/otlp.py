@@ -10,8 +10,6 @@ import os
 import re
 import zlib
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit, urlunsplit
@@ -26,6 +24,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from maf_audit.evidence.errors import MafAuditError
+from maf_audit.export.retry import Unavailable, retry_after, root_cause
 
 Signal = Literal["traces", "metrics"]
 
@@ -137,14 +136,6 @@ class TooLarge(Refused):
     """Fewer spans may fit."""
 
 
-class Unavailable(MafAuditError):
-    """The endpoint did not acknowledge a request, and may do so later."""
-
-    def __init__(self, message: str, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
-
-
 def send(settings: Settings, request: Message) -> str:
     """Return only if the endpoint acknowledged all of `request`: with its warning, if it gave one."""
     answer = (_send_grpc if settings.grpc else _send_http)(settings, request.SerializeToString())
@@ -176,7 +167,7 @@ def _send_http(settings: Settings, body: bytes) -> Any:
                 if len(content := content + chunk) > _MAX_ANSWER:
                     raise Refused(f"{settings.name} answered with more than {_MAX_ANSWER:,} bytes")
     except requests.RequestException as error:
-        raise Unavailable(f"{settings.name} did not answer: {_root_cause(error)}") from None
+        raise Unavailable(f"{settings.name} did not answer: {root_cause(error)}") from None
 
     status, kind = response.status_code, response.headers.get("content-type", "").lower()
     message = f"{settings.name} answered {status} {response.reason}".strip()
@@ -187,7 +178,7 @@ def _send_http(settings: Settings, body: bytes) -> Any:
     if (failure := _parse(content, kind, Status())) and failure.message:
         message += f": {_brief(failure.message)}"
     if status in _HTTP_RETRYABLE:
-        raise Unavailable(message, _retry_after(response.headers.get("retry-after", "").strip()))
+        raise Unavailable(message, retry_after(response.headers.get("retry-after", "")))
     raise TooLarge(message) if status == 413 else Refused(message)
 
 
@@ -205,27 +196,8 @@ def _parse(content: bytes, kind: str, message: Any) -> Any:
         return None
 
 
-def _retry_after(header: str) -> float:
-    """The header is a number of seconds, or a date in UTC."""
-    if header.isdecimal():
-        return float(header)
-    try:
-        moment = parsedate_to_datetime(header)
-        return (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
-    except (ValueError, OverflowError):
-        return 0
-
-
 def _brief(text: str) -> str:
     return " ".join(text[:300].split())
-
-
-def _root_cause(error: BaseException) -> str:
-    """The outer messages quote the URL, which may hold a token."""
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    is_plain = isinstance(error, OSError) and not isinstance(error, requests.RequestException)
-    return str(error) if is_plain else type(error).__name__
 
 
 def _send_grpc(settings: Settings, body: bytes) -> Any:

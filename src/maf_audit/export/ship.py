@@ -1,15 +1,14 @@
 """Sending a log on from where the last acknowledgement left off, and the metrics of doing so."""
 
-import codecs
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
-import msgspec
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk.metrics import MeterProvider
@@ -23,19 +22,19 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import nanoseconds
+from maf_audit.export.cursor import Bookmark, Cursor, default_file, whole_page
 from maf_audit.export.destinations import Destination, Storage
-from maf_audit.export.objects import write_file
 from maf_audit.export.otlp import Settings, read_settings, send
+from maf_audit.export.retry import keep_up
 from maf_audit.export.spans import (
     OWN_SERVICE,
     ShippedSpan,
     checkpoint_span,
     record_span,
-    rows_between,
+    row_of,
     whole_spans,
 )
-from maf_audit.log.database import Location, StoreError
-from maf_audit.log.signing import Contradiction
+from maf_audit.log.database import Location
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store, read_store
 from maf_audit.telemetry import SCOPE
@@ -43,46 +42,6 @@ from maf_audit.telemetry import SCOPE
 PAGE = 500
 _STILL_COSIGNED = 100
 """Witnesses may cosign a checkpoint after it was sent. This many of the newest are watched for that."""
-
-
-class Cursor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """How far a log has been shipped to one destination. Losing it costs duplicates, never records."""
-
-    origin: str
-    size: Annotated[int, msgspec.Meta(ge=0, lt=2**62)] = 0
-    """The records before this index have been acknowledged."""
-    last_hash: bytes = b""
-    """The leaf hash of the last of them, which shows whether the log is still the same."""
-    checkpoint: Annotated[int, msgspec.Meta(ge=-1, lt=2**62)] = -1
-    """The size of the last checkpoint that was sent."""
-    cosigned: tuple[bytes, ...] = ()
-    """Digests of the latest notes that were sent with cosignatures."""
-
-
-def _default_cursor_file(store: Store, address: str) -> Path:
-    name = sha256(f"{store.head().key.name} {address}".encode()).hexdigest()[:12]
-    return store.database.default_key_file.with_name(f"ship-{name}.cursor")
-
-
-def _load_cursor(path: Path, origin: str) -> Cursor:
-    try:
-        cursor = msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=Cursor)
-    except FileNotFoundError:
-        return Cursor(origin)
-    except (ValueError, RecursionError):
-        raise MafAuditError(
-            f"{path} is not a cursor. If it was one, delete it to ship the log from its start."
-        ) from None
-    if cursor.origin != origin:
-        raise MafAuditError(f"{path} is the cursor of the log {cursor.origin}, and this log is {origin}.")
-    return cursor
-
-
-def _save_cursor(path: Path, cursor: Cursor) -> None:
-    try:
-        write_file(path, msgspec.json.encode(cursor) + b"\n")
-    except OSError as error:
-        raise MafAuditError(f"Cannot write {path}: {error.strerror}. Name another with --cursor.") from None
 
 
 def _cosigned(store: Store, size: int) -> dict[bytes, str]:
@@ -98,9 +57,11 @@ class Shipper:
         self.location = location
         self.destination = destination
         with read_store(location) as store:
-            self._path = cursor_file or _default_cursor_file(store, destination.address)
-            self.cursor = _load_cursor(self._path, store.head().key.name)
-        _save_cursor(self._path, self.cursor)  # if it cannot be kept, say so before anything is sent
+            self._bookmark = Bookmark(store, cursor_file or default_file(store, "ship", destination.address))
+
+    @property
+    def cursor(self) -> Cursor:
+        return self._bookmark.cursor
 
     def size(self) -> int:
         with read_store(self.location) as store:
@@ -113,31 +74,21 @@ class Shipper:
             if after == self.cursor:
                 return
             self.destination.deliver(spans)
-            _save_cursor(self._path, after)
-            before, self.cursor = self.cursor, after
+            before = self.cursor
+            self._bookmark.move(after)
             yield from range(before.size, after.size)
 
     def follow(self) -> NoReturn:
-        failure = None
-        while True:
-            try:
-                for _ in self.ship(self.size()):
-                    pass
-                failure = None
-            except StoreError as error:
-                if not error.transient:
-                    raise
-                if failure != str(error):
-                    self.destination.report(f"{error}. Trying again.")
-                failure = str(error)
-            time.sleep(self.destination.poll_seconds)
+        keep_up(
+            lambda: deque(self.ship(self.size()), 0), self.destination.poll_seconds, self.destination.report
+        )
 
     def _gather(self, size: int) -> tuple[list[ShippedSpan], Cursor]:
         """One page, or as many as the destination likes to get at once."""
         spans: list[ShippedSpan] = []
         at, gathered = self.cursor, 0
         with read_store(self.location) as store:
-            self._require_same_log(store)
+            self._bookmark.require_same_log(store)
             while True:
                 page, at = self._next_page(store, at, size)
                 spans += page
@@ -148,12 +99,7 @@ class Shipper:
     def _next_page(self, store: Store, at: Cursor, size: int) -> tuple[list[ShippedSpan], Cursor]:
         key = store.head().key
         end = max(at.size, min(at.size + PAGE, size))
-        rows = rows_between(store, at.size, end)
-        if len(rows) != end - at.size:
-            raise Contradiction(
-                f"{store.database.name} lacks a record between {at.size} and {end - 1}. "
-                "Run `maf-audit verify`."
-            )
+        rows = list(map(row_of, whole_page(store, at.size, end)))
         # A start whose end is on a later page goes with that end, so that their span is sent once.
         due = (span for span in whole_spans(store, rows, size) if span[-1].position < end)
         spans = [record_span(key.name, span) for span in due]
@@ -164,16 +110,6 @@ class Shipper:
         spans += (checkpoint_span(key, note) for note in late)
         last = notes[-1][0] if notes else at.checkpoint
         return spans, Cursor(at.origin, end, last_hash, last, tuple(_cosigned(store, last)))
-
-    def _require_same_log(self, store: Store) -> None:
-        at = self.cursor
-        last = [row.hash for row in rows_between(store, at.size - 1, at.size)]
-        if store.head().key.name != at.origin or (at.size and last != [at.last_hash]):
-            raise Contradiction(
-                f"{store.database.name} is no longer the log whose first {at.size:,} records were shipped: "
-                "it was restored from a backup, replaced or changed. `maf-audit reconcile` shows how it "
-                f"differs from a sink. To ship it from its start, delete {self._path}."
-            )
 
 
 def add_gauges(provider: MeterProvider, shipper: Shipper) -> None:

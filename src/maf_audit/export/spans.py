@@ -42,15 +42,15 @@ class ShippedSpan(NamedTuple):
 
 
 def rows_between(store: Store, start: int, stop: int) -> list[Row]:
-    return list(map(_row, StoreSource(store).between(start, stop)))
+    return list(map(row_of, StoreSource(store).between(start, stop)))
 
 
 def rows_with(store: Store, column: str, value: str | None) -> list[Row]:
     """The rows that have `value` in one of the lookup columns."""
-    return list(map(_row, StoreSource(store).find(Query(equal={column: value})))) if value else []
+    return list(map(row_of, StoreSource(store).find(Query(equal={column: value})))) if value else []
 
 
-def _row(entry: Entry) -> Row:
+def row_of(entry: Entry) -> Row:
     try:
         record = None if entry.body is None else decode(entry.body)
     except (ValueError, RecursionError):

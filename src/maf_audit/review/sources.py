@@ -1,9 +1,10 @@
 """Reading what a command is pointed at: a log in any of its forms, checkpoints, a key and a witness file."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import fingerprint, id_gap
@@ -12,7 +13,7 @@ from maf_audit.export.formats import ExportFile
 from maf_audit.export.objects import Objects, open_objects
 from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
-from maf_audit.log.source import Query, Source, StoreSource, note_problem
+from maf_audit.log.source import Entry, Query, Source, StoreSource, note_problem
 from maf_audit.log.store import read_store
 from maf_audit.review.proof import Proof, is_proof
 from maf_audit.tlog.merkle import leaf_hash
@@ -62,10 +63,18 @@ class LoggedRecord(NamedTuple):
     """Taken from the record itself, not from the store's copy of them."""
     body: bytes
 
+    def as_json(self) -> dict[str, Any]:
+        return {"index": self.position, **json.loads(self.body)}
+
 
 def find_records(source: Source, query: Query) -> Iterator[LoggedRecord]:
     """The records that match. Damage that shows on the way goes to `source.problems`."""
-    for position, body, stored_hash, stored_columns in source.find(query):
+    return decode_entries(source, source.find(query), query)
+
+
+def decode_entries(source: Source, entries: Iterable[Entry], query: Query) -> Iterator[LoggedRecord]:
+    """`find_records`, among unpruned `entries` that were read already."""
+    for position, body, stored_hash, stored_columns in entries:
         assert body is not None
         place = f"{source.name}: record {position}"
         try:

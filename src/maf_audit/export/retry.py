@@ -1,0 +1,76 @@
+"""Trying again after an outage: of whoever receives from us, or of the log's own database."""
+
+import random
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import NoReturn
+
+from maf_audit.evidence.errors import MafAuditError
+from maf_audit.log.database import StoreError
+
+FIRST_WAIT, LONGEST_WAIT = 0.25, 30
+LONGEST_RETRY_AFTER = 3600
+
+Report = Callable[[str], None]
+
+
+class Unavailable(MafAuditError):
+    """The receiver did not acknowledge a request, and may do so later."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+def retry(send: Callable[[], None], seconds: float, report: Report) -> None:
+    """Call `send` while it raises `Unavailable`, with growing and jittered waits, for up to `seconds`."""
+    deadline, ceiling = time.monotonic() + seconds, FIRST_WAIT
+    while True:
+        try:
+            return send()
+        except Unavailable as error:
+            wait = max(random.uniform(ceiling / 2, ceiling), min(error.retry_after, LONGEST_RETRY_AFTER))
+            if time.monotonic() + wait > deadline:
+                raise
+            report(f"{error}. Trying again in {wait:.1f} s.")
+        time.sleep(wait)
+        ceiling = min(2 * ceiling, LONGEST_WAIT)
+
+
+def keep_up(catch_up: Callable[[], object], poll_seconds: float, report: Report) -> NoReturn:
+    """Call `catch_up` again and again, also while the log's database is away."""
+    failure = None
+    while True:
+        try:
+            catch_up()
+            failure = None
+        except StoreError as error:
+            if not error.transient:
+                raise
+            if failure != str(error):
+                report(f"{error}. Trying again.")
+            failure = str(error)
+        time.sleep(poll_seconds)
+
+
+def retry_after(header: str) -> float:
+    """The seconds in HTTP's Retry-After, which is a number or a date in UTC."""
+    if (header := header.strip()).isdecimal():
+        return float(header)
+    try:
+        moment = parsedate_to_datetime(header)
+        return (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+    except (ValueError, OverflowError):
+        return 0
+
+
+def root_cause(error: BaseException) -> str:
+    """Why an HTTP request failed. The outer messages quote the URL, which may hold a token."""
+    import requests
+
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    is_plain = isinstance(error, OSError) and not isinstance(error, requests.RequestException)
+    return str(error) if is_plain else type(error).__name__

@@ -2,10 +2,12 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -426,9 +428,23 @@ def untraced(
     )
 
 
+_random: deque[str] = deque()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.clear)
+
+
+def random_hex() -> str:
+    """128 random bits. They are fetched in bulk, since each fetch hands the GIL to the log's writer."""
+    while True:
+        try:
+            return _random.popleft()
+        except IndexError:
+            _random.extend(os.urandom(4096).hex(" ", 16).split())
+
+
 def new_id() -> str:
     """A version 7 UUID. Its time prefix keeps index inserts on one page however large the log is."""
-    clock, noise = f"{time.time_ns() // 1_000_000:012x}", os.urandom(10).hex()
+    clock, noise = f"{time.time_ns() // 1_000_000:012x}", random_hex()
     variant = "89ab"[int(noise[3], 16) & 3]
     return f"{clock[:8]}-{clock[8:]}-7{noise[:3]}-{variant}{noise[4:7]}-{noise[7:19]}"
 
@@ -439,7 +455,13 @@ def timestamp(moment: datetime) -> str:
 
 
 def now() -> str:
-    return timestamp(datetime.now(UTC))
+    seconds, fraction = divmod(time.time_ns(), 10**9)
+    return f"{_second(seconds)}.{fraction // 1000:06}Z"
+
+
+@lru_cache(maxsize=1)
+def _second(seconds: int) -> str:
+    return timestamp(datetime.fromtimestamp(seconds, UTC))[:19]
 
 
 def nanoseconds(stamp: str) -> int:

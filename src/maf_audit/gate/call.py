@@ -1,7 +1,6 @@
 """The values that enter the gate, and those that come back."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -12,7 +11,7 @@ from pydantic_core import to_json
 from maf_audit.approvals.table import Refusal, Shown
 from maf_audit.evidence.digest import Undigestible, canonical, digest, same
 from maf_audit.evidence.identity import Gap, Gaps, checked_call_id, checked_id, checked_name, fingerprint
-from maf_audit.evidence.record import Facts, Parent, Ran
+from maf_audit.evidence.record import Facts, Parent, Ran, random_hex
 from maf_audit.gate.run import Run
 
 OWN_HANDLE = "maf-audit-request-"
@@ -83,7 +82,7 @@ class Call:
         occurrence = None if runs_elsewhere else checked_id("occurrence_id", occurrence_id, gaps)
         if occurrence and occurrence.startswith(OWN_HANDLE):
             occurrence, gaps["occurrence_id"] = None, Gap("reissued")
-        digested, salt_id = (tool if registered else name) or "", os.urandom(16).hex()
+        digested, salt_id = (tool if registered else name) or "", random_hex()
         return Call(run, digested, name, valid_id, occurrence, gaps, salt_id, registered, hosted, parent)
 
     def with_gap(self, field: str, gap: Gap) -> "Call":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from contextlib import nullcontext
 
 from msgspec.structs import replace
 
@@ -44,7 +45,7 @@ async def govern(proposed: ProposedCall, tool: Tool) -> Outcome:
             run.resume(request)
 
         # 2. Ask the policy, on resume too: an approval never lifts a deny.
-        with step.active():
+        with step.active() if policy.may_wait else nullcontext():  # `Rules` make no spans of their own
             judgement = await judge(proposed, tool, policy, resumed=request is not None)
 
         # 3. Admit the call. One transaction sees that no halt covers it, spends its approval and records it.

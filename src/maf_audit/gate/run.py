@@ -1,7 +1,6 @@
 """One `agent.run`: whom it is for, what it has spent, and its way to the policy and the log."""
 
 import time
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -18,7 +17,17 @@ from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
 from maf_audit.evidence.digest import detach
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name
-from maf_audit.evidence.record import Correlation, Event, Facts, Host, Link, Record, RequestKind, Status
+from maf_audit.evidence.record import (
+    Correlation,
+    Event,
+    Facts,
+    Host,
+    Link,
+    Record,
+    RequestKind,
+    Status,
+    new_id,
+)
 from maf_audit.gate.budget import Budget, WatchedCounters
 from maf_audit.gate.shadow import ask_shadow
 from maf_audit.log.change import Change, Table
@@ -98,7 +107,7 @@ class Run:
         within: "Run | None" = None,
     ) -> None:
         self.services = services
-        self.id = str(uuid.uuid4())
+        self.id = new_id()
         self.facts = facts
         """What every record of the run says."""
         self.tenant = tenant

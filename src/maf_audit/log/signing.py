@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -55,7 +56,13 @@ class Keys:
 
     def derive(self, purpose: str, subject: str) -> bytes:
         """A key, or a digest that only the keys' holder can test a guess against."""
-        return hmac.digest(self.secret, f"{purpose}:{subject}".encode(), "sha256")
+        keyed = self._keyed.copy()  # `hmac.digest` sets the key up anew, and gives up the GIL
+        keyed.update(f"{purpose}:{subject}".encode())
+        return keyed.digest()
+
+    @cached_property
+    def _keyed(self) -> hmac.HMAC:
+        return hmac.new(self.secret, digestmod="sha256")
 
     @property
     def secret_id(self) -> str:

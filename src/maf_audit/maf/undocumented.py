@@ -13,6 +13,7 @@ from maf_audit.evidence.digest import Undigestible, canonical
 _PREPARED = _tools._PREPARED_ARGUMENTS_CONTEXT_KEY
 _APPROVED = _tools._APPROVED_ARGUMENTS_CONTEXT_KEY
 _LONG_LIST = 256
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 ASKED_AGAIN = {"_replacement_approval_request": True}
 """The properties by which MAF knows that a request takes the place of the one that was just answered."""
@@ -59,7 +60,7 @@ def improve_tokens(is_governed: Callable[[], bool]) -> None:
     """Within governed runs, mend two faults that MAF has only once function middleware is installed.
 
     It refuses to resume a call with an `Enum`, a `Path` or the like, which it can only compare by
-    identity. And it walks a long list in Python, on the event loop, each time it compares.
+    identity. And it walks the arguments in Python, on the event loop, each time it compares.
     """
     original = _tools._argument_comparison_token
 
@@ -67,6 +68,9 @@ def improve_tokens(is_governed: Callable[[], bool]) -> None:
         if type(value) is list and len(value) > _LONG_LIST and is_governed():
             with suppress(ValueError):  # it holds more than plain values
                 return list, marshal.dumps(value, 2)
+        if type(value) is dict and _SCALARS.issuperset(map(type, value.values())) and is_governed():
+            with suppress(TypeError, ValueError):  # its keys are not all text
+                return dict, marshal.dumps(sorted(value.items()), 2)
         found = original(value)
         if type(found) is _tools._OpaqueArgumentToken and is_governed():
             try:

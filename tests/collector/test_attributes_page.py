@@ -6,6 +6,7 @@ from itertools import product
 from opentelemetry.sdk.metrics.export import Gauge, Histogram, Sum
 
 from maf_audit.evidence.record import Agent, Approval, Facts, Verdict, span_name
+from maf_audit.telemetry.live import UNRECORDED
 from tests.collector import contract, manual
 
 PAGE = (manual.DOCS / "attributes.md").read_text()
@@ -51,6 +52,6 @@ def test_span_names():
         name(event, decision=Verdict(*verdict), approval=Approval(grant_record=grant))
         for verdict, event, grant in product(verdicts, ("run.started", "tool.started"), (None, "grant"))
     }
-    made |= {name(event) for event in ("approval.granted", "approval.rejected", "EVENT")}
+    made |= {name(event) for event in ("approval.granted", "approval.rejected", "EVENT")} | {UNRECORDED}
 
     assert {name for names, _ in rows("Spans") for name in code(names)} == made

@@ -19,7 +19,7 @@ from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import require_name
 from maf_audit.gate import host
 from maf_audit.gate.in_force import InForce, judges
-from maf_audit.gate.run import Mode, OnCallIdGap, PlainApprovals, Services, Settings
+from maf_audit.gate.run import Mode, OnCallIdGap, OnPolicyChange, PlainApprovals, Services, Settings
 from maf_audit.log.journal import AuditLog
 from maf_audit.maf import hooks
 from maf_audit.maf.arguments import shown_by
@@ -56,6 +56,8 @@ class Governance(AgentMiddleware):
         inherit: Whether to judge the calls of an agent that runs inside a governed tool with no
             `Governance` of its own. Otherwise they are recorded as observed.
         shadow: A second policy. Its answer to each call is recorded, and has no effect.
+        on_policy_change: Whether an open request from another version of the policy is void, or
+            is kept if the policy in force asks no more of the call.
     """
 
     def __init__(
@@ -73,8 +75,9 @@ class Governance(AgentMiddleware):
         on_call_id_gap: OnCallIdGap = "default",
         inherit: bool = False,
         shadow: Policy | None = None,
+        on_policy_change: OnPolicyChange = "void",
     ) -> None:
-        settings = Settings(mode, approval_ttl, plain_approvals, on_call_id_gap, inherit)
+        settings = Settings(mode, approval_ttl, plain_approvals, on_call_id_gap, inherit, on_policy_change)
         if resolver is not None and not callable(resolver):
             raise TypeError("resolver must be a function")
         judge, second = judges(policy, shadow, policy_timeout)

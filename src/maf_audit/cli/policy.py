@@ -20,6 +20,7 @@ from maf_audit.cli.app import (
     query,
 )
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
+from maf_audit.policy.cases import EXPECTED, IDENTITY, moment, read_cases
 from maf_audit.review.phrases import count_text
 from maf_audit.review.shadow import Comparison, compare
 from maf_audit.review.sources import find_records, open_source
@@ -28,9 +29,6 @@ policy = typer.Typer(
     help="Work with a rules file or an ACS manifest.", no_args_is_help=True, rich_markup_mode=None
 )
 app.add_typer(policy, name="policy")
-
-_IDENTITY = ("call_id", "occurrence_id", "session_id", "run_id", "agent", "agent_id", "tenant", "user")
-_EXPECTED = ("allow", "deny", "require_approval", "transform")
 
 
 @policy.command()
@@ -64,8 +62,8 @@ def check(
         fail("--arguments needs --tool.")
     if tool is None and text is None and (identity or called or denials or facts or now or expect):
         fail("Give --tool or --input, to say what to try.")
-    if expect not in (None, *_EXPECTED):
-        fail(f"--expect takes one of: {', '.join(_EXPECTED)}.")
+    if expect not in (None, *EXPECTED):
+        fail(f"--expect takes one of: {', '.join(EXPECTED)}.")
     context: dict[str, Any] = {**_identity(identity or []), "counters": _counters(called or [], denials)}
     context |= {"facts": _object("--facts", facts), "now": _moment(now)}
 
@@ -78,7 +76,7 @@ def check(
         if tool is not None:
             decision = rules(ToolCall(tool=tool, arguments=_object("--arguments", arguments), **context))
         elif text is not None:
-            context = {key: value for key, value in context.items() if key not in _IDENTITY[:2]}
+            context = {key: value for key, value in context.items() if key not in IDENTITY[:2]}
             decision = rules.judge_input(RunInput(text=text, user_message=text, **context))
         else:
             return
@@ -89,6 +87,29 @@ def check(
     _show(outcome, decision)
     if expect not in (None, outcome):
         fail(f"Expected {expect}, not {outcome}.", CHECK_FAILED)
+
+
+@policy.command()
+def test(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Rules, or an ACS manifest.")],
+    cases: Annotated[Path, typer.Argument(metavar="CASES", help="A YAML file of cases.")],
+) -> None:
+    """Run a file of cases against a policy. Exit with 1 if any gets another decision than it expects."""
+    from maf_audit.policy.loading import load_policy
+    from maf_audit.policy.rules import Rules
+    from maf_audit.review.trial import try_case
+
+    rules = load_policy(file)
+    results = [(case, try_case(rules, case)) for case in read_cases(cases)]
+    missed = [f"{cases}:{case.line}: {case.name}: {result.miss}" for case, result in results if result.miss]
+    for line in missed:
+        print(plain(line))
+    reached = {rule for _, result in results for rule in result.reached}
+    if isinstance(rules, Rules) and (unreached := [rule for rule in rules.rule_ids if rule not in reached]):
+        print(f"No case reached: {plain(', '.join(unreached))}")
+    print(f"{len(results) - len(missed):,} of {count_text(len(results), 'case')} passed.")
+    if missed:
+        raise typer.Exit(CHECK_FAILED)
 
 
 @policy.command()
@@ -150,16 +171,15 @@ def _object(option: str, text: str | None) -> dict[str, Any]:
 
 def _moment(text: str | None) -> datetime:
     try:
-        moment = datetime.now(UTC) if text is None else datetime.fromisoformat(text.strip())
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).astimezone(UTC)
-    except (ValueError, OverflowError):
-        fail("--now takes a time such as 2026-03-02T09:30+01:00.")
+        return datetime.now(UTC) if text is None else moment(text)
+    except ValueError as error:
+        fail(f"--now {error}.")
 
 
 def _identity(pairs: list[str]) -> dict[str, str]:
     split = [pair.partition("=") for pair in pairs]
-    if not all(field in _IDENTITY and value for field, _, value in split):
-        fail(f"--identity takes FIELD=VALUE, where FIELD is one of: {', '.join(_IDENTITY)}.")
+    if not all(field in IDENTITY and value for field, _, value in split):
+        fail(f"--identity takes FIELD=VALUE, where FIELD is one of: {', '.join(IDENTITY)}.")
     return {field: value for field, _, value in split}
 
 

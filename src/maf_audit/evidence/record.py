@@ -102,6 +102,8 @@ class Verdict(_Value, frozen=True):
     rule: str | None = None
     reason: str | None = None
     policy_version: str | None = None
+    earlier_version: str | None = None
+    """The version under which the call's request was made, if this one has judged it again."""
 
 
 class Agent(_Value, frozen=True):

@@ -47,6 +47,7 @@ async def govern(proposed: ProposedCall, tool: Tool) -> Outcome:
         # 2. Ask the policy, on resume too: an approval never lifts a deny.
         with step.active() if policy.may_wait else nullcontext():  # `Rules` make no spans of their own
             judgement = await judge(proposed, tool, policy, resumed=request is not None)
+        judgement = requests.rejudged(judgement, request)
 
         # 3. Admit the call. One transaction sees that no halt covers it, spends its approval and records it.
         controlled = judgement
@@ -196,6 +197,8 @@ async def _ask(step: Step, judgement: Judgement, request: Request | None, tool: 
         obstacle = "it must come from someone other than the requester, and the run names no user"
     if not obstacle and request and request.round >= MAX_ROUNDS:
         obstacle = "its arguments change each time it is approved"
+        if judgement.earlier_version:
+            obstacle = f"it has been asked {MAX_ROUNDS} times, and the policy has changed since"
     if not obstacle:
         match await requests.ask(step, judgement, _as_asked(judgement), request, tool):
             case Paused() as paused:

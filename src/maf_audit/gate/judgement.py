@@ -8,7 +8,7 @@ import msgspec
 
 from maf_audit.evidence.decision import Outcome, ToolCall
 from maf_audit.evidence.digest import Undigestible, canonical, detach, off_loop
-from maf_audit.evidence.identity import Gap
+from maf_audit.evidence.identity import Gap, checked_name
 from maf_audit.evidence.record import Facts
 from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
 from maf_audit.gate.run import with_engine
@@ -32,6 +32,8 @@ class Judgement:
     counted: bool = False
     """The run's counters hold the call. If it does not start after all, it must be given back."""
     shadow: Shadow | None = None
+    earlier_version: str | None = None
+    """Of the policy under which the call's request was made, if that was another."""
     halt_id: str | None = None
 
     @property
@@ -57,6 +59,9 @@ class Judgement:
         proposed = self.proposed
         gaps = proposed.call.run.facts.gaps | proposed.call.gaps
         verdict = self.policy.verdict(self.ruling, gaps, enforced=self.binds, transformed=self.transformed)
+        if self.earlier_version:
+            earlier = checked_name("earlier_version", self.earlier_version, gaps)
+            verdict = msgspec.structs.replace(verdict, earlier_version=earlier)
         fields = {"decision": verdict, "attempt": proposed.attempt, "rewritten": proposed.rewritten}
         if self.shadow:
             changes["shadow"] = self.shadow.verdict

@@ -222,6 +222,7 @@ async def voided(run: Run, request: Request, policy_version: str | None) -> bool
     """Close a request that another version of the policy made. No worker of that version can then use it."""
     if (
         not run.services.settings.enforcing
+        or run.services.settings.on_policy_change == "rejudge"
         or request.kind == "hosted"
         or request.policy_version == policy_version
     ):
@@ -233,6 +234,17 @@ async def voided(run: Run, request: Request, policy_version: str | None) -> bool
             break
         current = await reloaded(run, current)
     return True
+
+
+def rejudged(judgement: Judgement, request: Request | None) -> Judgement:
+    """`judgement`, naming the version that made `request` if that was another."""
+    if (
+        request is None
+        or judgement.proposed.call.run.services.settings.on_policy_change != "rejudge"
+        or request.policy_version == judgement.policy.version_of(judgement.ruling)
+    ):
+        return judgement
+    return dataclasses.replace(judgement, earlier_version=request.policy_version or "unversioned")
 
 
 def lacks_approver(run: Run, request: Request, *, policy_asks: bool = False) -> bool:

@@ -38,6 +38,7 @@ from maf_audit.telemetry.live import Step, Telemetry, contained
 Mode = Literal["enforce", "observe"]
 PlainApprovals = Literal["always_require", "all", "none"]
 OnCallIdGap = Literal["default", "deny", "allow"]
+OnPolicyChange = Literal["void", "rejudge"]
 
 _LONGEST_TTL = timedelta(days=3650)
 
@@ -51,12 +52,14 @@ class Settings:
     plain_approvals: PlainApprovals = "always_require"
     on_call_id_gap: OnCallIdGap = "default"
     inherit: bool = False
+    on_policy_change: OnPolicyChange = "void"
 
     def __post_init__(self) -> None:
         for name, kind in (
             ("mode", Mode),
             ("plain_approvals", PlainApprovals),
             ("on_call_id_gap", OnCallIdGap),
+            ("on_policy_change", OnPolicyChange),
         ):
             if getattr(self, name) not in get_args(kind):
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, get_args(kind)))}")

@@ -37,15 +37,15 @@ def unknown(kind: str, name: str, known: Collection[str]) -> str:
     return f"unknown {kind} {name[:60]!r}. {advice}"
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, kind: str = "policy") -> str:
     """The file's text with no byte-order mark and with LF line ends, whichever editor saved it."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise PolicyError(f"{path}: cannot read the policy: {error.strerror}") from None
+        raise PolicyError(f"{path}: cannot read the {kind}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise PolicyError(f"{path}: a policy may be {MAX_BYTES // 1024} KiB at most")
+        raise PolicyError(f"{path}: a {kind} may be {MAX_BYTES // 1024} KiB at most")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
         raise PolicyError(f"{path}:1: the file looks like UTF-16. Save it as UTF-8.")
     try:
@@ -56,8 +56,9 @@ def read_text(path: Path) -> str:
 
 
 class Document:
-    def __init__(self, text: str, name: str) -> None:
+    def __init__(self, text: str, name: str, kind: str = "policy") -> None:
         self._text = text
+        self._kind = kind
         self._name = name
         try:
             self._check_tokens()
@@ -69,7 +70,8 @@ class Document:
                 text.count("\n", 0, error.position), f"the character U+{error.character:04X} is not allowed"
             )
         if root is None:
-            self._refuse(0, "the policy is empty. It needs at least a line such as default: deny")
+            advice = ". It needs at least a line such as default: deny" if kind == "policy" else ""
+            self._refuse(0, f"the {kind} is empty{advice}")
         self.root: yaml.Node = root
 
     def refuse(self, node: yaml.Node, message: str) -> NoReturn:
@@ -128,7 +130,7 @@ class Document:
                 self._refuse(line, f"YAML reads a leading ! as a tag. {_QUOTE_IT}")
             if isinstance(token, yaml.AliasToken | yaml.AnchorToken):
                 self._refuse(
-                    line, f"YAML reads a leading * or & as an alias, and a policy has none. {_QUOTE_IT}"
+                    line, f"YAML reads a leading * or & as an alias, and a {self._kind} has none. {_QUOTE_IT}"
                 )
             depth += isinstance(token, _OPENS) - isinstance(token, _CLOSES)
             if depth > _MAX_NESTING:
@@ -147,7 +149,7 @@ class Document:
         if "'`'" in problem:
             self._refuse(line, "YAML does not allow ` here. If this is a Markdown fence, remove the line")
         if "single document" in context:
-            self._refuse(line, "a policy is one YAML document. Remove this ---")
+            self._refuse(line, f"a {self._kind} is one YAML document. Remove this ---")
         if "tag" in context:
             self._refuse(line, f"YAML reads a leading ! as a tag. {_QUOTE_IT}")
         if "alias" in context:

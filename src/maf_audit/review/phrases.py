@@ -138,6 +138,8 @@ def record_text(record: Record) -> str:
         parts.append(f"needs {terms_text(facts.approval.approvers)}")
     if record.event == Event.APPROVAL_REQUESTED and facts.approval and facts.approval.expires:
         parts.append(f"expires {clock(facts.approval.expires)}")
+    if decision and decision.earlier_version and not facts.start_id:
+        parts.append("the policy had changed since the request, and the new one judged the call again")
     if facts.shadow and not facts.start_id:
         parts.append(shadow_text(facts.shadow))
     if facts.attempt > 1:
@@ -300,6 +302,7 @@ def _identifiers(step: LoggedRecord, agents: Mapping[str, str]) -> Iterator[tupl
         yield "executor", facts.workflow.executor
     if facts.decision:
         yield "policy", facts.decision.policy_version
+        yield "old policy", facts.decision.earlier_version
     if facts.shadow:
         yield "shadow", facts.shadow.policy_version
     if correlation and correlation.input_identity != correlation.enforced_identity:

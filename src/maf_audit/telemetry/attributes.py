@@ -50,6 +50,7 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
         found[SOURCE] = decision.source
         found["maf_audit.decision.reason"] = decision.reason
         found["maf_audit.policy.version"] = decision.policy_version
+        found["maf_audit.policy.earlier_version"] = decision.earlier_version
     if shadow := facts.shadow:
         found["maf_audit.shadow.outcome"] = shadow.outcome
         found["maf_audit.shadow.transformed"] = shadow.transformed

@@ -36,6 +36,8 @@ processors:
             maf_audit[.]shadow[.](outcome|transformed|rule|source|version)|\
             maf_audit[.]host[.](tenant|user|workflow_id|checkpoint_id|request_id)|\
             maf_audit[.]engine[.](name|input_identity|enforced_identity)|\
+            maf_audit[.]run[.](model|instructions|tools)|\
+            maf_audit[.](argument|asked)[.].+|\
             maf_audit[.]record[.][0-9]+[.](id|index|body|hash)\
             )$\")"
           - set(span.events, nil)

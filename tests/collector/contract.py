@@ -34,6 +34,8 @@ def _filled(kind):
             return {TEXT: _filled(kind.value_type)}
         case inspect.LiteralType():
             return TEXT if TEXT in kind.values else kind.values[0]
+        case inspect.RawType():
+            return msgspec.Raw(msgspec.json.encode(TEXT))
     simple = {inspect.StrType: TEXT, inspect.BoolType: True, inspect.IntType: 1, inspect.VarTupleType: ()}
     return simple[type(kind)]
 
@@ -87,6 +89,7 @@ def _shipped():
 
 
 def numberless(name):
+    name = re.sub(rf"^(maf_audit\.(argument|asked)\.){TEXT}$", r"\1NAME", name)
     return re.sub(r"(?<=^maf_audit\.record\.)[0-9]+", "N", name)
 
 

@@ -16,6 +16,7 @@ from tests.support.programs import CONFIGS
 from tests.support.servers import Collector
 
 SECRET = "card-4111"
+ARGUMENTS = ("maf_audit.argument.", "maf_audit.asked.")
 SET_BY_THE_HOST = ["service.namespace", "service.version", "service.instance.id"]
 EXISTING = Path(__file__).with_name("existing.yaml")
 
@@ -47,6 +48,7 @@ def test_exactly_the_listed_attributes_are_stored(route):
     near_misses = [
         variant for name in listed for variant in (f"{name}.x", f"x.{name}", name.replace(".", "_"))
     ]
+    near_misses = [name for name in near_misses if not name.startswith(ARGUMENTS)]  # those may be dotted
     payloads = ["gen_ai.tool.call.arguments", "maf_audit.host.prompt", "maf_audit.engine.url"]
     resource = dict.fromkeys([*contract.RESOURCE_ATTRIBUTES, *SET_BY_THE_HOST], "billing")
     app = App(resource | {"process.command_line": SECRET})
@@ -74,6 +76,7 @@ def alternatives(pattern):
 def test_the_allow_list_names_nothing_that_is_not_emitted():
     config = yaml.safe_load((CONFIGS / "collector.yaml").read_text())
     (pattern,) = re.findall(r'"\^(.*)\$"', str(config["processors"]["transform/maf_audit"]))
+    pattern = pattern.replace(".+", "NAME")
     groups = re.findall(r"(?:[^|(]|\([^)]*\))+", pattern[1:-1].replace("[.]", ".").replace("[0-9]+", "N"))
 
     allowed = {name for group in groups for name in alternatives(group)}

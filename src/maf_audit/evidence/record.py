@@ -158,6 +158,14 @@ class Approval(_Value, frozen=True):
     """Everyone whose vote made the grant. `approver` is the last of them."""
 
 
+class Setup(_Value, frozen=True):
+    """What a run ran on. The digests are keyed: they show a change, and nothing of the content."""
+
+    model: str | None = None
+    instructions: str | None = None
+    tools: str | None = None
+
+
 class PolicyText(_Value, frozen=True):
     version: str
     text: str
@@ -218,6 +226,7 @@ class Facts(_Value, frozen=True, kw_only=True):
     workflow: Workflow | None = None
     parent: Parent | None = None
     resumed_run_id: str | None = None
+    setup: Setup | None = None
     counters: Counters | None = None
     actor: str | None = None
     count: int | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 from maf_audit.evidence.errors import needs_extra
 from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.values import double_or_text
 from maf_audit.export.spans import Row, rows_between
 from maf_audit.log.database import Location
 from maf_audit.log.signing import Contradiction
@@ -130,7 +131,7 @@ def _with_session(entry: AuditEntry) -> AuditEntry:
 def _write(target: AuditLog, row: Row, origin: str) -> None:
     assert row.record and row.body
     record, facts = row.record, row.record.data
-    envelope: dict[str, Any] = json.loads(row.body)
+    envelope: dict[str, Any] = json.loads(row.body, parse_float=double_or_text)
     data = envelope.pop("data")
     if record.is_ours:
         event_type, action = _AGT_NAMES.get(record.event) or record.event.split(".", 1)

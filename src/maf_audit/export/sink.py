@@ -32,6 +32,7 @@ KEY = "maf_audit.key"
 
 _RECORD = re.compile(r"maf_audit\.record\.([0-9]+)\.(id|index|body|hash)")
 """A span's records are numbered from 0. A pruned one has its leaf hash, in base64, in place of a body."""
+_BODY = re.compile(r"maf_audit\.record\.[0-9]+\.body")
 
 SHIPPING_ATTRIBUTE = re.compile(
     r"maf_audit\.(shipped|origin|checkpoint|key|record\.[0-9]+\.(index|body|hash))"
@@ -51,7 +52,7 @@ _MAX_PROBLEMS = 100
 _MAX_INT = 2**63 - 1
 _ORIGIN_PREFIX = "maf-audit/"
 
-Value = str | bytes | int | bool | None
+Value = str | bytes | int | float | bool | None
 Watch = Callable[[Iterator[Any]], Iterable[Any]]
 """Wraps a long iteration, to show progress."""
 
@@ -167,7 +168,7 @@ class Sink:
             self._unlisted += 1
 
     def _keep(self, span: SinkSpan, place: str) -> None:
-        bodies = (pair for pair in span.attributes.items() if pair[0].endswith(".body"))
+        bodies = (pair for pair in span.attributes.items() if _BODY.fullmatch(pair[0]))
         kept = span.attributes | {key: leaf_hash(_bytes(body) or b"") for key, body in bodies}
         self.spool.add_span(msgspec.msgpack.encode(span._replace(attributes=kept)), place)
 
@@ -216,10 +217,11 @@ class _AnyValue(_Json):
     string_value: str | None = None
     bytes_value: bytes | None = None
     int_value: int | None = None
+    double_value: float | None = None
     bool_value: bool | None = None
 
     def get(self) -> Value:
-        values = (self.string_value, self.bytes_value, self.int_value, self.bool_value)
+        values = (self.string_value, self.bytes_value, self.int_value, self.double_value, self.bool_value)
         return next((value for value in values if value is not None), None)
 
 

@@ -184,4 +184,6 @@ def _value(value: object) -> AnyValue:
         return AnyValue(bool_value=value)
     if isinstance(value, int):
         return AnyValue(int_value=value)
+    if isinstance(value, float):
+        return AnyValue(double_value=value)
     return AnyValue(bytes_value=value) if isinstance(value, bytes) else AnyValue(string_value=str(value))

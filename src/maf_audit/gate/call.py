@@ -1,7 +1,7 @@
 """The values that enter the gate, and those that come back."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from maf_audit.evidence.digest import Undigestible, canonical, digest, same
 from maf_audit.evidence.identity import Gap, Gaps, checked_call_id, checked_id, checked_name, fingerprint
 from maf_audit.evidence.record import Facts, Parent, Ran, random_hex
 from maf_audit.gate.run import Run
+from maf_audit.policy.recording import Recording, names_for
 
 OWN_HANDLE = "maf-audit-request-"
 """Starts the ID that we give a request whose own cannot be trusted. It is no occurrence ID."""
@@ -25,6 +26,11 @@ class Arguments(NamedTuple):
     """As the function gets them. Invalid ones stay as given, for the policy to see."""
     error: Exception | None = None
     """Why they are invalid."""
+    each_alone: Callable[[], dict[str, Any]] | None = None
+    """If they are invalid, validates them one by one. Until then a secret looks like any other text."""
+
+    def to_record(self) -> dict[str, Any]:
+        return self.each_alone() if self.each_alone else self.final
 
 
 class Parameters(Protocol):
@@ -124,13 +130,33 @@ class Call:
         }
         return msgspec.structs.replace(shared, **fields | changes)
 
-    def unjudged(self, arguments: Mapping[str, Any] | None, **changes: Any) -> Facts:
+    def unjudged(self, arguments: Arguments | None, **changes: Any) -> Facts:
         """The facts of a call that no policy has seen."""
+        gaps, identity = self.run.facts.gaps | self.gaps, None
         try:
-            identity = None if arguments is None else self.identity(arguments)
+            identity = arguments and self.identity(arguments.final)
         except Undigestible as error:
-            return self.with_gap("input_identity", Gap(error.code)).facts(**changes)
-        return self.facts(identity, identity, **changes)
+            gaps["input_identity"] = Gap(error.code)
+        if recording := self.run.services.judge.recording:
+            changes |= self.recorded(recording, arguments, arguments, gaps)
+        return self.facts(identity, identity, gaps=gaps, **changes)
+
+    def recorded(
+        self, recording: Recording, final: Arguments | None, asked: Arguments | None, gaps: Gaps
+    ) -> dict[str, Any]:
+        """The facts that hold the arguments which `recording` names. What is left out joins `gaps`."""
+        if not (names := names_for(recording, self.tool)):
+            return {}
+        before: object
+        after: object
+        if final is None or asked is None:
+            before = after = Gap("not_reported")
+        elif not (self.registered or self.hosted):  # only the tool's own types say what is secret
+            before = after = Gap("unknown_tool")
+        else:
+            after = final.to_record()
+            before = after if asked is final else asked.to_record()
+        return self.run.recorder.fields(names, after, before, gaps)
 
 
 class ProposedCall(NamedTuple):

@@ -69,7 +69,7 @@ async def observe(proposed: ProposedCall, tool: Tool) -> Returned | Denied:
     call, final = proposed.call, proposed.arguments.final
     call.run.admit()
     with call.run.step(nested=True) as step:
-        facts = await off_loop(final, call.unjudged, final)
+        facts = await off_loop(final, call.unjudged, proposed.arguments)
         while True:
             record = step.site.record(Event.TOOL_OBSERVED, facts)
             if await controls.write_start(call.run, Change([record])):
@@ -256,7 +256,7 @@ def _give_back(judgement: Judgement) -> None:
 
 def _unjudged(proposed: ProposedCall, reason: str | None = None) -> Facts:
     changes = {"reason": reason, "attempt": proposed.attempt, "rewritten": proposed.rewritten}
-    return proposed.call.unjudged(proposed.arguments.final, **changes)
+    return proposed.call.unjudged(proposed.arguments, **changes)
 
 
 def _why_skipped(run: Run) -> str:

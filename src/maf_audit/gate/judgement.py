@@ -68,6 +68,8 @@ class Judgement:
             gaps |= self.shadow.gaps
         if self.halt_id:
             changes["halt_id"] = self.halt_id
+        if recording := self.policy.recording:
+            changes |= proposed.call.recorded(recording, self.enforced, self.judged, gaps)
         facts = proposed.call.facts(self.judged_identity, self.identity, gaps=gaps, **fields | changes)
         if self.ruling.decision.engine is None:
             return facts

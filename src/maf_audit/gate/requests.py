@@ -306,16 +306,16 @@ async def held_by_halt(call: Call, request: Request) -> bool:
 
 async def forward(call: Call, request_id: object, shown: Shown) -> Refusal | None:
     """Spend the approval of a hosted tool. The provider runs that, so passing the yes on is what uses it."""
-    run = call.run
+    run, arguments = call.run, Arguments(shown.arguments, shown.arguments)
     if (request := await run.approvals.load(request_id)) is None:
         # It dates from before the plugin was enabled, and only the provider could ask it again.
-        facts = call.with_gap("request", Gap("not_seen")).unjudged(shown.arguments)
+        facts = call.with_gap("request", Gap("not_seen")).unjudged(arguments)
         await record(run, [Draft(call, request_id, "hosted", shown, facts, None)])
         request = await run.approvals.load(request_id)
     if request is None:
-        run.note(Event.APPROVAL_REFUSED, call.unjudged(shown.arguments, reason=Refusal.UNKNOWN.value))
+        run.note(Event.APPROVAL_REFUSED, call.unjudged(arguments, reason=Refusal.UNKNOWN.value))
         return Refusal.UNKNOWN
-    facts = dataclasses.replace(call, salt_id=request.salt_id).unjudged(shown.arguments)
+    facts = dataclasses.replace(call, salt_id=request.salt_id).unjudged(arguments)
     with run.step() as step:
         outcome = (
             await refusal(run, request, shown, run.services.judge.snapshot().version)

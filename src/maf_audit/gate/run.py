@@ -25,10 +25,12 @@ from maf_audit.evidence.record import (
     Link,
     Record,
     RequestKind,
+    Setup,
     Status,
     new_id,
 )
 from maf_audit.gate.budget import Budget, WatchedCounters
+from maf_audit.gate.recording import Recorder
 from maf_audit.gate.shadow import ask_shadow
 from maf_audit.log.change import Change, Table
 from maf_audit.log.journal import Journal
@@ -117,6 +119,10 @@ class Run:
         self.host_facts: Mapping[str, Any] = {}
         """What the application tells the policy. No record says it."""
         self.budget = budget
+        self.recorder = Recorder()
+        self.setup: Setup | None = None
+        """As it is configured, and from the model's first turn on, as the last turn was given it."""
+        self._around: tuple[Facts, ...] = (within.facts, *within._around) if within else ()
         self.span: Step = Step(services.telemetry, self.id, within.span if within else None, nested=True)
         self.tool_ran = False
         """Whether a retry of the run could repeat a side effect."""
@@ -164,13 +170,13 @@ class Run:
             if self.fault:
                 status, error = "failed", error_type(self.fault)
             changes = {"status": status, "error_type": error, "counters": self.budget.counters}
-            end = self.span.site.end_of(start, Event.RUN_FINISHED, **changes)
+            end = self.span.site.end_of(start, Event.RUN_FINISHED, setup=self.setup, **changes)
             self.queue(Change([end]))
             self.span.end(start, end)
         self.services.judge.run_finished(self.id, *self._judges)
 
     def _record_start(self, facts: Facts) -> Record:
-        self._start = self.span.site.record(Event.RUN_STARTED, facts)
+        self._start = self.span.site.record(Event.RUN_STARTED, replace(facts, setup=self.setup))
         self.queue(Change([self._start]))
         return self._start
 
@@ -260,19 +266,27 @@ class Run:
     def queue(self, change: Change) -> None:
         """A fault is raised at the run's next step, so this is safe in any clean-up."""
         try:
-            self.services.journal.queue(change)
+            self.services.journal.queue(change := self._with_sealed(change))
+            self.recorder.written(change)
         except AuditError as error:
             self.fail(error)
 
     async def write(self, change: Change) -> bool:
         began = time.perf_counter()
         try:
-            return await self.services.journal.write(change)
+            if landed := await self.services.journal.write(change := self._with_sealed(change)):
+                self.recorder.written(change)
+            return landed
         except Exception as error:
             raise self.fail(error) from None
         finally:
             with contained:
                 self.services.telemetry.metrics.write_time.record(time.perf_counter() - began)
+
+    def _with_sealed(self, change: Change) -> Change:
+        if not self.recorder.unwritten:
+            return change
+        return self.recorder.with_rows(change, self.services.journal.keys, self._around)
 
     async def read(self, table: Table, *keys: str) -> list[bytes | None]:
         try:

@@ -6,7 +6,7 @@ A row is found by its commitment, so a record that repeats an earlier one's data
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.digest import digest
 from maf_audit.evidence.identity import fingerprint
-from maf_audit.evidence.record import Record, python_value
+from maf_audit.evidence.record import Facts, Record, python_value
 from maf_audit.log.change import SealedRow, Table
 from maf_audit.log.signing import Contradiction, Keys
 from maf_audit.log.store import Store, pages
@@ -50,6 +50,24 @@ Unsealed = dict[str, Opening | None]
 """By the names in `Facts.sealed`. None for a value that the store no longer has."""
 
 
+class Owner(NamedTuple):
+    """By whom `forget` finds a value: the fingerprints of a user and a session."""
+
+    user: str | None
+    session: str | None
+
+    @classmethod
+    def of(cls, facts: Facts, session_id: str | None = None) -> Self:
+        def known_as(name: str | None, field: str) -> str | None:
+            if name is not None:
+                return fingerprint(name)
+            return facts.gaps[field].sha256 if field in facts.gaps else None  # it was not fit to record
+
+        user = facts.host.user if facts.host else None
+        session_id = facts.correlation.session_id if facts.correlation else session_id
+        return cls(known_as(user, "host.user"), known_as(session_id, "session_id"))
+
+
 class _Box(msgspec.Struct, frozen=True, array_like=True):
     record_id: str
     nonce: bytes
@@ -67,18 +85,22 @@ def seal(
 
     `forget` finds them by the user and session of `about`, which is `record` itself unless given.
     """
-    rows = {name: row_of(keys, record, name, Opening.of(text), about) for name, text in values.items()}
+    about = about or record
+    owners = [Owner.of(about.data, about.session_id)]
+    rows = {name: row_of(keys, record, name, Opening.of(text), owners) for name, text in values.items()}
     sealed = {**(record.data.sealed or {}), **{name: row.key for name, row in rows.items()}}
     return replace(record, data=replace(record.data, sealed=sealed or None)), list(rows.values())
 
 
-def row_of(keys: Keys, record: Record, name: str, opening: Opening, about: Record | None = None) -> SealedRow:
+def row_of(keys: Keys, record: Record, name: str, opening: Opening, owners: Sequence[Owner]) -> SealedRow:
     commitment, nonce = opening.commitment, os.urandom(12)
     ciphertext = _cipher(keys, commitment).encrypt(
         nonce, opening.salt + opening.text, _place(record.id, name)
     )
+    users = _digests(keys, "user", (owner.user for owner in owners))
+    sessions = _digests(keys, "session", (owner.session for owner in owners))
     body = msgspec.msgpack.encode(_Box(record.id, nonce, ciphertext))
-    return SealedRow(commitment, record.id, *subjects_of(keys, about or record), body)
+    return SealedRow(commitment, record.id, users, sessions, body)
 
 
 def unseal(keys: Keys, store: Store, record: Record) -> Unsealed:
@@ -111,19 +133,8 @@ def subject_digest(keys: Keys, kind: Subject, name: str) -> str:
     return keys.derive(kind, fingerprint(name)).hex()
 
 
-def subjects_of(keys: Keys, record: Record) -> tuple[str | None, str | None]:
-    """The digests of the record's user and session, even of one whose name was not fit to record."""
-
-    def of(kind: Subject, name: str | None, field: str) -> str | None:
-        if name is not None:
-            return subject_digest(keys, kind, name)
-        gap = record.data.gaps.get(field)
-        return keys.derive(kind, gap.sha256).hex() if gap and gap.sha256 else None
-
-    host = record.data.host
-    return of("user", host.user if host else None, "host.user"), of(
-        "session", record.session_id, "session_id"
-    )
+def _digests(keys: Keys, kind: Subject, fingerprints: Iterable[str | None]) -> str | None:
+    return " ".join(keys.derive(kind, each).hex() for each in dict.fromkeys(fingerprints) if each) or None
 
 
 def _opened(keys: Keys, record: Record, names: Iterable[str], bodies: Mapping[str, bytes | None]) -> Unsealed:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from maf_audit.approvals.table import REFUSALS, Refusal, Request, State, request_handle, request_key
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import checked_id
-from maf_audit.evidence.record import Approval, Event, Facts
+from maf_audit.evidence.record import ASKED, RECORDED, Approval, Event, Facts
 from maf_audit.gate import requests
 from maf_audit.gate.run import Run
 from maf_audit.maf.arguments import shown_by
@@ -166,7 +166,8 @@ class Answers:
             return replace(mine, approval=approval, reason=refusal and refusal.value, gaps=gaps)
         facts = request.facts(reason=refusal)
         assert facts.correlation is not None and mine.correlation is not None
-        gaps = {field: gap for field, gap in facts.gaps.items() if field in ("call_id", "occurrence_id")}
+        of_the_call = ("call_id", "occurrence_id", RECORDED, ASKED)
+        gaps = {field: gap for field, gap in facts.gaps.items() if field.startswith(of_the_call)}
         correlation = replace(facts.correlation, session_id=mine.correlation.session_id)
         here = {"agent": mine.agent, "host": mine.host, "workflow": mine.workflow, "parent": mine.parent}
         return replace(facts, correlation=correlation, gaps=mine.gaps | gaps, **here)

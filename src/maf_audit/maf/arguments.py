@@ -4,7 +4,7 @@ import json
 from collections import deque
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import pydantic
@@ -12,6 +12,7 @@ from agent_framework import Content, FunctionTool
 from pydantic_core import to_jsonable_python
 
 from maf_audit.approvals.table import Shown
+from maf_audit.evidence.identity import Gap
 from maf_audit.gate.call import Arguments
 from maf_audit.maf import undocumented
 
@@ -32,7 +33,11 @@ class ToolParameters:
         try:
             return Arguments(given, undocumented.validate(self._tool, given) if self._tool else given)
         except Exception as error:
-            return Arguments(given, given, error)
+            return self.invalid(given, error)
+
+    def invalid(self, given: dict[str, Any], error: Exception) -> Arguments:
+        model = self._tool and self._tool.input_model
+        return Arguments(given, given, error, partial(_each_alone, model, given) if model else None)
 
     def show(self, arguments: Arguments) -> dict[str, Any]:
         final = arguments.final
@@ -69,6 +74,19 @@ def as_dict(arguments: object) -> dict[str, Any]:
     if isinstance(arguments, Mapping):
         return dict(arguments)
     return {} if arguments is None else {"raw": arguments}
+
+
+def _each_alone(model: type[pydantic.BaseModel], given: dict[str, Any]) -> dict[str, Any]:
+    """Each argument as its own type makes it, or a gap. Only that type says whether it is a secret."""
+    found = {}
+    for name, field in model.model_fields.items():
+        if (key := field.alias if field.alias in given else name) in given:
+            try:
+                adapter = pydantic.TypeAdapter(field.rebuild_annotation())
+                found[name] = adapter.validate_python(given[key])
+            except Exception:
+                found[name] = Gap("invalid")
+    return found
 
 
 def _as_json(value: Any, sent: Any) -> Any:

@@ -13,7 +13,7 @@ from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.identity import Gap, Gaps, checked_name
 from maf_audit.evidence.record import Event, Facts, Parent, RequestKind, Verdict
 from maf_audit.gate import requests
-from maf_audit.gate.call import Call, for_approver
+from maf_audit.gate.call import Arguments, Call, for_approver
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, show_on, shown_by
@@ -66,7 +66,9 @@ class CallTracker:
         self._run.tool_ran = True
         # A stream may only announce a hosted call, and MAF does not fill its arguments in later.
         if content.arguments == "" or content.status in ("in_progress", "searching"):
-            self._run.note(Event.TOOL_OBSERVED, call.with_gap("input_identity", Gap("not_reported")).facts())
+            self._run.note(
+                Event.TOOL_OBSERVED, call.with_gap("input_identity", Gap("not_reported")).unjudged(None)
+            )
         else:
             self._run.note(Event.TOOL_OBSERVED, _unjudged(call, content, None))
 
@@ -189,7 +191,9 @@ class CallTracker:
         decision: Verdict | None = None,
     ) -> requests.Draft:
         shown, version = shown_by(content), self._run.services.judge.snapshot().version
-        facts = await off_loop(shown.arguments, lambda: call.unjudged(_final(shown, tool), decision=decision))
+        facts = await off_loop(
+            shown.arguments, lambda: call.unjudged(_arguments(shown, tool), decision=decision)
+        )
         return requests.Draft(call, request_id, kind, shown, facts, version)
 
 
@@ -241,11 +245,11 @@ def _is_for_the_application(tool: FunctionTool | None) -> bool:
 
 def _unjudged(call: Call, content: Content, tool: FunctionTool | None, **changes: object) -> Facts:
     has_arguments = content.arguments is not None or content.type == "function_call"
-    return call.unjudged(_final(shown_by(content), tool) if has_arguments else None, **changes)
+    return call.unjudged(_arguments(shown_by(content), tool) if has_arguments else None, **changes)
 
 
-def _final(shown: Shown, tool: FunctionTool | None) -> dict[str, object]:
-    return ToolParameters(tool).validate(shown.as_asked()).final
+def _arguments(shown: Shown, tool: FunctionTool | None) -> Arguments:
+    return ToolParameters(tool).validate(shown.as_asked())
 
 
 def _as_validated(shown: Shown, tool: ToolParameters) -> Shown:

@@ -230,7 +230,7 @@ class _Invocation(ToolParameters):
             arguments = Arguments(given, undocumented.prepare(self._function, context, self._arguments))
             token = undocumented.prepared_token(context)
         except Exception as error:
-            arguments, token = Arguments(given, given, error), undocumented.token(given)
+            arguments, token = self.invalid(given, error), undocumented.token(given)
 
         if dispatch is None:
             parent = here.inside.as_call if here.inside else None

@@ -31,7 +31,7 @@ from maf_audit.evidence.record import FRAMEWORK, Agent, Correlation, Event, Fact
 from maf_audit.gate import host
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.run import Run, Services, error_type
-from maf_audit.maf import invocation, undocumented
+from maf_audit.maf import invocation, setup, undocumented
 from maf_audit.maf.answers import Answers
 from maf_audit.maf.middleware import Conversation, first_among
 from maf_audit.maf.unsent_results import UnsentResults
@@ -72,6 +72,7 @@ class Runs:
         asserted, facts = await self._resolve(context)
         run = self._new_run(agent, context.session, asserted, gaps, budget)
         run.host_facts = facts
+        run.setup = setup.as_configured(self.services.journal.keys, context)
         await _Lifecycle(run, context, self._open).drive(context, call_next)
 
     def note_bypass(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:

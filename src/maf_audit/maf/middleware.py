@@ -19,7 +19,7 @@ from agent_framework import (
 
 from maf_audit.approvals.table import REFUSALS
 from maf_audit.gate.run import Run, error_type
-from maf_audit.maf import invocation, undocumented
+from maf_audit.maf import invocation, setup, undocumented
 from maf_audit.maf.answers import Answers
 from maf_audit.maf.arguments import as_dict, shown_by
 from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_of_a_call
@@ -85,6 +85,8 @@ class _Turns(ChatMiddleware):
         try:
             await call_next()
         finally:  # other middleware may end the turn early, with a response
+            if not self._guest_of:  # only now, since they may also have changed what the model is given
+                conversation.run.setup = setup.as_sent(conversation.run.services.journal.keys, context)
             if isinstance(context.result, ResponseStream):
                 # The first in these lists run last, so they see what MAF will act on.
                 context.stream_transform_hooks.insert(0, self._hear_update)

@@ -16,7 +16,8 @@ from maf_audit.evidence.record import PolicyText, Source, Verdict
 from maf_audit.policy.asking import Asking, BadAnswer
 from maf_audit.policy.asking import Policy as Policy
 from maf_audit.policy.combine import Combined, Validate, judges_input, members, run_finished, version_of
-from maf_audit.policy.rules import RuleError, Rules, is_fixed_reason
+from maf_audit.policy.recording import Recording
+from maf_audit.policy.rules import RuleError, Rules, is_fixed_reason, recording_of
 
 logger = logging.getLogger("maf_audit")
 
@@ -56,12 +57,15 @@ class Judge:
         self.rules = tuple(member for member in members(policy) if isinstance(member, Rules))
         """The policy if it is `Rules`, or each `Rules` that it combines."""
         self.rule_ids = tuple(dict.fromkeys(name for rules in self.rules for name in rules.rule_ids))
+        self.recording = tuple(entry for rules in self.rules for entry in recording_of(rules))
         self.texts = tuple(dict.fromkeys(PolicyText(rules.version, rules.text) for rules in self.rules))
         """For the log to keep."""
 
     def snapshot(self) -> "Snapshot":
         """The policy as it is now. Take one for each call or input."""
-        return Snapshot(self.version, self.judges_input, self._may_wait, self._policy, self._timeout)
+        return Snapshot(
+            self.version, self.judges_input, self._may_wait, self.recording, self._policy, self._timeout
+        )
 
     def run_finished(self, run_id: str, *others: "Judge") -> None:
         """Tell this policy and those of `others`. One that they share is told once."""
@@ -82,6 +86,7 @@ class Snapshot:
     judges_input: bool
     may_wait: bool
     """False if `ask` never suspends."""
+    recording: Recording
     _policy: Any
     _timeout: float
 

@@ -16,6 +16,7 @@ from maf_audit.evidence.decision import Decision, Outcome, RunInput, ToolCall
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import MAX_ID, is_name, is_tool_pattern
 from maf_audit.policy import approvers
+from maf_audit.policy.recording import Recording, read_recording
 from maf_audit.policy.values import Converter, Unjudgeable
 from maf_audit.policy.watching import Watched
 from maf_audit.policy.yaml_reader import Document, read_text
@@ -72,7 +73,7 @@ class Rules:
 
     def __init__(self, text: str, name: str = "<policy>") -> None:
         document = Document(text, name)
-        top = document.mapping(document.root, "a policy", ("default", "rules"))
+        top = document.mapping(document.root, "a policy", ("default", "record", "rules"))
         if "default" not in top:
             document.refuse(document.root, "default is missing. Add default: deny, or default: allow")
         default = document.choice(top["default"], "default", _DEFAULTS)
@@ -86,6 +87,7 @@ class Rules:
         self.version = "sha256:" + hashlib.sha256(text.encode()).hexdigest()
         self.rule_ids = (*rules, DEFAULT)
         """Every rule that a decision can name."""
+        self._recording = read_recording(document, top["record"], _read_tools) if "record" in top else ()
         self._default = Decision(cast(Outcome, default), _DEFAULTS[default], DEFAULT)
         self._tool_rules = [(rule.tools.match, rule) for rule in rules.values() if rule.tools]
         self._input_rules = [rule for rule in rules.values() if not rule.tools]
@@ -116,6 +118,10 @@ class Rules:
 
     def __repr__(self) -> str:
         return f"<Rules {self.version}>"
+
+
+def recording_of(rules: Rules) -> Recording:
+    return rules._recording
 
 
 def is_fixed_reason(rules: Rules, reason: str) -> bool:

@@ -1,11 +1,13 @@
 """What a verification found."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 
 from maf_audit.evidence.record import Record
+from maf_audit.evidence.values import double_or_text
 
 MAX_LISTED = 100
 
@@ -134,7 +136,8 @@ class Verification:
             self.unfinished.append(Unfinished(index, record_id, event))
 
     def as_json(self) -> dict[str, object]:
-        return {"verdict": self.verdict, **msgspec.to_builtins(self), "unsigned": self.unsigned}
+        fields = json.loads(msgspec.json.encode(self), parse_float=double_or_text)
+        return {"verdict": self.verdict, **fields, "unsigned": self.unsigned}
 
 
 def records_text(first: int, end: int) -> str:

@@ -1,8 +1,12 @@
 """A span's attributes, as a pure function of its records. Live and shipped spans share it."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 
-from maf_audit.evidence.record import Event, Record
+import msgspec
+
+from maf_audit.evidence.record import Event, Record, python_value
+from maf_audit.evidence.values import double_or_text
 
 TOOL_NAME = "gen_ai.tool.name"
 EVENT = "maf_audit.event"
@@ -12,14 +16,15 @@ SOURCE = "maf_audit.decision.source"
 RULE = "maf_audit.decision.rule"
 ERROR_TYPE = "error.type"
 
-Attributes = dict[str, str | bool | int]
+Value = str | bool | int | float
+Attributes = dict[str, Value]
 
 
 def span_attributes(records: Sequence[Record]) -> Attributes:
     """The attributes of the span that `records` share, in log order. The last record has the last word."""
     last = records[-1]
     facts = last.data
-    found: dict[str, str | bool | int | None] = {
+    found: dict[str, Value | None] = {
         EVENT: last.event,
         TOOL_NAME: facts.tool,
         ERROR_TYPE: facts.error_type,
@@ -72,9 +77,29 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
     if parent := facts.parent:
         found["maf_audit.parent.run.id"] = parent.run_id
         found["maf_audit.parent.occurrence.id"] = parent.occurrence_id
+    if setup := facts.setup:
+        found["maf_audit.run.model"] = setup.model
+        found["maf_audit.run.instructions"] = setup.instructions
+        found["maf_audit.run.tools"] = setup.tools
+    if facts.recorded:
+        found |= {f"maf_audit.argument.{name}": _argument(text) for name, text in facts.recorded.items()}
+    if facts.asked:
+        found |= {f"maf_audit.asked.{name}": _argument(text) for name, text in facts.asked.items()}
     for position, record in enumerate(records):
         found[f"maf_audit.record.{position}.id"] = record.id  # Jaeger cannot search inside an array
     return {key: value for key, value in found.items() if value is not None}
+
+
+def _argument(text: msgspec.Raw) -> Value:
+    """A text, a boolean or a number as itself, so that a viewer can compare it. Anything else as its JSON."""
+    json = bytes(text).decode(errors="replace")
+    try:
+        value = python_value(text)
+    except (ValueError, ArithmeticError, RecursionError):  # an edited record may hold anything
+        return json
+    if isinstance(value, Decimal):
+        return double_or_text(json)
+    return value if isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**63) else json
 
 
 def is_error(last: Record) -> bool:

@@ -1,0 +1,72 @@
+"""A policy's `record:`: which arguments of which tools enter the evidence."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import yaml
+
+from maf_audit.policy.yaml_reader import Document
+
+MAX_NAMES = 32
+"""For one call. Each may take two attributes of a span, of which the SDK keeps 128."""
+_MAX_NAME = 128
+_NAME = re.compile(r"[\w-]+(\.[\w-]+)*")
+_KINDS = ("clear", "sealed")
+
+
+class Entry(NamedTuple):
+    tools: re.Pattern[str]
+    clear: tuple[str, ...]
+    sealed: tuple[str, ...]
+
+
+Recording = Sequence[Entry]
+
+
+def read_recording(
+    document: Document, node: yaml.Node, read_tools: Callable[[Document, yaml.Node], re.Pattern[str]]
+) -> tuple[Entry, ...]:
+    entries = []
+    for item in document.items(node, "record"):
+        keys = document.mapping(item, "an entry of record", ("tools", *_KINDS))
+        if "tools" not in keys:
+            document.refuse(item, 'this entry has no tools. Name them, or write tools: "*"')
+        clear, sealed = (_read_names(document, keys[kind], kind) if kind in keys else () for kind in _KINDS)
+        if not 0 < len(clear + sealed) <= MAX_NAMES:
+            document.refuse(item, f"an entry of record names 1 to {MAX_NAMES} arguments, in clear or sealed")
+        for name in clear:
+            if secret := _disclosed_by(name, sealed):
+                document.refuse(keys["clear"], f"{name} in clear would disclose {secret}, which is sealed")
+        entries.append(Entry(read_tools(document, keys["tools"]), clear, sealed))
+    return tuple(entries)
+
+
+def names_for(recording: Recording, tool: str) -> dict[str, bool]:
+    """Each name to record for `tool`, and whether it is sealed. Where entries differ, sealing wins."""
+    entries = [entry for entry in recording if entry.tools.match(tool)]
+    sealed = [name for entry in entries for name in entry.sealed]
+    clear = {name: bool(_disclosed_by(name, sealed)) for entry in entries for name in entry.clear}
+    return clear | dict.fromkeys(sealed, True)
+
+
+def _read_names(document: Document, node: yaml.Node, kind: str) -> tuple[str, ...]:
+    names = []
+    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+        name = document.text(item, f"a name in {kind}")
+        if len(name) > _MAX_NAME or not _NAME.fullmatch(name):
+            document.refuse(
+                item,
+                f"{name[:60]!r} is no argument's name, such as amount or payee.iban. "
+                "Write several as [one, two]",
+            )
+        if name.startswith("arguments."):  # a tool may well have an argument of that name
+            shorter = name.removeprefix("arguments.")
+            document.warn(item, f"unlike a condition, {kind} takes {shorter}, and not {name}")
+        names.append(name)
+    return tuple(dict.fromkeys(names))
+
+
+def _disclosed_by(name: str, sealed: Iterable[str]) -> str | None:
+    """A sealed name that is `name`, or lies inside it."""
+    return next((secret for secret in sealed if f"{secret}.".startswith(f"{name}.")), None)

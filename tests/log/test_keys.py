@@ -12,7 +12,7 @@ def test_keys_are_made_on_first_use_for_their_owner_alone(isolated):
     with AuditLog() as log:
         log.log("app.note")
     folder = isolated / ".maf-audit"
-    assert sorted(path.name for path in folder.iterdir()) == ["audit.db", "audit.db.key"]
+    assert sorted(path.name for path in folder.iterdir()) == ["audit.db", "audit.db-lock", "audit.db.key"]
     assert stat.S_IMODE((folder / "audit.db.key").stat().st_mode) == 0o600
     keys, database = log._journal.keys, (folder / "audit.db").read_bytes()
     for secret in (keys.secret, *keys.seeds, *(part.encode() for part in keys.dumps().split(":")[1:])):

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from maf_audit.evidence.record import decode
-from maf_audit.log.database import open_database
+from maf_audit.log.drivers import open_database
 from maf_audit.log.store import read_store
 from maf_audit.review.sources import open_source
 from maf_audit.review.verify import verify

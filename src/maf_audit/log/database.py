@@ -1,17 +1,14 @@
-"""The little that the store needs from a database, and the choice between the two that give it."""
+"""The little that the store needs from a database, and how a log is named."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from maf_audit.evidence.errors import AuditError, needs_extra
+from maf_audit.evidence.errors import AuditError
 
 DEFAULT_LOG = Path(".maf-audit", "audit.db")
-# `Path` turns a URL's "://" into ":/".
-_NO_PATH = re.compile(r"://|^[\w+]{2,}:/|(^|\s)(host|dbname|password)\s*=|^:memory:$")
 
 Access = Literal["read", "write", "append", "create"]
 """`write` is an operator's. The last two are a worker's, and only `create` may start a log."""
@@ -85,21 +82,3 @@ def is_postgres(location: Location) -> bool:
 
 def resolve(location: Location) -> str:
     return os.fspath(location or os.environ.get("MAF_AUDIT_LOG") or DEFAULT_LOG).strip()
-
-
-def open_database(
-    location: Location, access: Access, timeout: float, password: Password | None = None
-) -> Database:
-    location = resolve(location)
-    if is_postgres(location):
-        with needs_extra("postgres"):
-            from maf_audit.log.postgres import Postgres
-        return Postgres(location, access, timeout, password)
-    if password is not None:
-        raise AuditError("A password needs a postgresql:// URL as the audit log.")
-    if _NO_PATH.search(location):
-        # Taken as a path, a mistyped URL would start a local log with a password in its name.
-        raise AuditError("The audit log must be a file's path or a postgresql:// URL.")
-    from maf_audit.log.sqlite import SQLite
-
-    return SQLite(Path(location).expanduser().absolute(), access, timeout)

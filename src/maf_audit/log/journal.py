@@ -20,7 +20,8 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gaps, checked_id
 from maf_audit.evidence.record import OUR_PREFIXES, Event, Facts, PolicyText, encode, untraced
 from maf_audit.log.change import Change, Table
-from maf_audit.log.database import Location, Password, StoreError, is_postgres, open_database, resolve
+from maf_audit.log.database import Location, Password, StoreError, is_postgres, resolve
+from maf_audit.log.drivers import open_database
 from maf_audit.log.signing import KeySource, open_for_writing
 from maf_audit.log.store import Store, read_store
 from maf_audit.log.transaction import Encoded, encoded, leaf_of, policy_row

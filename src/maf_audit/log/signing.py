@@ -19,7 +19,8 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Facts, Record, encode, now, untraced
-from maf_audit.log.database import Location, StoreError, open_database
+from maf_audit.log.database import Location, StoreError
+from maf_audit.log.drivers import open_database
 from maf_audit.log.schema import FORMAT, SINCE_1, SINCE_2
 from maf_audit.log.store import Head, Store
 from maf_audit.log.transaction import Transaction, transaction

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from maf_audit.evidence.record import Event, Lookup
 from maf_audit.log.change import Table
-from maf_audit.log.database import Database, Location, Password, Statement, StoreError, open_database
+from maf_audit.log.database import Database, Location, Password, Statement, StoreError
+from maf_audit.log.drivers import open_database
 from maf_audit.log.schema import BLOCK, FORMAT, ID_COLUMNS, STORED_LEVEL, ids_between
 from maf_audit.tlog import merkle
 from maf_audit.tlog.note import Checkpoint, Verifier

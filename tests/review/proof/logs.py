@@ -12,7 +12,7 @@ from maf_audit import AuditLog
 from maf_audit.evidence.record import decode
 from maf_audit.export.formats import export_line
 from maf_audit.log import signing
-from maf_audit.log.database import open_database
+from maf_audit.log.drivers import open_database
 from maf_audit.log.transaction import transaction
 from maf_audit.review.sources import open_source
 from tests.export.receiver import Receiver

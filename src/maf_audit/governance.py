@@ -6,22 +6,24 @@ import os
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
-from agent_framework import AgentContext, AgentMiddleware, BaseAgent, Content
+from agent_framework import AgentContext, AgentMiddleware, AgentSession, BaseAgent, Content, Message
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
+from maf_audit.approvals import listing, sealed
 from maf_audit.approvals.service import Approvals
 from maf_audit.approvals.votes import checked_roles
 from maf_audit.controls.halts import checked_halt, checked_reason
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import require_name
+from maf_audit.evidence.record import now
 from maf_audit.gate import host
 from maf_audit.gate.in_force import InForce, judges
 from maf_audit.gate.run import Mode, OnCallIdGap, OnPolicyChange, PlainApprovals, Services, Settings
 from maf_audit.log.journal import AuditLog
-from maf_audit.maf import hooks
+from maf_audit.maf import hooks, resuming
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
@@ -29,6 +31,8 @@ from maf_audit.policy.judge import Policy
 from maf_audit.telemetry.live import Step, Telemetry
 
 if TYPE_CHECKING:
+    from agent_framework import WorkflowCheckpoint
+
     from maf_audit.admin.halting import HaltId
 
 hooks.install()  # on import, before an application can keep a reference to a tool's own `invoke`
@@ -55,6 +59,7 @@ class Governance(AgentMiddleware):
             or unless it is merely long or was never sent.
         inherit: Whether to judge the calls of an agent that runs inside a governed tool with no
             `Governance` of its own. Otherwise they are recorded as observed.
+        inbox: Whether to keep each request's arguments, sealed, so that it can be approved by its ID.
         shadow: A second policy. Its answer to each call is recorded, and has no effect.
         on_policy_change: Whether an open request from another version of the policy is void, or
             is kept if the policy in force asks no more of the call.
@@ -74,10 +79,13 @@ class Governance(AgentMiddleware):
         plain_approvals: PlainApprovals = "always_require",
         on_call_id_gap: OnCallIdGap = "default",
         inherit: bool = False,
+        inbox: bool = False,
         shadow: Policy | None = None,
         on_policy_change: OnPolicyChange = "void",
     ) -> None:
-        settings = Settings(mode, approval_ttl, plain_approvals, on_call_id_gap, inherit, on_policy_change)
+        settings = Settings(
+            mode, approval_ttl, plain_approvals, on_call_id_gap, inherit, on_policy_change, inbox
+        )
         if resolver is not None and not callable(resolver):
             raise TypeError("resolver must be a function")
         judge, second = judges(policy, shadow, policy_timeout)
@@ -93,6 +101,8 @@ class Governance(AgentMiddleware):
         for text in (*judge.texts, *(second.texts if second else ())):
             journal.remember_policy(text)
         self._in_force = InForce(self._services, policy, shadow, policy_timeout)
+        if inbox:
+            self._services.expiry.watch(now())
         atexit.register(self._runs.abandon)  # after the log's own, so it runs before the log closes
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
@@ -107,20 +117,88 @@ class Governance(AgentMiddleware):
                 "Governance(maf_audit.combine(one, other))."
             )
 
-    async def approve(self, request: Content, *, approver: str, roles: Collection[str] = ()) -> Content:
-        """Record that `approver` said yes, and return the content to send to the agent.
+    @overload
+    async def approve(
+        self, request: Content, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+    ) -> Content: ...
+    @overload
+    async def approve(
+        self, request: str, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+    ) -> None: ...
+    async def approve(
+        self, request: Content | str, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+    ) -> Content | None:
+        """Record that `approver` said yes to a request, or to the one with this ID.
 
-        The application must have authenticated `approver`. Raises `ApprovalError` if the request is not
-        the one on record, or can no longer be approved.
+        The application must have authenticated `approver` and their `roles`. Raises `ApprovalError` if the
+        yes does not count. Given a request, it returns the content to send to the agent; else see `answers`.
         """
-        return await self._answer(request, approver, roles, approved=True)
+        return await self._answer(request, approver, roles, reason, approved=True)
 
-    async def reject(self, request: Content, *, approver: str, roles: Collection[str] = ()) -> Content:
-        """Like `approve`, for a no. No copy of the session can run the call afterwards.
+    @overload
+    async def reject(
+        self, request: Content, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+    ) -> Content: ...
+    @overload
+    async def reject(
+        self, request: str, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+    ) -> None: ...
+    async def reject(
+        self, request: Content | str, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+    ) -> Content | None:
+        """Like `approve`, for a no. No copy of the session can run the call, and the model gets `reason`.
 
         It also returns the no for a request that has expired or was withdrawn, so that its session can go on.
         """
-        return await self._answer(request, approver, roles, approved=False)
+        return await self._answer(request, approver, roles, reason, approved=False)
+
+    async def requests(
+        self,
+        *,
+        state: str | None = "pending",
+        role: str | Collection[str] | None = None,
+        tenant: str | None = None,
+        tool: str | None = None,
+        user: str | None = None,
+        session_id: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+        newest_first: bool = False,
+    ) -> list[listing.ApprovalRequest]:
+        """The approval requests of every worker of this log, oldest first.
+
+        Args:
+            state: `"pending"`; `"answered"` for those whose session is yet to go on; `"closed"` for all that
+                are not pending; one state, such as `"expired"`; or None for all.
+            role: Only those that someone with this role, or these roles, may answer.
+            tenant: Default: the scope's, and with none, every tenant's. `""` is for those that have none.
+            after: The `cursor` of the last request of the page before.
+        """
+        tenant = listing.tenant_filter(tenant, host.in_scope().tenant)
+        wanted = listing.selection(state, role, tenant=tenant, tool=tool, user=user, session_id=session_id)
+        page = listing.page(after, limit, newest_first)
+        return await asyncio.to_thread(self._services.expiry.read, listing.find, wanted, page)
+
+    async def request(self, request_id: str, *, tenant: str | None = None) -> listing.ApprovalRequest | None:
+        """The request with this ID, or the one that has replaced it. `tenant` is as for `requests`."""
+        tenant = listing.tenant_filter(tenant, host.in_scope().tenant)
+        return await asyncio.to_thread(self._services.expiry.read, listing.find_one, request_id, tenant)
+
+    @overload
+    async def answers(self, paused: AgentSession, *, wait: float = 0) -> Message | None: ...
+    @overload
+    async def answers(
+        self, paused: "WorkflowCheckpoint", *, wait: float = 0
+    ) -> dict[str, Content] | None: ...
+    async def answers(
+        self, paused: "AgentSession | WorkflowCheckpoint", *, wait: float = 0
+    ) -> Message | dict[str, Content] | None:
+        """The message with which a session goes on, or the `responses` for a workflow's checkpoint.
+
+        None if it has no request, or one is still pending after `wait` seconds.
+        """
+        found = await resuming.responses(self._approvals, paused, host.in_scope().tenant, wait)
+        return Message("user", list(found.values())) if found and isinstance(paused, AgentSession) else found
 
     def use(self, policy: Policy) -> None:
         """Judge by `policy` from the next call on, also in runs that are under way. This does not block."""
@@ -181,6 +259,7 @@ class Governance(AgentMiddleware):
         """End the runs that are still open, flush, and sign a checkpoint. This also happens at exit."""
         atexit.unregister(self._runs.abandon)
         self._runs.abandon()
+        self._services.expiry.stop()
         if self._owns_log:
             self.audit.close()
         elif not self._services.journal.closed:
@@ -200,19 +279,27 @@ class Governance(AgentMiddleware):
         self._runs.note_bypass(agent, session, chosen=True)
 
     async def _answer(
-        self, request: Content, approver: str, roles: Collection[str], *, approved: bool
-    ) -> Content:
-        is_request = isinstance(request, Content) and request.type == "function_approval_request"
-        if not (is_request and request.function_call):
-            raise TypeError("request must be an approval request, as found in result.user_input_requests")
-        approver, shown = require_name("approver", approver), shown_by(request.function_call)
+        self,
+        request: Content | str,
+        approver: str,
+        roles: Collection[str],
+        reason: str | None,
+        *,
+        approved: bool,
+    ) -> Content | None:
+        call = request.function_call if isinstance(request, Content) else None
+        if not (isinstance(request, str) or (call and request.type == "function_approval_request")):
+            raise TypeError(
+                "request must be an approval request, as found in result.user_input_requests, or its ID"
+            )
         self._services.journal.admit()
         await self._approvals.answer(
-            request.id,
-            shown,
+            request if isinstance(request, str) else request.id,
+            shown_by(call) if call else None,
             approved=approved,
-            approver=approver,
+            approver=require_name("approver", approver),
             roles=checked_roles(roles),
+            reason=sealed.checked_reason(reason),
             **host.in_scope()._asdict(),
         )
-        return request.to_function_approval_response(approved)
+        return None if isinstance(request, str) else request.to_function_approval_response(approved)

@@ -70,3 +70,12 @@ async def test_an_approval_goes_on_from_where_it_was(log, state, refunds):
     assert records(log)[-2].data.reason == (None if refunds else "replayed")
     result = verify_log(log, **TRUSTED)
     assert result.ok and result.signed == result.records > result.witnessed
+
+
+async def test_its_requests_are_listed(log):
+    paused = json.loads(Path("paused.json").read_text())
+    with Governance(Rules(POLICY), log) as governance:
+        listed = {each.id: each.state for each in await governance.requests(state=None)}
+        [waiting] = await governance.requests(role="anyone")
+    assert [listed[each["request"]["id"]] for each in paused.values()] == list(paused)
+    assert (waiting.id, waiting.arguments) == (paused["pending"]["request"]["id"], None)

@@ -26,6 +26,7 @@ class Refusal(StrEnum):
     OWN_REQUEST = "own_request"
     ALREADY_VOTED = "already_voted"
     NOT_NEEDED = "not_needed"
+    NOT_SHOWN = "not_shown"
 
 
 REFUSALS = {
@@ -53,5 +54,7 @@ REFUSALS = {
     Refusal.ROLE_REQUIRED: "the approver lacks the role that the request needs",
     Refusal.OWN_REQUEST: "whoever made the request may not answer it",
     Refusal.ALREADY_VOTED: "this person has already approved the request",
+    Refusal.NOT_SHOWN: "its arguments cannot be shown, so it cannot be approved by ID. "
+    "The worker that asks needs Governance(inbox=True)",
     Refusal.NOT_NEEDED: "enough people with this role have approved, and the request waits for others",
 }

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from maf_audit.approvals.table import REFUSALS, Refusal, Request, Shown, State, request_key
+from maf_audit.approvals import sealed
+from maf_audit.approvals.table import REFUSALS, SEALED_CALL, Refusal, Request, Shown, State, request_key
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import Gaps, checked_id
-from maf_audit.evidence.record import Approval, Event, Facts, Host, Record
+from maf_audit.evidence.record import Approval, Event, Facts, Host, Link, Record
 from maf_audit.log.change import Change, Table
-from maf_audit.log.signing import Keys
+from maf_audit.log.sealed import read_sealed
+from maf_audit.log.signing import Contradiction, Keys
 from maf_audit.telemetry.live import Step
 
 _LAPSED = (Refusal.EXPIRED, Refusal.REVOKED, Refusal.DENIED, Refusal.POLICY_CHANGED)
@@ -23,6 +25,13 @@ class Log(Protocol):
     async def read(self, table: Table, *keys: str) -> list[bytes | None]: ...
 
     async def write(self, change: Change) -> bool: ...
+
+
+class _Answer(NamedTuple):
+    approved: bool
+    approver: str
+    roles: Collection[str]
+    reason: str | None
 
 
 class Approvals:
@@ -60,39 +69,46 @@ class Approvals:
     async def refuses_copy(self, request: Request, shown: Shown) -> Refusal | None:
         return await off_loop(shown.arguments, request.refuses_copy, shown, self._keys.salt(request.salt_id))
 
+    async def reason_of(self, answer: Record) -> str | None:
+        """The reason that came with `answer`, unless it was erased or tampered with."""
+        try:
+            opening = (await read_sealed(self._keys, self._log, answer, sealed.REASON)).get(sealed.REASON)
+        except Contradiction:
+            return None
+        return str(opening.value) if opening else None
+
     async def answer(
         self,
         request_id: object,
-        shown: Shown,
+        shown: Shown | None,
         *,
         approved: bool,
         approver: str,
         roles: Collection[str] = (),
+        reason: str | None = None,
         host: Host | None,
         tenant: str | None,
         gaps: Gaps,
     ) -> None:
-        """Record a named person's answer to the call that they were `shown`, or raise `ApprovalError`."""
-        while True:
-            request = await self.load(request_id)
-            if request is None or request.is_held:
-                gaps = dict(gaps)
-                about = Approval(checked_id("request_id", request_id, gaps), approver=approver)
-                refusal: Refusal | None = Refusal.UNKNOWN
-                facts = Facts(approval=about, reason=Refusal.UNKNOWN.value, host=host, gaps=gaps)
-                break
+        """Record a named person's answer to the call that they were `shown`, or raise `ApprovalError`.
+
+        With no `shown`, the answer is to the call that is sealed with the request.
+        """
+        answer = _Answer(approved, approver, roles, reason)
+        while (request := await self.load(request_id)) and not request.is_held:
             refusal = (
                 (request.refuses_tenant(tenant) if tenant else None)
                 or request.refuses_id(request_id)
                 or (Refusal.AMBIGUOUS if request.state is State.AMBIGUOUS else None)
-                or await self.refuses_copy(request, shown)
+                or (await self.refuses_copy(request, shown) if shown else None)
                 or refuses_answer(request, approver, roles, approved=approved)
+                or (await self._refuses_sealed(request) if approved and not shown else None)
             )
-            if (
-                refusal is Refusal.DUPLICATE
-                and request.approver == approver
-                and _is_harmless(request, approved)
-            ):
+            if refusal is Refusal.NOT_SHOWN and await self.reload(request) != request:
+                continue  # it closed meanwhile, which erases the call
+            # A repeated answer may pass for a success. A vote may not: it would seem to have counted.
+            repeats = refusal is Refusal.DUPLICATE and not (approved and request.terms.approvers)
+            if repeats and request.approver == approver:
                 return
             facts = request.facts(approver=approver, reason=refusal)
             if named := request.tally.named(roles):
@@ -100,48 +116,55 @@ class Approvals:
             if host:
                 facts = replace(facts, host=host, gaps=facts.gaps | gaps)
             if refusal:
-                break
-            if await self._record_answer(request, facts, approved):
+                await self._record_refusal(facts, request.links)
+                if repeats or (not approved and refusal in _LAPSED):
+                    return
+                raise _refused(refusal)
+            if await self._record_answer(request, facts, answer):
                 return
 
-        assert refusal is not None
+        gaps = dict(gaps)
+        about = Approval(checked_id("request_id", request_id, gaps), approver=approver)
+        await self._record_refusal(
+            Facts(approval=about, reason=Refusal.UNKNOWN.value, host=host, gaps=gaps), ()
+        )
+        raise _refused(Refusal.UNKNOWN)
+
+    async def _refuses_sealed(self, request: Request) -> Refusal | None:
+        try:
+            opening = (await read_sealed(self._keys, self._log, request.asked, SEALED_CALL)).get(SEALED_CALL)
+        except Contradiction:
+            return Refusal.NOT_SHOWN
+        call = await off_loop(opening and opening.text, sealed.call_in, self._keys, request, opening)
+        return None if call else Refusal.NOT_SHOWN
+
+    async def _record_refusal(self, facts: Facts, links: tuple[Link, ...]) -> None:
         with self._new_step() as step:
-            links = request.links if request and not request.is_held else ()
             record = step.site.record(Event.APPROVAL_REFUSED, facts, links)
             await self._log.write(Change([record]))
             step.end(record)
-        if request and refusal is Refusal.DUPLICATE and _is_harmless(request, approved):
-            return
-        if approved or refusal not in _LAPSED:
-            raise ApprovalError(f"The answer was refused: {REFUSALS[refusal]}.", refusal.value)
 
-    async def _record_answer(self, request: Request, facts: Facts, approved: bool) -> bool:
+    async def _record_answer(self, request: Request, facts: Facts, answer: _Answer) -> bool:
         """Under terms a yes is a vote, and the vote that meets them is written together with the grant."""
-        if not (approved and request.terms.approvers):
-            return await self.move(
-                request, Event.APPROVAL_GRANTED if approved else Event.APPROVAL_REJECTED, facts
-            )
+        yes = Event.APPROVAL_VOTED if request.terms.approvers else Event.APPROVAL_GRANTED
+        event = yes if answer.approved else Event.APPROVAL_REJECTED
         with ExitStack() as stack:
             steps = [stack.enter_context(self._new_step())]
-            records = [steps[0].site.record(Event.APPROVAL_VOTED, facts, request.links)]
-            request = request.after(records[0])
-            if not (tally := request.tally).missing:
-                approval = replace(request.reference(tally.voters[-1]), voters=tally.voters)
+            record = steps[0].site.record(event, facts, request.links)
+            record, reasons = sealed.with_reason(self._keys, record, request, answer.reason)
+            records, request = [record], request.after(record)
+            if event is Event.APPROVAL_VOTED and not (tally := request.tally).missing:
+                facts = replace(
+                    facts, approval=replace(request.reference(answer.approver), voters=tally.voters)
+                )
                 links = (*request.links, *(vote.link for vote in request.votes))
                 steps.append(stack.enter_context(self._new_step()))
-                records.append(
-                    steps[1].site.record(Event.APPROVAL_GRANTED, replace(facts, approval=approval), links)
-                )
+                records.append(steps[1].site.record(Event.APPROVAL_GRANTED, facts, links))
                 request = request.after(records[1])
-            if stored := await self.store(request, *records):
+            if stored := await self._log.write(Change(records, [request.row()], sealed=reasons)):
                 for step, record in zip(steps, records, strict=True):
                     step.end(record, answers=request.asked)
         return stored
-
-
-def _is_harmless(request: Request, approved: bool) -> bool:
-    """Whether a repeated answer may pass for a success. A vote must not: it would seem to have counted."""
-    return not (approved and request.terms.approvers)
 
 
 def refuses_answer(
@@ -153,5 +176,11 @@ def refuses_answer(
     closed = request.closed_because()
     if request.answer and closed in (None, Refusal.REPLAYED, Refusal.REJECTED):
         same = approved == (request.answer.event == Event.APPROVAL_GRANTED)
-        return Refusal.DUPLICATE if same else Refusal.CONFLICT
+        return request.tally.refuses(approver, roles, approved=False) or (
+            Refusal.DUPLICATE if same else Refusal.CONFLICT
+        )
     return closed
+
+
+def _refused(refusal: Refusal) -> ApprovalError:
+    return ApprovalError(f"The answer was refused: {REFUSALS[refusal]}.", refusal.value)

@@ -14,7 +14,7 @@ from maf_audit.evidence.decision import Counters
 from maf_audit.evidence.digest import Undigestible, canonical, digest
 from maf_audit.evidence.identity import Gap, fingerprint
 from maf_audit.evidence.record import Approval, Event, Facts, Link, Record, RequestKind, now
-from maf_audit.log.change import Row, Table
+from maf_audit.log.change import Row, SealedRow, Table
 
 
 class State(StrEnum):
@@ -76,6 +76,9 @@ PLAIN_RESPONSE = Gap("plain_response")
 
 UNKNOWN_TENANT = "unknown"
 """Stands in when the resolver failed. It matches no tenant, not even itself."""
+
+SEALED_CALL = "call"
+"""In a request's `Facts.sealed`, the name of the `Shown` that is kept for an inbox."""
 
 REPLACEMENT = ":replacement:"
 """In the ID of a request that takes the place of another, this follows the ID of their call."""
@@ -140,8 +143,12 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """The `approval.granted` or `approval.rejected` record."""
     votes: tuple[Record, ...] = ()
     """The `approval.voted` records."""
+    unheard: bool = False
+    """It was closed outside any run, so its session still waits."""
     stored: bytes | msgspec.UnsetType = msgspec.UNSET
     """The row as it was read, which a write must still find there. It is not part of the row."""
+    to_seal: list[SealedRow] | msgspec.UnsetType = msgspec.UNSET
+    """The sealed call of a new request. It is written with the row, and erased when that closes."""
 
     @staticmethod
     def decode(body: bytes) -> "Request":
@@ -150,8 +157,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def row(self) -> Row:
         """The one way to store a request. The write lands only if the row is still as it was read."""
         expected = self.stored if isinstance(self.stored, bytes) else None
-        body = msgspec.json.encode(replace(self, stored=msgspec.UNSET))
-        return Row(Table.APPROVALS, self.key, expected, self.state.value, body)
+        body = msgspec.json.encode(replace(self, stored=msgspec.UNSET, to_seal=msgspec.UNSET))
+        was = expected and b'"sealed":' in expected and _decode(expected).sealed_call
+        erase = [was] if was and not (self.is_open and was == self.sealed_call) else []
+        return Row(Table.APPROVALS, self.key, expected, self.state.value, body, self.to_seal or (), erase)
 
     def after(self, record: Record) -> "Request":
         state = next_state(self.state, record, self.tally, held=self.is_held)
@@ -159,7 +168,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         if record.event == Event.APPROVAL_VOTED:
             return replace(self, votes=(*self.votes, record))
         is_answer = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
-        return replace(self, state=state, answer=record if is_answer else self.answer)
+        unheard = state not in TRANSITIONS and record.run_id is None
+        return replace(self, state=state, answer=record if is_answer else self.answer, unheard=unheard)
 
     @property
     def terms(self) -> Approval:
@@ -191,6 +201,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_overdue(self) -> bool:
         return self.terms.expires is not None and self.terms.expires <= now()
+
+    @property
+    def sealed_call(self) -> str | None:
+        """The commitment to the call that is kept while the request is open."""
+        return (self.asked.data.sealed or {}).get(SEALED_CALL)
 
     @property
     def salt_id(self) -> str:
@@ -241,7 +256,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def facts(self, *, approver: str | None = None, reason: Refusal | None = None) -> Facts:
         """The data of a record about this request: the same call, without the request's decision."""
         approval, why = self.reference(approver), reason and reason.value
-        return replace(self.asked.data, decision=None, shadow=None, approval=approval, reason=why)
+        sealed = {name: each for name, each in (self.asked.data.sealed or {}).items() if name != SEALED_CALL}
+        return replace(
+            self.asked.data, decision=None, shadow=None, approval=approval, reason=why, sealed=sealed or None
+        )
 
     def plain_answer(self) -> Facts:
         """The data of an answer that came with no name."""

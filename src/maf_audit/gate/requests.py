@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from maf_audit.approvals.sealed import with_call
 from maf_audit.approvals.table import REPLACEMENT, Refusal, Request, Shown, State, request_handle, request_key
 from maf_audit.approvals.votes import requester_of
 from maf_audit.evidence.decision import Decision
@@ -21,7 +22,7 @@ from maf_audit.gate.call import OWN_HANDLE, Arguments, Call, Parameters, Paused,
 from maf_audit.gate.controls import Stopped
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run
-from maf_audit.log.change import Change
+from maf_audit.log.change import Change, SealedRow
 from maf_audit.telemetry.live import Step
 
 
@@ -135,10 +136,11 @@ async def _made(draft: Draft, step: Step) -> tuple[Record, Request | None]:
     # To be asked again must be no way round the terms. Only a new policy may ask for less.
     kept = earlier.terms.approvers if earlier and earlier.policy_version == draft.policy_version else ()
     requester = requester_of(earlier.asked) if earlier else None
+    expires = timestamp(datetime.now(UTC) + (draft.expires or run.services.settings.approval_ttl))
     terms = Approval(
         request_id=None if held else checked_id("request_id", draft.id, gaps),
         kind=draft.kind,
-        expires=timestamp(datetime.now(UTC) + (draft.expires or run.services.settings.approval_ttl)),
+        expires=expires,
         replaces=earlier.asked.id if earlier else None,
         approvers=joined(kept, draft.approvers),
         requester=None if draft.facts.host and draft.facts.host.user == requester else requester,
@@ -149,6 +151,12 @@ async def _made(draft: Draft, step: Step) -> tuple[Record, Request | None]:
     )
     if digests is None:
         return made, None
+    to_seal: list[SealedRow] = []
+    if not held:
+        run.services.expiry.watch(expires)
+        if run.services.settings.inbox:
+            keys = run.services.journal.keys
+            made, to_seal = await off_loop(draft.shown.arguments, with_call, keys, made, draft.shown)
     request = Request(
         key=request_key(draft.id),
         id_fingerprint=fingerprint(str(draft.id)),
@@ -158,6 +166,7 @@ async def _made(draft: Draft, step: Step) -> tuple[Record, Request | None]:
         tenant=run.tenant,
         policy_version=draft.policy_version,
         counters=run.budget.counters,
+        to_seal=to_seal,
     )
     return made, replace(request, round=earlier.round + 1, stored=earlier.stored) if earlier else request
 

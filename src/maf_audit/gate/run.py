@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
+from maf_audit.approvals.expiry import Expiry
 from maf_audit.approvals.service import Approvals
 from maf_audit.approvals.table import Request
 from maf_audit.controls.service import Halts
@@ -55,6 +56,7 @@ class Settings:
     on_call_id_gap: OnCallIdGap = "default"
     inherit: bool = False
     on_policy_change: OnPolicyChange = "void"
+    inbox: bool = False
 
     def __post_init__(self) -> None:
         for name, kind in (
@@ -100,6 +102,10 @@ class Services:
     """Learnt from the policy itself. From then on, the calls of a run take turns at it."""
     shadow: Judge | None = None
     halts: Halts = field(default_factory=Halts)
+    expiry: Expiry = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.expiry = Expiry(self.journal, self.telemetry)
 
 
 class Run:

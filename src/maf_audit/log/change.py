@@ -22,17 +22,6 @@ HALTS_KEY = "all"
 """Names the one row of `Table.HALTS`. It changes only together with a record, and so with the head."""
 
 
-class Row(NamedTuple):
-    """A compare-and-set of one row of state."""
-
-    table: Table
-    key: str
-    expected: bytes | None
-    """The body as it was read, or None if there must be no such row yet."""
-    state: str
-    body: bytes
-
-
 class SealedRow(NamedTuple):
     """An encrypted value. `log.sealed` makes and reads them."""
 
@@ -43,6 +32,20 @@ class SealedRow(NamedTuple):
     session_digest: str | None
     """Like `user_digest`, it is several with spaces between them if a sub-agent made the record."""
     body: bytes
+
+
+class Row(NamedTuple):
+    """A compare-and-set of one row of state."""
+
+    table: Table
+    key: str
+    expected: bytes | None
+    """The body as it was read, or None if there must be no such row yet."""
+    state: str
+    body: bytes
+    sealed: Sequence[SealedRow] = ()
+    erase: Sequence[str] = ()
+    """Like those of `Change`, for values that are kept only while the row needs them."""
 
 
 @dataclass(frozen=True, slots=True)

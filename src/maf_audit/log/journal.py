@@ -9,9 +9,10 @@ import os
 import re
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import msgspec
 
@@ -25,7 +26,7 @@ from maf_audit.log.drivers import open_database
 from maf_audit.log.signing import KeySource, open_for_writing
 from maf_audit.log.store import Store, read_store
 from maf_audit.log.transaction import Encoded, encoded, leaf_of, policy_row
-from maf_audit.log.writer import Job, Read, Sign, Writer, wake
+from maf_audit.log.writer import Job, Read, Sign, Writer, no_fork, wake
 from maf_audit.tlog.note import Checkpoint
 
 MAX_BACKLOG = 100_000
@@ -33,6 +34,8 @@ MAX_BACKLOG = 100_000
 _DAY = 24 * 60 * 60
 _SWITCH = {"true": True, "1": True, "false": False, "0": False}
 
+
+T = TypeVar("T")
 
 logger = logging.getLogger("maf_audit")
 
@@ -102,6 +105,14 @@ class Journal:
         if (queued := self._writer.last_of_state) and not queued.finished:
             await self.write(Change())
         return cast(list[bytes | None], await self._await(Read(table, keys)))
+
+    def query(self, read: Callable[[Store], T]) -> T:
+        """Run `read` on one snapshot. It blocks, on a connection of its own, so no agent waits for it."""
+        self._require_open()
+        if (queued := self._writer.last_of_state) and not queued.finished:
+            self.flush()
+        with nullcontext() if is_postgres(self.name) else no_fork, self.reading() as store:
+            return read(store)
 
     def flush(self) -> None:
         """Block until all that was queued is durable."""

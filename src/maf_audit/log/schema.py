@@ -54,6 +54,14 @@ SINCE_2 = (
         key {key} PRIMARY KEY, record_id {key} NOT NULL, user_digest TEXT, session_digest TEXT,
         body {bytes} NOT NULL)""",
     "CREATE INDEX maf_audit_sealed_by_record ON maf_audit_sealed (record_id)",
+    # See `request_index`.
+    """CREATE TABLE maf_audit_requests (
+        key {key}, audience {key}, stage {key} NOT NULL, tenant {key} NOT NULL, asked {key} NOT NULL,
+        state TEXT NOT NULL, tool TEXT, requester TEXT, session TEXT, due {key},
+        PRIMARY KEY (key, audience)) {clustered}""",
+    "CREATE INDEX maf_audit_requests_by_tenant ON maf_audit_requests (stage, audience, tenant, asked, key)",
+    "CREATE INDEX maf_audit_requests_by_time ON maf_audit_requests (stage, audience, asked, key)",
+    "CREATE INDEX maf_audit_requests_by_due ON maf_audit_requests (due) WHERE due IS NOT NULL",
 )
 
 ONLY_IN_1 = (

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Record, encode, lookup, untraced
-from maf_audit.log import schema
-from maf_audit.log.change import HALTS_KEY, Change, Row, Table
+from maf_audit.log import request_index, schema
+from maf_audit.log.change import HALTS_KEY, Change, Row, SealedRow, Table
 from maf_audit.log.database import Rows, Statement
 from maf_audit.log.schema import BLOCK, LOOKUP_COLUMNS, STORED_LEVEL
 from maf_audit.log.store import READ_HEAD, Head, Store
@@ -74,10 +74,7 @@ class Transaction:
             return False
         for row in change.rows:
             self.set_row(row)
-        for sealed in change.sealed:
-            self.store.database.defer(_ADD_SEALED, sealed)
-        for commitment in change.erase:
-            self.store.database.defer(f"DELETE FROM {Table.SEALED} WHERE key = ?", (commitment,))
+        self._set_sealed(change.sealed, change.erase)
         self._leaves += write.leaves
         return True
 
@@ -96,6 +93,15 @@ class Transaction:
             " ON CONFLICT (key) DO UPDATE SET state = excluded.state, body = excluded.body",
             (row.key, str(row.state), row.body),
         )
+        self._set_sealed(row.sealed, row.erase)
+        if row.table is Table.APPROVALS and self.head.format > 1:
+            request_index.update(self.store.database, row.key, row.body)
+
+    def _set_sealed(self, rows: Sequence[SealedRow], erase: Sequence[str]) -> None:
+        for sealed in rows:
+            self.store.database.defer(_ADD_SEALED, sealed)
+        for commitment in erase:
+            self.store.database.defer(f"DELETE FROM {Table.SEALED} WHERE key = ?", (commitment,))
 
     def set_verifier(self, verifier: str) -> None:
         self.store.database.defer("UPDATE maf_audit_head SET verifier = ?", (verifier,))
@@ -128,6 +134,7 @@ class Transaction:
         database = self.store.database
         policies = database.execute("SELECT version, record_id FROM maf_audit_policies")
         database.create([*schema.ONLY_IN_1, *schema.SINCE_2])
+        request_index.build(database)
         for version, record_id in policies:
             self.set_row(policy_row(version, record_id))
         for block in range(self.head.tree.size // BLOCK):

@@ -424,11 +424,12 @@ def wake(*futures: asyncio.Future[None]) -> None:
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 _forking: list[Writer] = []
-_fork_lock = threading.Lock()
+no_fork = threading.Lock()
+"""Held through a fork, and by whoever has a connection to SQLite that no `Writer` would close first."""
 
 
 def _before_fork() -> None:
-    _fork_lock.acquire()
+    no_fork.acquire()
     _forking[:] = _writers
     for writer in _forking:
         writer._before_fork()
@@ -437,7 +438,7 @@ def _before_fork() -> None:
 def _after_fork(resume: Callable[[Writer], None]) -> None:
     while _forking:
         resume(_forking.pop())
-    _fork_lock.release()
+    no_fork.release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -13,6 +13,8 @@ from maf_audit.evidence.identity import checked_id
 from maf_audit.evidence.record import ASKED, RECORDED, Approval, Event, Facts
 from maf_audit.gate import requests
 from maf_audit.gate.run import Run
+from maf_audit.log.change import Change
+from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.call_tracker import call_of
 
@@ -92,6 +94,32 @@ class Answers:
                 self._run.note(Event.APPROVAL_DEFERRED, self._about(answer), request.links)
             else:
                 self._refuse(answer, refusal or Refusal.NOT_RESUMED)
+
+    def mark_heard(self) -> None:
+        """The session no longer waits for the closed requests that it was sent answers to."""
+        for request in self._requests.values():
+            if request.unheard and not request.refuses_tenant(self._run.tenant):
+                self._run.queue(Change(rows=[replace(request, unheard=False).row()]))
+
+    async def tell_why_rejected(self, messages: Sequence[Message]) -> None:
+        """MAF tells the model that a user said no, and no more. Add the reason, or what really happened."""
+        for content in _new_contents(messages):
+            if undocumented.is_rejection(content):
+                if why := await self._why_rejected(content.id):
+                    content.result, content.items = why, [Content.from_text(why)]
+            elif content.type == _RESPONSE and not content.approved:  # a hosted tool's, for the provider
+                why = await self._why_rejected(content.id)
+                if why and not any(each.text == why for each in _new_contents(messages)):
+                    _replace(messages, content, [content, Content.from_text(why)])
+
+    async def _why_rejected(self, request_id: str | None) -> str | None:
+        request = await self._run.approvals.load(request_id) if request_id else None
+        if request is None or request.refuses_tenant(self._run.tenant):
+            return None
+        if request.state is not State.REJECTED:
+            return f"Not run: {REFUSALS[closed]}." if (closed := request.closed_because()) else None
+        reason = request.answer and await self._run.approvals.reason_of(request.answer)
+        return f"Not run: the approver rejected the call, and gave this reason: {reason}" if reason else None
 
     async def forward_hosted(self, messages: Sequence[Message]) -> None:
         """Spend each approval that is on its way to the provider, or keep it from getting there.
@@ -180,14 +208,18 @@ def _halted() -> ApprovalError:
 
 
 def _new_answers(messages: Sequence[Message]) -> list[Content]:
-    """The answers that the model has not spoken after. Those before are history."""
+    return [content for content in _new_contents(messages) if content.type == _RESPONSE]
+
+
+def _new_contents(messages: Sequence[Message]) -> list[Content]:
+    """What the model has not spoken after. All before is history."""
     found: list[Content] = []
     for message in reversed(messages):
         if message.role == "assistant" and any(
             each.type not in (_REQUEST, _RESPONSE) for each in message.contents
         ):
             break
-        found[:0] = (content for content in message.contents if content.type == _RESPONSE)
+        found[:0] = message.contents
     return found
 
 

@@ -52,6 +52,8 @@ class Conversation:
             turns.hear_the_rest()
         self.calls.record_skipped()
         self.answers.record_unused(waiting=not (ended_early or self.asked_model))
+        if not ended_early:
+            self.answers.mark_heard()
 
 
 def first_among(present: object, ours: Callable[[], list[Any]], *, keep_ours: bool) -> list[Any]:
@@ -79,6 +81,7 @@ class _Turns(ChatMiddleware):
             conversation.calls.record_skipped(self)
             conversation.asked_model, self.request_ids = True, []
             self._tools = (context.options or {}).get("tools") or ()
+            await conversation.answers.tell_why_rejected(context.messages)
             await conversation.answers.forward_hosted(context.messages)
             if context.session is conversation.unsent.session:
                 context.messages = conversation.unsent.added_to(context.messages)

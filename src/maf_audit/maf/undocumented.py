@@ -14,6 +14,7 @@ _PREPARED = _tools._PREPARED_ARGUMENTS_CONTEXT_KEY
 _APPROVED = _tools._APPROVED_ARGUMENTS_CONTEXT_KEY
 _LONG_LIST = 256
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+_REJECTED = "Error: Tool call invocation was rejected by user."
 
 ASKED_AGAIN = {"_replacement_approval_request": True}
 """The properties by which MAF knows that a request takes the place of the one that was just answered."""
@@ -112,6 +113,16 @@ def resume_together(session: AgentSession, request_ids: list[str | None]) -> Non
     state.setdefault("already_approved_approval_request_groups", []).append(
         {"approval_request_ids": request_ids}
     )
+
+
+def pending_requests(session: AgentSession) -> dict[str, Content]:
+    """The approval requests that `session` waits for, by their IDs."""
+    return _tools._load_pending_approval_requests(session)
+
+
+def is_rejection(result: Content) -> bool:
+    """Whether `result` is what MAF tells the model of a call that got a no. Its `id` is the call's."""
+    return result.type == "function_result" and result.result == _REJECTED
 
 
 def is_left_to_the_application(call: Content) -> bool:

@@ -60,6 +60,7 @@ _REASONS = {
     "role_required": "the approver lacked the role",
     "own_request": "the requester may not answer",
     "already_voted": "that person had already voted",
+    "not_shown": "the arguments could not be shown",
     "not_needed": "that role had enough votes",
 }
 _RAN = {"yes": "the tool ran", "no": "the tool did not run"}

@@ -1,0 +1,67 @@
+"""The responses with which a paused session or workflow goes on, made from what the log says."""
+
+import asyncio
+import time
+
+from agent_framework import AgentSession, Content
+
+from maf_audit.approvals.refusals import REFUSALS, Refusal
+from maf_audit.approvals.service import Approvals
+from maf_audit.approvals.table import State
+from maf_audit.evidence.errors import ApprovalError
+from maf_audit.maf import undocumented
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+
+
+def _requests_in(paused: object) -> dict[str, Content]:
+    """The approval requests that it waits for, by the ID under which it takes each response."""
+    if isinstance(paused, AgentSession):
+        return undocumented.pending_requests(paused)
+    from agent_framework import WorkflowCheckpoint  # MAF loads its workflows on first use
+
+    if not isinstance(paused, WorkflowCheckpoint):
+        raise TypeError(f"answers takes an AgentSession or a WorkflowCheckpoint, not {type(paused).__name__}")
+    return {
+        key: event.data
+        for key, event in paused.pending_request_info_events.items()
+        if isinstance(event.data, Content) and event.data.type == "function_approval_request"
+    }
+
+
+async def responses(
+    approvals: Approvals, paused: object, tenant: str | None, wait: float
+) -> dict[str, Content] | None:
+    """None if `paused` has no request, or one still waits after `wait` seconds."""
+    if isinstance(wait, bool) or not isinstance(wait, int | float) or not wait >= 0:
+        raise ValueError(
+            "wait must be a number of seconds. With math.inf, it waits until the requests expire"
+        )
+    if not (requests := _requests_in(paused)):
+        return None
+    deadline, pause = time.monotonic() + wait, _FIRST_PAUSE
+    while True:
+        verdicts = {key: await _verdict(approvals, each, tenant) for key, each in requests.items()}
+        if None not in verdicts.values():
+            return {
+                key: requests[key].to_function_approval_response(bool(yes)) for key, yes in verdicts.items()
+            }
+        if (left := deadline - time.monotonic()) <= 0:
+            return None
+        await asyncio.sleep(min(pause, left))
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+async def _verdict(approvals: Approvals, asked: Content, tenant: str | None) -> bool | None:
+    """Never a yes that could pass for a plain approval of a request that nobody has answered."""
+    request = await approvals.load(asked.id)
+    refusal = Refusal.UNKNOWN if request is None else request.refuses_tenant(tenant) if tenant else None
+    if refusal:
+        raise ApprovalError(f"There is no answer to give: {REFUSALS[refusal]}.", refusal.value)
+    assert request is not None
+    if request.refuses_id(asked.id):  # a newer copy of the session has the request that counts
+        return None if request.is_open else False
+    if request.state is State.PENDING:
+        return None
+    # The gate tells the model that a spent approval was used, and asks an ambiguous call again.
+    return request.state in (State.GRANTED, State.SPENT, State.AMBIGUOUS)

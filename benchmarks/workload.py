@@ -98,10 +98,10 @@ def tracing():
 
 
 @contextmanager
-def governed(log, key_file=None):
+def governed(log, key_file=None, policy=POLICY):
     with (
         tracing() as provider,
         AuditLog(log, key_file=key_file) as audit,
-        Governance(Rules(POLICY), audit, tracer_provider=provider) as governance,
+        Governance(Rules(policy), audit, tracer_provider=provider) as governance,
     ):
         yield governance

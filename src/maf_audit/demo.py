@@ -30,6 +30,14 @@ SERVICE = "maf-audit-demo"
 SESSION = "demo-session"
 POLICY = """\
 default: deny
+limits:
+  - id: no-repeats
+    tools: refund
+    per: [identity.run_id, arguments]
+    window: 1h
+    max: 1
+    reason: That refund has been made already
+
 rules:
   - id: cap-search
     tools: search_orders
@@ -59,8 +67,11 @@ rules:
 """
 
 
-async def play(governance: Governance) -> list[int]:
-    """Run the four turns of the demo. Returns the refunds that were really paid."""
+async def play(governance: Governance, repeats: int = 0) -> list[int]:
+    """Run the four turns of the demo. Returns the refunds that were really paid.
+
+    The model asks for its first refund `repeats` times more, as a small one in a loop does.
+    """
     paid: list[int] = []
 
     @tool
@@ -84,6 +95,7 @@ async def play(governance: Governance) -> list[int]:
         [
             call("search_orders", limit=500),
             call("refund", order=7, amount=40),
+            *(call("refund", order=7, amount=40) for _ in range(repeats)),
             call("send_receipt", order=7),
             call("export_customers"),
             "Order 7 is refunded.",
@@ -114,7 +126,7 @@ def run(log: str | None) -> tuple[Sequence[ReadableSpan], list[Record], list[int
         Governance(Rules(POLICY), log, tracer_provider=provider) as governance,
         provider.get_tracer(SERVICE).start_as_current_span("support desk"),
     ):
-        paid = asyncio.run(play(governance))
+        paid = asyncio.run(play(governance, repeats=1))
     with read_store(log) as store:
         records = [
             decode(entry.body) for entry in islice(StoreSource(store).entries(), first, None) if entry.body

@@ -13,11 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from agent_framework import AgentSession
 from opentelemetry import trace
 
-from maf_audit import AuditError, AuditLog
+from maf_audit import AuditError, AuditLog, Rules
 from maf_audit.log.change import Change
 from maf_audit.log.transaction import Transaction
+from maf_audit.testing import call
 from tests.faults import ledger, rounds
 from tests.faults.shop import Shop
 from tests.faults.telemetry import provider_with
@@ -217,3 +219,26 @@ def sell_with_global_telemetry(location, hook, action, after):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
+
+
+def spend_a_limit(location, most):
+    """Sell until the limit on charges is met."""
+
+    def during_a_tool():
+        if Path(f"doom-{os.getpid()}").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    async def sell():
+        while True:
+            order = os.urandom(8).hex()
+            await shop.run(shop.agent(call("charge", order=order)), "Sell it", AgentSession(session_id=order))
+            if order not in ledger.orders("charge"):
+                return
+
+    limit = f"{{id: cap, tools: charge, sum: '0.1', window: 24h, max: {most / 10}}}"
+    with Shop(location, policy=Rules(f"default: allow\nlimits: [{limit}]")) as shop:
+        shop.during_a_tool = during_a_tool
+        ledger.note("ready", os.getpid())
+        while not Path("go").exists():
+            time.sleep(0.01)
+        asyncio.run(sell())

@@ -64,8 +64,7 @@ def surveyed(journal: Journal, halt_id: str, terms: Halt) -> HaltId:
     """The survey for an application, which must get the halt's ID whatever else fails."""
     result = HaltId(halt_id)
     try:
-        with journal.reading() as store:
-            result.running, warnings = survey(store, terms)
+        result.running, warnings = journal.query(lambda store: survey(store, terms))
     except AuditError as error:
         warnings = (f"The halt is in force, but the calls that were running could not be read: {error}",)
     for warning in warnings:

@@ -12,7 +12,9 @@ from itertools import islice
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Pruning, Record, decode, timestamp
+from maf_audit.evidence.share import microseconds
 from maf_audit.log import signing
+from maf_audit.log.shares import drop_expired
 from maf_audit.log.signing import append_endorsed
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store
@@ -107,6 +109,8 @@ def drop(store: Store, plan: Plan) -> Iterator[int]:
             with store.database.writing():
                 store.drop_bodies(start, stop)
             yield from reversed(range(start, stop))
+    if store.head().format > 1:  # a share that is still in its window stays, so that pruning frees nothing
+        drop_expired(store.database, microseconds(plan.before), microseconds(datetime.now(UTC)))
 
 
 def _listed(source: StoreSource, prunings: Iterable[int]) -> Iterator[tuple[int, int]]:

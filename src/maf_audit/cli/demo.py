@@ -36,7 +36,7 @@ def demo(log: LogOption = None) -> None:
     result = verify_log(log)
     if not result.ok:
         fail("\n".join(finding.message for finding in result.findings), CHECK_FAILED)
-    print(f"\nRefunds paid: {' and '.join(map(str, paid))}. The approval was sent twice.")
+    print(f"\nRefunds paid: {' and '.join(map(str, paid))}. A call and an approval were sent twice.")
     print(plain(f"Verified {result.signed} signed records in {result.log}."))
     if endpoint := export_spans(spans):
         print(plain(endpoint))

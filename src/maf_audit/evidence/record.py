@@ -14,6 +14,7 @@ import msgspec
 
 from maf_audit.evidence.decision import Counters, Outcome
 from maf_audit.evidence.identity import Gaps
+from maf_audit.evidence.share import Share
 from maf_audit.evidence.terms import Terms
 
 FORMAT = 1
@@ -61,8 +62,18 @@ OUR_PREFIXES = ("run.", "tool.", "approval.", "policy.", "log.", "key.")
 STARTS = frozenset({Event.RUN_STARTED, Event.TOOL_STARTED})
 TERMINALS = frozenset({Event.RUN_FINISHED, Event.TOOL_COMPLETED, Event.TOOL_FAILED})
 
-Source = Literal["policy", "no_policy", "policy_error", "identity", "limit", "approval", "framework", "halt"]
-"""What made a decision. `limit` is a limit on the size of arguments."""
+Source = Literal[
+    "policy",
+    "no_policy",
+    "policy_error",
+    "identity",
+    "limit",
+    "approval",
+    "framework",
+    "halt",
+    "policy_limit",
+]
+"""What made a decision. `limit` is on the size of arguments, and `policy_limit` is one of a policy's."""
 Ran = Literal["yes", "no", "unknown"]
 Status = Literal["completed", "paused", "failed", "cancelled", "closed", "abandoned"]
 RequestKind = Literal["always_require", "policy", "asked_again", "middleware", "hosted", "held"]
@@ -233,6 +244,7 @@ class Facts(_Value, frozen=True, kw_only=True):
     policy: PolicyText | None = None
     rotation: Rotation | None = None
     pruning: Pruning | None = None
+    limits: tuple[Share, ...] = ()
     halt: Halt | None = None
     halt_id: str | None = None
     """The `log.halted` record of the halt that stopped this call, or that is lifted."""

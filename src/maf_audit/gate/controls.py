@@ -1,15 +1,22 @@
-"""A call's way past the halts.
+"""A call's way past the halts and the limits.
 
-A start is written on the guess that nothing has changed since this worker last looked. The log checks that
-guess in the start's own transaction. Only if it was wrong does the gate read, and think again.
+A start is written on the guess that no halt is new and that its shares fit. The log checks that in the
+start's own transaction. Only if the guess was wrong does the gate read, and think again.
 """
 
 import dataclasses
+from datetime import datetime
 from enum import Enum, auto
+from functools import partial
 
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import Facts, Record, Verdict
+from maf_audit.approvals.table import Request
+from maf_audit.controls.limits import measure, ruled
+from maf_audit.controls.totals import gives_back, marked, taken_by, takes
+from maf_audit.evidence.decision import ToolCall
+from maf_audit.evidence.digest import off_loop
+from maf_audit.evidence.record import Facts, Record, Verdict, now
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run
 from maf_audit.log.change import Change
@@ -24,10 +31,10 @@ class Stopped(Enum):
 
 def guarded(run: Run, change: Change) -> Change | None:
     """`change`, whose last record starts a tool, with its conditions. None if a known halt covers it."""
-    halts = run.services.halts.known
-    if halts.stopping(change.records[-1].data):
+    halts, start = run.services.halts.known, change.records[-1]
+    if halts.stopping(start.data):
         return None
-    return dataclasses.replace(change, halts=halts.stored)
+    return dataclasses.replace(change, halts=halts.stored, takes=taken_by(start))
 
 
 async def write_start(run: Run, change: Change) -> bool:
@@ -44,7 +51,50 @@ async def looked_again(judgement: Judgement) -> Judgement:
     """What becomes of a call whose start the log did not take."""
     if halt := await halt_on(judgement.proposed.call.run, judgement.facts()):
         return dataclasses.replace(judgement, ruling=Ruling.denial("halt", halted(halt)), halt_id=halt.id)
+    return await _with_totals(judgement)
+
+
+async def limited(judgement: Judgement) -> Judgement:
+    """`judgement` with the call's shares, taken of the arguments that would run."""
+    call, limits, final = judgement.proposed.call, judgement.policy.limits, judgement.enforced.final
+    if judgement.outcome == "deny" or not any(limit.covers(call.tool) for limit in limits):
+        return judgement
+    run = call.run
+    who = run.identity(run.budget.counters)
+    question = ToolCall(
+        tool=call.tool, arguments=final, call_id=call.call_id, occurrence_id=call.occurrence_id, **who
+    )
+    digest, enforced = run.services.journal.keys.limit_key, run.services.settings.enforcing
+    measured = await off_loop(final, partial(measure, limits, question, digest, enforced=enforced))
+    ruling = ruled(judgement.ruling, limits, measured) if measured.denial else judgement.ruling
+    return dataclasses.replace(judgement, ruling=ruling, measured=measured)
+
+
+async def at_first_sight(judgement: Judgement) -> Judgement:
+    """Nobody should be asked in vain, or without hearing of a limit. So such a call does not guess."""
+    if judgement.measured.shares and (judgement.outcome == "require_approval" or judgement.proposed.answered):
+        return await _with_totals(judgement)
     return judgement
+
+
+async def _with_totals(judgement: Judgement) -> Judgement:
+    if not (shares := judgement.measured.shares):
+        return judgement
+    totals = await judgement.proposed.call.run.totals(takes(shares, datetime.fromisoformat(now())))
+    measured = judgement.measured._replace(shares=marked(shares, totals))
+    ruling = ruled(judgement.ruling, judgement.policy.limits, measured)
+    return dataclasses.replace(judgement, ruling=ruling, measured=measured)
+
+
+def lets_pass(request: Request, judgement: Judgement) -> bool:
+    """Whether `request` named each limit that the call is over. A yes to another question passes none."""
+    named = {share.key for share in request.asked.data.limits if share.over}
+    return all(share.key in named for share in judgement.measured.shares if share.over and share.enforced)
+
+
+def ending(start: Record, end: Record) -> Change:
+    """Records `end`, and gives back the shares of a call that surely did not run."""
+    return Change([end], gives_back=taken_by(start) if gives_back(end) else ())
 
 
 def denied_by(halt: Record, call: Facts) -> Facts:

@@ -49,8 +49,10 @@ async def govern(proposed: ProposedCall, tool: Tool) -> Outcome:
             judgement = await judge(proposed, tool, policy, resumed=request is not None)
         judgement = requests.rejudged(judgement, request)
 
-        # 3. Admit the call. One transaction sees that no halt covers it, spends its approval and records it.
-        controlled = judgement
+        # 3. Admit the call. One transaction checks the halts, takes its shares of the limits, spends its
+        # approval and makes its start durable.
+        judgement = await controls.limited(judgement)
+        controlled = await controls.at_first_sight(judgement)
         while (start := await _admit(step, controlled, request, tool)) is Stopped.LOOK_AGAIN:
             controlled = await controls.looked_again(judgement)
         if not isinstance(start, Record):
@@ -131,7 +133,8 @@ async def _start(run: Run, step: Step, facts: Facts, request: Request | None) ->
             skipped = step.site.record(
                 Event.TOOL_SKIPPED, replace(facts, decision=None, shadow=None, reason=_why_skipped(run))
             )
-            run.queue(Change([failed], requires=tried[-1].id, otherwise=Change([skipped])))
+            undoing = controls.ending(tried[-1], failed)
+            run.queue(dataclasses.replace(undoing, requires=tried[-1].id, otherwise=Change([skipped])))
             step.end_unrecorded()
         raise
 
@@ -152,7 +155,7 @@ async def _run(step: Step, start: Record, judgement: Judgement, tool: Tool) -> R
         event = Event.TOOL_COMPLETED if failure is None else Event.TOOL_FAILED
         end = step.site.end_of(start, event, ran=tool.ran(failure), error_type=error_type(failure))
         failure = None  # or this frame and the error's traceback would keep each other alive
-        run.queue(Change([end]))
+        run.queue(controls.ending(start, end))
         step.end(start, end)
 
 
@@ -232,6 +235,8 @@ async def _refuse(step: Step, proposed: ProposedCall, request: Request, refusal:
 
 def _covered(judgement: Judgement, request: Request) -> Facts | None:
     """The facts of the execution, if `request` was for the action that would now run."""
+    if not controls.lets_pass(request, judgement):
+        return None
     if request.is_held:  # nobody saw it, so no change to it needs anybody's consent
         return None if judgement.outcome == "require_approval" else judgement.facts()
     facts, asked = _as_asked(judgement), request.asked.data.correlation

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from maf_audit.controls.limits import NO_LIMITS, Measured
 from maf_audit.evidence.decision import Outcome, ToolCall
 from maf_audit.evidence.digest import Undigestible, canonical, detach, off_loop
 from maf_audit.evidence.identity import Gap, checked_name
@@ -15,7 +16,7 @@ from maf_audit.gate.run import with_engine
 from maf_audit.gate.shadow import Shadow, ask_shadow
 from maf_audit.policy.judge import Ruling, Snapshot
 
-_LIFTED_WHEN_OBSERVING = ("policy", "no_policy", "policy_error", "identity")
+_LIFTED_WHEN_OBSERVING = ("policy", "no_policy", "policy_error", "identity", "policy_limit")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Judgement:
     earlier_version: str | None = None
     """Of the policy under which the call's request was made, if that was another."""
     halt_id: str | None = None
+    measured: Measured = NO_LIMITS
 
     @property
     def binds(self) -> bool:
@@ -66,6 +68,8 @@ class Judgement:
         if self.shadow:
             changes["shadow"] = self.shadow.verdict
             gaps |= self.shadow.gaps
+        if self.measured.shares:
+            changes["limits"] = self.measured.shares
         if self.halt_id:
             changes["halt_id"] = self.halt_id
         if recording := self.policy.recording:

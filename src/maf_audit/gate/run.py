@@ -1,10 +1,11 @@
 """One `agent.run`: whom it is for, what it has spent, and its way to the policy and the log."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal, get_args
 
@@ -33,7 +34,7 @@ from maf_audit.evidence.record import (
 from maf_audit.gate.budget import Budget, WatchedCounters
 from maf_audit.gate.recording import Recorder
 from maf_audit.gate.shadow import ask_shadow
-from maf_audit.log.change import Change, Table
+from maf_audit.log.change import Change, Table, Take
 from maf_audit.log.journal import Journal
 from maf_audit.policy.judge import Judge, Ruling, Snapshot
 from maf_audit.telemetry.live import Step, Telemetry, contained
@@ -297,6 +298,12 @@ class Run:
     async def read(self, table: Table, *keys: str) -> list[bytes | None]:
         try:
             return await self.services.journal.read(table, *keys)
+        except Exception as error:
+            raise self.fail(error) from None
+
+    async def totals(self, takes: Sequence[Take]) -> list[Decimal]:
+        try:
+            return await self.services.journal.totals(takes)
         except Exception as error:
             raise self.fail(error) from None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -48,6 +49,20 @@ class Row(NamedTuple):
     """Like those of `Change`, for values that are kept only while the row needs them."""
 
 
+class Take(NamedTuple):
+    """An amount to add to a total, if it fits. Times are microseconds since 1970."""
+
+    key: str
+    start_id: str
+    at: int
+    since: int
+    """What was taken from this time on counts against `max`."""
+    lasts: int
+    """For how long it may count, and so must be kept."""
+    amount: Decimal
+    max: Decimal | None
+
+
 @dataclass(frozen=True, slots=True)
 class Change:
     """It is written only if every row is as expected, and its other conditions are met."""
@@ -60,6 +75,9 @@ class Change:
     """Tried in this one's place if this one's conditions fail."""
     halts: bytes | None = None
     """The body that the row of halts must have. Empty if there must be no such row yet."""
+    takes: Sequence[Take] = ()
+    """All must fit. No two have the same key."""
+    gives_back: Sequence[Take] = ()
     sealed: Sequence[SealedRow] = ()
     erase: Sequence[str] = ()
     """The commitments of the sealed values to delete. One that is gone already is no error."""
@@ -67,4 +85,4 @@ class Change:
     @property
     def only_appends(self) -> bool:
         """Whether it is records alone, with no condition."""
-        return not (self.rows or self.requires or self.sealed or self.erase)
+        return not (self.rows or self.requires or self.takes or self.gives_back or self.sealed or self.erase)

@@ -8,8 +8,9 @@ import multiprocessing.util
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from decimal import Decimal
 from functools import partial
 from itertools import chain
 from typing import Any, Self, TypeVar, cast
@@ -20,13 +21,13 @@ from maf_audit.evidence.digest import MAX_DEPTH
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gaps, checked_id
 from maf_audit.evidence.record import OUR_PREFIXES, Event, Facts, PolicyText, encode, untraced
-from maf_audit.log.change import Change, Table
+from maf_audit.log.change import Change, Table, Take
 from maf_audit.log.database import Location, Password, StoreError, is_postgres, resolve
 from maf_audit.log.drivers import open_database
 from maf_audit.log.signing import KeySource, open_for_writing
 from maf_audit.log.store import Store, read_store
 from maf_audit.log.transaction import Encoded, encoded, leaf_of, policy_row
-from maf_audit.log.writer import Job, Read, Sign, Writer, no_fork, wake
+from maf_audit.log.writer import Job, Read, ReadTotals, Sign, Writer, no_fork, wake
 from maf_audit.tlog.note import Checkpoint
 
 MAX_BACKLOG = 100_000
@@ -102,9 +103,16 @@ class Journal:
 
         It takes no lock, so a row may change at once: only a `Change` that expects it can rely on it.
         """
+        return cast(list[bytes | None], await self._read(Read(table, keys)))
+
+    async def totals(self, takes: Sequence[Take]) -> list[Decimal]:
+        """What is already in the window of each. Like `read`, it takes no lock."""
+        return cast(list[Decimal], await self._read(ReadTotals(takes)))
+
+    async def _read(self, task: Read | ReadTotals) -> object:
         if (queued := self._writer.last_of_state) and not queued.finished:
             await self.write(Change())
-        return cast(list[bytes | None], await self._await(Read(table, keys)))
+        return await self._await(task)
 
     def query(self, read: Callable[[Store], T]) -> T:
         """Run `read` on one snapshot. It blocks, on a connection of its own, so no agent waits for it."""
@@ -144,14 +152,14 @@ class Journal:
         finally:
             self._writer.stop(timeout=1 if self._writer.backlog else self._timeout)
 
-    async def _await(self, task: Encoded | Read) -> object:
+    async def _await(self, task: Encoded | Read | ReadTotals) -> object:
         self._require_open()
         loop = asyncio.get_running_loop()
         woken = loop.create_future()
         job = Job(task, woken)
         timer = loop.call_later(self._timeout, wake, woken)
         self._writer.submit(job)
-        if not isinstance(task, Read):
+        if not isinstance(task, Read | ReadTotals):
             loop.call_soon(self._writer.hurry)  # after the tasks that are ready, so that they share one flush
         try:
             await woken

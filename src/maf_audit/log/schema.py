@@ -50,6 +50,10 @@ SINCE_2 = (
         id {key}, first_idx {index}, last_idx {index} NOT NULL, PRIMARY KEY (id, first_idx)) {clustered}""",
     _state_table(Table.POLICIES),
     _state_table(Table.HALTS),
+    # What each start took of each limit: see `shares`.
+    """CREATE TABLE maf_audit_shares (
+        key {key}, taken {index}, lasts {index} NOT NULL, start_id TEXT NOT NULL,
+        opening TEXT NOT NULL, closing TEXT NOT NULL, PRIMARY KEY (key, taken)) {clustered}""",
     """CREATE TABLE maf_audit_sealed (
         key {key} PRIMARY KEY, record_id {key} NOT NULL, user_digest TEXT, session_digest TEXT,
         body {bytes} NOT NULL)""",

@@ -65,6 +65,10 @@ class Keys:
     def _keyed(self) -> hmac.HMAC:
         return hmac.new(self.secret, digestmod="sha256")
 
+    def limit_key(self, name: bytes) -> str:
+        """Stands for a total of a limit. Without the secret, nobody can try guesses at whose it is."""
+        return hmac.digest(self.secret, b"limit:" + name, "sha256")[:16].hex()
+
     @property
     def secret_id(self) -> str:
         return hmac.digest(self.secret, b"id", "sha256").hex()

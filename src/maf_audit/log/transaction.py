@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Record, encode, lookup, untraced
 from maf_audit.log import request_index, schema
-from maf_audit.log.change import HALTS_KEY, Change, Row, SealedRow, Table
+from maf_audit.log.change import HALTS_KEY, Change, Row, SealedRow, Table, Take
 from maf_audit.log.database import Rows, Statement
 from maf_audit.log.schema import BLOCK, LOOKUP_COLUMNS, STORED_LEVEL
+from maf_audit.log.shares import Shares, lookups
 from maf_audit.log.store import READ_HEAD, Head, Store
 from maf_audit.tlog import merkle
 
@@ -54,6 +55,7 @@ class Transaction:
         self._hashes = leaves
         """Leaf hashes that came with the head, by index."""
         self._leaves: list[Leaf] = []
+        self.shares = Shares(store.database)
         self.halts: bytes | None = None
         """The row of halts, if it came with the head."""
 
@@ -68,12 +70,17 @@ class Transaction:
             (change.halts is not None and change.halts != self.halts)
             or (change.requires is not None and not self.has(change.requires))
             or (change.rows and any(self.row(row.table, row.key) != row.expected for row in change.rows))
+            or (change.takes and not self.shares.fit(change.takes))
         ):
             if write.otherwise:
                 self.apply(write.otherwise)
             return False
         for row in change.rows:
             self.set_row(row)
+        for take in change.takes:
+            self.shares.add(take)
+        for take in change.gives_back:
+            self.shares.give_back(take)
         self._set_sealed(change.sealed, change.erase)
         self._leaves += write.leaves
         return True
@@ -112,6 +119,7 @@ class Transaction:
 
     def flush(self) -> None:
         """Send the appended records to the database, and bring `head` up to date."""
+        self.shares.flush()
         if not self._leaves:
             return
         defer, tree, start = self.store.database.defer, self.head.tree, self.head.tree.size
@@ -153,19 +161,24 @@ class Transaction:
 
 
 @contextmanager
-def transaction(store: Store, since: int = 0, *, with_halts: bool = False) -> Iterator[Transaction]:
+def transaction(
+    store: Store, since: int = 0, *, with_halts: bool = False, takes: Sequence[Take] = ()
+) -> Iterator[Transaction]:
     """`since` is the size of a tree that `extends` will be asked about, so that one trip fetches all.
 
-    A change that expects a row of halts needs `with_halts`.
+    A change that expects a row of halts needs `with_halts`. The totals of `takes` come in that trip too.
     """
     read_head = _READ_HEAD_AND_HALTS if with_halts else READ_HEAD
     sql = "SELECT idx, hash FROM maf_audit_records WHERE idx >= ? AND idx < ?"
-    with store.database.writing(read_head, (sql, (since, since + -since % _SUBTREE))) as (head, leaves):
+    queries = (read_head, (sql, (since, since + -since % _SUBTREE)), *lookups(takes))
+    with store.database.writing(*queries) as (head, leaves, *totals):
         txn = Transaction(
             store, store.parse_head(head), {at: leaf for at, leaf in leaves if type(leaf) is bytes}
         )
         if with_halts:
             txn.halts = head[0][-1] or b""
+        for rows in totals:
+            txn.shares.learn(rows)
         yield txn
         txn.flush()
 

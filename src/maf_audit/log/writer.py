@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, untraced
 from maf_audit.log import signing
-from maf_audit.log.change import Change, Table
+from maf_audit.log.change import Change, Table, Take
 from maf_audit.log.database import Diverged, Rejected, StoreError
+from maf_audit.log.shares import Shares
 from maf_audit.log.store import Head, Store
 from maf_audit.log.transaction import (
     Encoded,
@@ -44,13 +45,17 @@ class Read(NamedTuple):
     keys: Sequence[str]
 
 
+class ReadTotals(NamedTuple):
+    takes: Sequence[Take]
+
+
 class Sign:
     """Asks for a checkpoint of the head."""
 
 
 @dataclass(slots=True, eq=False)
 class Job:
-    task: Encoded | Read | Sign
+    task: Encoded | Read | ReadTotals | Sign
     waiter: asyncio.Future[None] | threading.Event | None = None
     """A change that nobody waits for is kept until it is durable, or the record of its loss is."""
     withdrawn: bool = False
@@ -125,7 +130,7 @@ class Writer:
         """Queue `job`. Changes commit in order, so one that is done vouches for the kept ones before it."""
         if self._thread is None:
             self._start()
-        if isinstance(job.task, Read):
+        if isinstance(job.task, Read | ReadTotals):
             self._reads.append(job)
             self._bell.put(_Bell.READ)
             return
@@ -217,12 +222,12 @@ class Writer:
         answered = []
         while self._reads:
             job = self._reads[0]
-            assert isinstance(job.task, Read)
+            assert isinstance(job.task, Read | ReadTotals)
             with self._connection:
                 try:
                     if not job.withdrawn:
                         self._require_same_log()
-                        job.result = [self._store.row(job.task.table, key) for key in job.task.keys]
+                        job.result = self._read(job.task)
                 except Exception as error:
                     failure = job.error = self._note_failure(error)
                     if failure.transient:
@@ -230,6 +235,11 @@ class Writer:
                         break
             answered.append(self._reads.popleft())
         _finish(answered)
+
+    def _read(self, task: Read | ReadTotals) -> object:
+        if isinstance(task, ReadTotals):
+            return Shares(self._store.database).totals(task.takes)
+        return [self._store.row(task.table, key) for key in task.keys]
 
     def _attempt(self) -> Sequence[Job]:
         """Try to commit the batch. Returns the jobs that are finished, well or badly."""
@@ -325,7 +335,8 @@ class Writer:
         self._require_same_log()
         if self._doubt or not (self._alone and self._append_unread(batch)):
             self._halts = None
-            with transaction(self._store, since=self._known.tree.size, with_halts=True) as txn:
+            takes = [take for job in batch if isinstance(job.task, Encoded) for take in job.task.change.takes]
+            with transaction(self._store, self._known.tree.size, with_halts=True, takes=takes) as txn:
                 self._catch_up(txn)
                 if not (self._doubt and txn.extends(self._doubt)):
                     self._doubt = None

@@ -108,6 +108,10 @@ class Expression:
             raise ValueError(f"the expression is over {MAX_LENGTH:,} characters long")
         self.has_comment = any(token[0].startswith("//") for token in _TOKEN.finditer(source))
         parsed = _parse(source)
+        self.path = syntax.field_path(parsed.expr)
+        tokens = (token[0] for token in _TOKEN.finditer(source) if not token[0].startswith("//"))
+        self.spelling = ("field", *self.path) if self.path else ("code", *map(_in_single_quotes, tokens))
+        """The same for sources that differ only in layout, comments or quotes."""
 
         reads = [read for read in syntax.reads(parsed.expr) if ".".join(read.path) not in _TYPES]
         self._wanted: dict[str, Wanted] = {}
@@ -163,6 +167,10 @@ def _parse(source: str) -> Node:
         if stray := next((t[0] for t in _TOKEN.finditer(source) if not _is_cel(t[0])), None):
             detail += f". Only text in plain quotes may hold {stray[:60]!r}"
         raise ValueError(f"not valid CEL{detail.replace('<EOF>', 'end of text')}") from None
+
+
+def _in_single_quotes(token: str) -> str:
+    return f"'{token[1:-1]}'" if re.fullmatch(r'"[^"\'\\]*"', token) else token
 
 
 def _is_cel(token: str) -> bool:

@@ -16,6 +16,7 @@ from maf_audit.evidence.record import PolicyText, Source, Verdict
 from maf_audit.policy.asking import Asking, BadAnswer
 from maf_audit.policy.asking import Policy as Policy
 from maf_audit.policy.combine import Combined, Validate, judges_input, members, run_finished, version_of
+from maf_audit.policy.limits import Limit, limits_of
 from maf_audit.policy.recording import Recording
 from maf_audit.policy.rules import RuleError, Rules, is_fixed_reason, recording_of
 
@@ -56,7 +57,9 @@ class Judge:
         self.judges_input = judges_input(policy)
         self.rules = tuple(member for member in members(policy) if isinstance(member, Rules))
         """The policy if it is `Rules`, or each `Rules` that it combines."""
-        self.rule_ids = tuple(dict.fromkeys(name for rules in self.rules for name in rules.rule_ids))
+        self.limits = limits_of(rules.limits for rules in self.rules)
+        names = (name for rules in self.rules for name in rules.rule_ids)
+        self.rule_ids = tuple(dict.fromkeys([*names, *(limit.id for limit in self.limits)]))
         self.recording = tuple(entry for rules in self.rules for entry in recording_of(rules))
         self.texts = tuple(dict.fromkeys(PolicyText(rules.version, rules.text) for rules in self.rules))
         """For the log to keep."""
@@ -64,7 +67,13 @@ class Judge:
     def snapshot(self) -> "Snapshot":
         """The policy as it is now. Take one for each call or input."""
         return Snapshot(
-            self.version, self.judges_input, self._may_wait, self.recording, self._policy, self._timeout
+            self.version,
+            self.judges_input,
+            self._may_wait,
+            self.recording,
+            self.limits,
+            self._policy,
+            self._timeout,
         )
 
     def run_finished(self, run_id: str, *others: "Judge") -> None:
@@ -87,6 +96,7 @@ class Snapshot:
     may_wait: bool
     """False if `ask` never suspends."""
     recording: Recording
+    limits: tuple[Limit, ...]
     _policy: Any
     _timeout: float
 

@@ -1,10 +1,8 @@
 """A policy written as ordered rules in YAML. The first rule that matches decides."""
 
-import fnmatch
 import hashlib
 import os
 import re
-import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +12,9 @@ import yaml
 
 from maf_audit.evidence.decision import Decision, Outcome, RunInput, ToolCall
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.identity import MAX_ID, is_name, is_tool_pattern
 from maf_audit.policy import approvers
+from maf_audit.policy.limits import read_limits
+from maf_audit.policy.parts import DEFAULT, read_expression, read_id, read_reason, read_tools
 from maf_audit.policy.recording import Recording, read_recording
 from maf_audit.policy.values import Converter, Unjudgeable
 from maf_audit.policy.watching import Watched
@@ -23,9 +22,6 @@ from maf_audit.policy.yaml_reader import Document, read_text
 
 if TYPE_CHECKING:
     from maf_audit.policy.conditions import Expression
-
-DEFAULT = "default"
-"""The rule that is named when no other matches a call."""
 
 _KEYS = ("id", "stage", "tools", "when", "decision", "set", "reason", *approvers.KEYS)
 _DEFAULTS = {
@@ -73,7 +69,7 @@ class Rules:
 
     def __init__(self, text: str, name: str = "<policy>") -> None:
         document = Document(text, name)
-        top = document.mapping(document.root, "a policy", ("default", "record", "rules"))
+        top = document.mapping(document.root, "a policy", ("default", "record", "limits", "rules"))
         if "default" not in top:
             document.refuse(document.root, "default is missing. Add default: deny, or default: allow")
         default = document.choice(top["default"], "default", _DEFAULTS)
@@ -83,11 +79,13 @@ class Rules:
             if rules.setdefault(rule.id, rule) is not rule:
                 document.refuse(node, f"an earlier rule has the id {rule.id}")
 
+        self.limits = read_limits(document, top["limits"], rules) if "limits" in top else ()
+        """`Governance` enforces these, since only the log knows their totals."""
         self.text = text
         self.version = "sha256:" + hashlib.sha256(text.encode()).hexdigest()
         self.rule_ids = (*rules, DEFAULT)
         """Every rule that a decision can name."""
-        self._recording = read_recording(document, top["record"], _read_tools) if "record" in top else ()
+        self._recording = read_recording(document, top["record"], read_tools) if "record" in top else ()
         self._default = Decision(cast(Outcome, default), _DEFAULTS[default], DEFAULT)
         self._tool_rules = [(rule.tools.match, rule) for rule in rules.values() if rule.tools]
         self._input_rules = [rule for rule in rules.values() if not rule.tools]
@@ -135,9 +133,7 @@ def _read_rule(document: Document, node: yaml.Node) -> _Rule:
     for key in ("id", "decision"):
         if key not in keys:
             document.refuse(node, f"this rule has no {key}")
-    rule_id = document.text(keys["id"], "id")
-    if not is_name(rule_id) or rule_id == DEFAULT:
-        document.refuse(keys["id"], f"an id is up to {MAX_ID} printable characters, and not {DEFAULT}")
+    rule_id = read_id(document, keys["id"])
     decision = document.choice(keys["decision"], "decision", _DECISIONS[stage])
     if stage == "tool" and "tools" not in keys:
         document.refuse(node, 'this rule has no tools. Name them, or write tools: "*", or stage: input')
@@ -153,51 +149,13 @@ def _read_rule(document: Document, node: yaml.Node) -> _Rule:
         decision
     )
     if "reason" in keys:
-        document.refuse_if_cut(keys["reason"], "reason")
-        reason = " ".join(document.text(keys["reason"], "reason").split())
+        reason = read_reason(document, keys["reason"])
     return _Rule(
         rule_id,
-        _read_tools(document, keys["tools"]) if stage == "tool" else None,
-        _read_expression(document, keys["when"], "when", stage) if "when" in keys else None,
-        {name: _read_expression(document, value, f"set.{name}", stage) for name, value in changes.items()},
+        read_tools(document, keys["tools"]) if stage == "tool" else None,
+        read_expression(document, keys["when"], "when", stage) if "when" in keys else None,
+        {name: read_expression(document, value, f"set.{name}", stage) for name, value in changes.items()},
         approvers.with_terms(
             Decision("allow" if changes else cast(Outcome, decision), reason, rule_id), document, keys
         ),
     )
-
-
-def _read_tools(document: Document, node: yaml.Node) -> re.Pattern[str]:
-    patterns = []
-    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-        name = document.text(item, "a tool's name")
-        if not is_tool_pattern(name):
-            document.refuse(item, f"{name[:60]!r} is no tool name or glob. Write several as [one, two]")
-        patterns.append(fnmatch.translate(name))
-    if not patterns:
-        document.refuse(node, "tools is empty")
-    return re.compile("|".join(patterns))
-
-
-def _read_expression(document: Document, node: yaml.Node, what: str, stage: str) -> "Expression":
-    from maf_audit.policy.conditions import Expression  # only a policy with a condition needs the engine
-
-    source = document.text(node, what)
-    document.refuse_if_cut(node, what)
-    for char in source:  # pasted into a quoted text, it would keep a deny from ever matching
-        if not char.isprintable() and char not in "\n\t":
-            escape = f"\\u{ord(char):04x}" if char <= "\uffff" else f"\\U{ord(char):08x}"
-            document.refuse(node, f"{what} holds an invisible character. Retype it, or write {escape}")
-    if not unicodedata.is_normalized("NFC", source):  # valid, but it looks like text that it won't match
-        document.warn(node, f"{what} has an accent apart from its letter, unlike most text. Save it as NFC")
-    if re.fullmatch(r"\d{4}-\d\d-\d\d", source):
-        document.refuse(node, f"{what}: CEL reads {source} as a subtraction. Write \"'{source}'\"")
-    try:
-        expression = Expression(source, stage)
-        if expression.is_constant:
-            (expression.holds if what == "when" else expression.evaluate)(RunInput(text=""))
-    except (ValueError, Unjudgeable) as error:
-        document.refuse(node, f"{what}: {error}")
-    assert isinstance(node, yaml.ScalarNode)
-    if expression.has_comment and node.style != "|" and node.end_mark.line > node.start_mark.line:
-        document.refuse(node, f"{what}: YAML joins these lines, so // would hide the rest. Put them under |")
-    return expression

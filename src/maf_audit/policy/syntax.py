@@ -90,6 +90,12 @@ def reads(node: Node, local: frozenset[str] = frozenset(), use: Use = "value") -
         yield from reads(child, local if place < 2 else inside, use)  # a loop's first two run before it
 
 
+def field_path(node: Node) -> Path:
+    """What `node` reads, if it does no more than that, as `arguments.order["total"]`. Else empty."""
+    read = _chain(node)
+    return read.path if read and not read.optional and not node.select.test_only else ()
+
+
 def calls(node: Node) -> Iterator[Node]:
     """Each call and operator, the inner before the outer."""
     for child in _children(node):

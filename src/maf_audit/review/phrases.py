@@ -23,6 +23,7 @@ _DECIDERS = {
     "policy_error": "a policy error",
     "identity": "the ID rules",
     "limit": "a size limit",
+    "policy_limit": "a limit",
     "halt": "a halt",
     "approval": "the approval check",
     "framework": "the framework",
@@ -79,8 +80,8 @@ def decision_text(decision: Verdict) -> str:
         return "allowed, with no policy set"
     decider = _DECIDERS[decision.source]
     if decision.rule:
-        rule = f"rule {decision.rule}"
-        decider = rule if decision.source == "policy" else f"{decider} under {rule}"
+        rule = f"{'limit' if decision.source == 'policy_limit' else 'rule'} {decision.rule}"
+        decider = rule if decision.source in ("policy", "policy_limit") else f"{decider} under {rule}"
     done, would = _VERBS[kind_of(decision)]
     if not decision.enforced:
         return f"not enforced: {decider} would have {would}"
@@ -143,6 +144,13 @@ def record_text(record: Record) -> str:
         parts.append("the policy had changed since the request, and the new one judged the call again")
     if facts.shadow and not facts.start_id:
         parts.append(shadow_text(facts.shadow))
+    if facts.limits and record.event == Event.TOOL_STARTED:
+        parts += (
+            f"took {share.amount} of the limit {share.id}" + ", going over it" * share.over
+            for share in facts.limits
+        )
+    if facts.limits and facts.ran == "no":
+        parts.append("its share of the limits was given back")
     if facts.attempt > 1:
         parts.append(f"try {facts.attempt}")
     if facts.rewritten and record.event in (Event.TOOL_STARTED, Event.TOOL_DENIED, Event.APPROVAL_REQUESTED):

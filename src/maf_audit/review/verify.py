@@ -10,7 +10,7 @@ A log passes if:
 6. Each checkpoint is signed by the key of its time.
 7. A record lacks its body only if a `log.pruned` record, endorsed by the key of its time, lists it.
 8. Every end has its start, and every approved execution its one grant: see `checks.Replay`.
-   No tool starts under a halt: see `controls`.
+   No tool starts under a halt, or over a limit: see `controls`.
 9. A database's head, tree hashes, index of IDs, halts and open approvals are what its records make them.
 10. If witnesses are given, their quorum cosigned a checkpoint: see `witnesses`.
 
@@ -139,6 +139,7 @@ class _Verifier:
         for start in self.replay.starts.values():
             self.result.note_unfinished(start.index, start.id, start.event)
         self.report_caveats(needs_quorum)
+        self.controls.add_caveats(self.result)
         return self.result
 
     def read_records(self, entries: Iterable[Entry]) -> None:
@@ -187,6 +188,7 @@ class _Verifier:
         index, body, stored, columns = entry
         if body is None:
             self.bodiless.add(index)
+            self.controls.skip()
             if columns and any(column is not None for column in columns):
                 self.fail("record", f"record {index} has lookup columns and no body", index)
             return stored or b""

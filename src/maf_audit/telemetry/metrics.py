@@ -53,7 +53,7 @@ class Metrics:
             labels = _labels(first) | {OUTCOME: decision.outcome, ENFORCED: decision.enforced}
             if decision.rule in self._rules:
                 labels[RULE] = decision.rule
-            if decision.source == "halt":
+            if decision.source in ("halt", "policy_limit"):
                 labels[SOURCE] = decision.source
             self._decisions.add(1, labels)
         if request and last.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED):

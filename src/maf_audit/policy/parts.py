@@ -1,0 +1,68 @@
+"""Reads the parts that rules and limits have in common: an ID, a reason, tools and CEL."""
+
+import fnmatch
+import re
+import unicodedata
+from typing import TYPE_CHECKING
+
+import yaml
+
+from maf_audit.evidence.decision import RunInput
+from maf_audit.evidence.identity import MAX_ID, is_name, is_tool_pattern
+from maf_audit.policy.values import Unjudgeable
+from maf_audit.policy.yaml_reader import Document
+
+if TYPE_CHECKING:
+    from maf_audit.policy.conditions import Expression
+
+DEFAULT = "default"
+"""The rule that is named when no other matches a call."""
+
+
+def read_id(document: Document, node: yaml.Node) -> str:
+    name = document.text(node, "id")
+    if not is_name(name) or name == DEFAULT:
+        document.refuse(node, f"an id is up to {MAX_ID} printable characters, and not {DEFAULT}")
+    return name
+
+
+def read_reason(document: Document, node: yaml.Node) -> str:
+    document.refuse_if_cut(node, "reason")
+    return " ".join(document.text(node, "reason").split())
+
+
+def read_tools(document: Document, node: yaml.Node) -> re.Pattern[str]:
+    patterns = []
+    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+        name = document.text(item, "a tool's name")
+        if not is_tool_pattern(name):
+            document.refuse(item, f"{name[:60]!r} is no tool name or glob. Write several as [one, two]")
+        patterns.append(fnmatch.translate(name))
+    if not patterns:
+        document.refuse(node, "tools is empty")
+    return re.compile("|".join(patterns))
+
+
+def read_expression(document: Document, node: yaml.Node, what: str, stage: str) -> "Expression":
+    from maf_audit.policy.conditions import Expression  # only a policy with a condition needs the engine
+
+    source = document.text(node, what)
+    document.refuse_if_cut(node, what)
+    for char in source:  # pasted into a quoted text, it would keep a deny from ever matching
+        if not char.isprintable() and char not in "\n\t":
+            escape = f"\\u{ord(char):04x}" if char <= "\uffff" else f"\\U{ord(char):08x}"
+            document.refuse(node, f"{what} holds an invisible character. Retype it, or write {escape}")
+    if not unicodedata.is_normalized("NFC", source):  # valid, but it looks like text that it won't match
+        document.warn(node, f"{what} has an accent apart from its letter, unlike most text. Save it as NFC")
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", source):
+        document.refuse(node, f"{what}: CEL reads {source} as a subtraction. Write \"'{source}'\"")
+    try:
+        expression = Expression(source, stage)
+        if expression.is_constant:
+            (expression.holds if what == "when" else expression.evaluate)(RunInput(text=""))
+    except (ValueError, Unjudgeable) as error:
+        document.refuse(node, f"{what}: {error}")
+    assert isinstance(node, yaml.ScalarNode)
+    if expression.has_comment and node.style != "|" and node.end_mark.line > node.start_mark.line:
+        document.refuse(node, f"{what}: YAML joins these lines, so // would hide the rest. Put them under |")
+    return expression

@@ -275,8 +275,8 @@ class Governance(AgentMiddleware):
         """Orchestrations clone their agents, and the clones must share the log."""
         return self
 
-    def _bypassed_by(self, agent: BaseAgent, session: object) -> None:
-        self._runs.note_bypass(agent, session, chosen=True)
+    def _bypassed_by(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:
+        self._runs.note_bypass(agent, session, chosen=chosen)
 
     async def _answer(
         self,

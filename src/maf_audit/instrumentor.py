@@ -88,12 +88,12 @@ class _Fallback(AgentMiddleware):
             logger.warning("MAF_AUDIT_POLICY does not apply to agents that have a Governance of their own")
         await call_next()
 
-    def _bypassed_by(self, agent: BaseAgent, session: object) -> None:
+    def _bypassed_by(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:
         # A workflow's agents are governed one by one. A RawAgent is MAF's way to opt out of all middleware.
         if not isinstance(agent, RawAgent) and not type(agent).__module__.startswith(
             "agent_framework._workflows"
         ):
-            (self._given or self._open())._runs.note_bypass(agent, session, chosen=False)
+            (self._given or self._open())._runs.note_bypass(agent, session, chosen=chosen)
 
     def close(self) -> None:
         if self._opened:

@@ -6,7 +6,7 @@ from itertools import product
 from opentelemetry.sdk.metrics.export import Gauge, Histogram, Sum
 
 from maf_audit.evidence.record import Agent, Approval, Facts, Verdict, span_name
-from maf_audit.telemetry.live import UNRECORDED
+from maf_audit.telemetry import UNRECORDED
 from tests.collector import contract, manual
 
 PAGE = (manual.DOCS / "attributes.md").read_text()

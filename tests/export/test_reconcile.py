@@ -255,3 +255,13 @@ def test_a_bucket_is_a_sink_too(log, s3_env):
     assert maf_audit("verify", "--log", sink).code == 0
     (key,) = s3_env.objects(prefix)
     assert reconcile(log.location, f"{sink}/{key}")["ok"]
+
+
+@pytest.mark.parametrize("claims", [{}, {"maf_audit.decision.outcome": "allow"}])
+def test_the_span_of_a_step_that_was_not_recorded_is_foreign_only_if_it_claims_something(
+    log, collector, url, claims
+):
+    ship(log.calls(1).location, url)
+    send(collector, App().batch(1, claims, name="unrecorded"))
+
+    assert list(findings(reconcile(log.location, collector.sink))) == ["foreign"] * len(claims)

@@ -9,14 +9,16 @@ import json
 import os
 import time
 from collections import deque
+from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
 from agent_framework import Agent, AgentSession, Content, FunctionTool, tool
-from pydantic import AfterValidator, BaseModel, Field, HttpUrl, SecretStr, create_model
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, HttpUrl, Json, SecretStr, create_model
 
 from maf_audit import Decision, Rules
 from maf_audit.testing import ScriptedClient, call
@@ -67,6 +69,8 @@ TYPES = [
     (Decimal, 12.5, Decimal("12.5")),
     (UUID, str(UUID(int=1)), UUID(int=1)),
     (datetime.timedelta, "PT1H", datetime.timedelta(hours=1)),
+    (ZoneInfo, "UTC", ZoneInfo("UTC")),
+    (Iterable[int], [1, 2], [1, 2]),
     (bytes, "abc", b"abc"),
     (deque[int], [1, 2], deque([1, 2])),
     (set[Colour], ["red"], {Colour.RED}),
@@ -83,14 +87,30 @@ async def test_an_approval_runs_once_whatever_the_arguments_types(bank):
     assert bank.refusals == ["replayed"]
 
 
-@pytest.mark.parametrize(
-    ("validator", "runs"), [(lambda amount: min(amount, 50), 50), (lambda euros: euros * 100, 10_000)]
-)
-async def test_the_approver_sees_what_a_validator_makes_of_the_arguments(bank, validator, runs):
-    bank.take(amount=(Annotated[int, AfterValidator(validator)], ...), pin=(SecretStr, ...))
+async def test_the_approver_sees_what_a_validator_makes_of_the_arguments(bank):
+    bank.take(
+        amount=(Annotated[int, AfterValidator(lambda amount: min(amount, 50))], ...), pin=(SecretStr, ...)
+    )
     shown = await approved_and_run(bank, call("take", amount=100, pin="1234", dry_run=True))
-    assert shown == {"amount": runs, "pin": "1234"}
-    assert bank.effects == [{"amount": runs, "pin": SecretStr("1234")}]
+    assert shown == {"amount": 50, "pin": "1234"}
+    assert bank.effects == [{"amount": 50, "pin": SecretStr("1234")}]
+
+
+async def test_a_validator_that_converts_is_applied_once(bank):
+    bank.take(amount=(Annotated[int, AfterValidator(lambda euros: euros * 100)], ...))
+    shown = await approved_and_run(bank, call("take", amount=5))
+    mafs_own = bank.tools[0].approval_mode == "always_require"  # a worker without us may resume that one
+    assert (shown, bank.effects) == ({"amount": 5 if mafs_own else 500}, [{"amount": 500}])
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent", "runs"),
+    [(Json, "[1]", [1]), (Annotated[int, BeforeValidator(lambda text: text.split()[0])], "5 EUR", 5)],
+)
+async def test_a_validator_that_cannot_take_its_own_output_gets_the_text_again(bank, kind, sent, runs):
+    bank.take(value=(kind, ...))
+    assert await approved_and_run(bank, call("take", value=sent)) == {"value": sent}
+    assert bank.effects == [{"value": runs}]
 
 
 async def test_a_request_keeps_the_models_own_names_and_form(bank):

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import copy
 import json
 import logging
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -221,6 +223,89 @@ async def test_what_an_override_changes_on_its_way_to_super_is_judged_again(open
     overriding(bank, "changed")
     await bank.run(call("pay", amount=5))
     assert (bank.effects, bank.events()) == ([], ["tool.started", "tool.denied", "tool.failed"])
+    assert bank.one("tool.failed")["ran"] == "unknown"
+
+
+async def test_middleware_that_goes_on_in_another_context_is_governed(open_bank):
+    @function_middleware
+    async def by_a_worker(context, call_next):
+        await asyncio.create_task(call_next(), context=contextvars.Context())
+
+    bank = open_bank(UP_TO_100)
+    await bank.run(call("pay", amount=500), call("pay", amount=5), middleware=[by_a_worker])
+    assert (bank.effects, bank.events()) == ([("pay", 5)], ["tool.denied", "tool.started", "tool.completed"])
+
+
+@pytest.mark.parametrize("reads_the_user", [True, False])
+@pytest.mark.parametrize("started_by", ["a tool", "a context provider"])
+async def test_a_task_that_outlives_its_run_no_longer_speaks_for_its_user(
+    open_bank, reads_the_user, started_by
+):
+    async def worker():
+        await go.wait()
+        with suppress(ToolException):
+            await bank.tools[0].invoke(amount=5)
+
+    async def start() -> None:
+        tasks.append(asyncio.create_task(worker()))
+
+    class Starts(ContextProvider):
+        async def after_run(self, **_):
+            await start()
+
+    go, tasks = asyncio.Event(), []
+    bank = open_bank(lambda asked: Decision.allow(rule=asked.user if reads_the_user else None))
+    bank.tools.append(tool(start))
+    with bank.governance.scope(user="anna"):
+        await (
+            bank.run(call("start"))
+            if started_by == "a tool"
+            else bank.run(agent=bank.agent(context_providers=[Starts("s")]))
+        )
+    go.set()
+    await asyncio.wait(tasks)
+    assert bank.effects == [("pay", 5)] * (not reads_the_user)
+    assert bank.data("tool.")[-1]["gaps"]["run"] == {"reason": "outlived"}
+
+
+@pytest.mark.parametrize(("policy", "runs"), [(None, True), (Rules("default: allow"), False)])
+async def test_code_may_pass_an_object_that_has_no_digest_unless_a_policy_must_judge_it(
+    open_bank, policy, runs
+):
+    schema = {"type": "object", "properties": {"connection": {}}}
+    write = FunctionTool(
+        name="write", func=lambda connection: bank.effects.append("written"), input_model=schema
+    )
+
+    async def outer() -> None:
+        await write.invoke(connection=object())
+
+    bank = open_bank(policy)
+    bank.tools.append(tool(outer))
+    await bank.run(call("outer"))
+    assert bank.effects == ["written"] * runs
+    assert bank.data("tool.")[1]["gaps"]["input_identity"] == {"reason": "arguments_unsupported"}
+
+
+@pytest.mark.parametrize("streamed", [False])
+async def test_a_client_that_drops_both_its_options_and_the_context_is_missed(open_bank):
+    class Detached(Wrapper):
+        async def get_response(self, messages, *, options=None, **_):
+            async def work():
+                return await self.inner.get_response(messages, options=options)
+
+            return await asyncio.create_task(work(), context=contextvars.Context())
+
+    bank = open_bank(DENY)
+    agent = Agent(client=Detached(bank.model), tools=bank.tools, middleware=[bank.governance])
+    await bank.run(call("pay", amount=5), agent=agent)
+    assert (bank.effects, bank.events()) == ([("pay", 5)], [])
+
+
+def test_a_wrapped_method_can_still_be_copied_and_weakly_held():
+    pay, agent = tool(lambda: "paid", name="pay"), Remote()
+    assert weakref.WeakMethod(pay.invoke)() == pay.invoke
+    assert copy.deepcopy([agent.run])[0].__self__ is not agent
 
 
 async def test_a_tool_that_is_called_as_a_plain_function_is_missed(open_bank):
@@ -400,3 +485,13 @@ async def test_with_nothing_to_enforce_it_runs_with_a_gap_and_one_warning(open_b
         len([each for each in caplog.records if (each.name, each.levelno) == ("maf_audit", logging.WARNING)])
         == 1
     )
+
+
+async def test_an_agent_that_passes_the_runs_middleware_on_is_governed_through_it(open_bank):
+    class Router(BaseAgent):
+        def run(self, messages=None, **options):
+            return Agent(bank.model, tools=bank.tools).run(messages, **options)
+
+    bank = open_bank(DENY)
+    await bank.run(call("pay", amount=5), agent=Router(), middleware=[bank.governance])
+    assert (bank.effects, bank.events()) == ([], ["tool.denied"])

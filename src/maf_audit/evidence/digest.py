@@ -13,6 +13,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
+from zoneinfo import ZoneInfo
 
 import msgspec
 import pydantic
@@ -173,6 +174,8 @@ class _Normaliser:
         if isinstance(value, bytes | bytearray):
             self._spend(len(value))
             return _tagged("bytes", value.hex())
+        if isinstance(value, ZoneInfo) and value.key:
+            return _tagged(kind, value.key)
         if isinstance(value, pydantic.SecretStr | pydantic.SecretBytes | pydantic.Secret):
             return self.visit(value.get_secret_value(), depth)
         if isinstance(value, pydantic.BaseModel):

@@ -17,6 +17,7 @@ from maf_audit.export.spans import (
 )
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store
+from maf_audit.telemetry import UNRECORDED
 from maf_audit.telemetry.attributes import span_attributes
 from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint
@@ -146,6 +147,8 @@ class Comparison:
             shipped = span.attributes.get(SHIPPED) is True
             if shipped and (span.attributes.get(ORIGIN) in others or _is_carrier(span)):
                 continue  # what it carries has been judged, and it claims nothing more
+            if span.name == UNRECORDED and not span.attributes:
+                continue
             if records := list(self._sink.records_on(span)) if shipped else self._named_by(span):
                 if wrong := _disagreements(span, records, may_be_cut=not shipped):
                     self.result.altered.add(

@@ -208,7 +208,13 @@ def for_approver(
     second value is the JSON from which to start again.
     """
     shown = tool.show(enforced)
-    if same(tool.validate(shown).final, judged.final):
+    if (on_resume := tool.validate(shown)).error and not enforced.error:
+        # A validator that parses cannot take its own output, so the request keeps the text that it parses.
+        shown = json.loads(to_json(enforced.given))
+        on_resume = tool.validate(shown)
+        if not same(on_resume.final, enforced.final):
+            raise ValueError
+    if same(on_resume.final, judged.final):
         return shown, None
     original = to_json(judged.given).decode()
     if not same(tool.validate(json.loads(original)).final, judged.final):

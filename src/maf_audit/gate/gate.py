@@ -32,7 +32,7 @@ async def govern(proposed: ProposedCall, tool: Tool) -> Outcome:
     step = run.step(nested=True)
     try:
         run.admit()
-        if run.finished and proposed.call.parent is None:  # a tool's background task may outlast the run
+        if run.status == "abandoned" and proposed.call.parent is None:
             raise run.fail(AuditError("The run is over, so it can record no more calls"))
         policy = run.policy()
 

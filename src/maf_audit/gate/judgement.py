@@ -40,9 +40,10 @@ class Judgement:
 
     @property
     def binds(self) -> bool:
-        return self.proposed.call.run.services.settings.enforcing or (
-            self.ruling.source not in _LIFTED_WHEN_OBSERVING
-        )
+        services = self.proposed.call.run.services
+        if self.identity is None and self.proposed.shown is None:  # code may pass objects that have no digest
+            return services.settings.enforcing and services.judge.has_policy
+        return services.settings.enforcing or self.ruling.source not in _LIFTED_WHEN_OBSERVING
 
     @property
     def outcome(self) -> Outcome:
@@ -102,9 +103,7 @@ async def judge(proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, r
         ruling = Ruling.denial("identity", f"The call's ID is not valid ({gap.reason})")
         call.run.budget.settle(None, call.tool if counts(ruling) else None)
     else:
-        question = partial(
-            ToolCall, tool=call.tool, arguments=copy, call_id=call.call_id, occurrence_id=call.occurrence_id
-        )
+        question = partial(_question, call, arguments=copy)
         ruling, counters = await call.run.ask_and_count(policy.validating(validator.final), question, counts)
         if second := call.run.shadow():
             own_copy = await off_loop(arguments.final, detach, arguments.final)
@@ -124,6 +123,13 @@ async def judge(proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, r
     if (changed := ruling.decision.arguments) is None or ruling.decision.outcome == "deny":
         return judgement
     return await off_loop(changed, _transformed, judgement, validator, dict(changed))
+
+
+def _question(call: Call, **fields: Any) -> ToolCall:
+    if "run" in call.gaps:  # a task that has outlived its run may be working for anyone by now
+        fields |= {"user": None, "tenant": None, "facts": {}}
+        fields["dropped"] |= {"user", "tenant", "facts"}
+    return ToolCall(tool=call.tool, call_id=call.call_id, occurrence_id=call.occurrence_id, **fields)
 
 
 @dataclass(slots=True)

@@ -134,7 +134,8 @@ class Run:
         self.tool_ran = False
         """Whether a retry of the run could repeat a side effect."""
         self.fault: AuditError | None = None
-        self.finished = False
+        self.status: Status | None = None
+        """How it ended, once it has. A task that it started may still make calls."""
         self._start: Record | None = None
         self._cause = ""
         self._judges: set[Judge] = set()
@@ -171,7 +172,7 @@ class Run:
         return None
 
     def finish(self, status: Status, error: str | None = None) -> None:
-        self.finished = True
+        self.status = status
         if not self.span.ended:  # as it has if the input was denied
             start = self._start or self._record_start(self.facts)  # cut short while its input was judged
             if self.fault:

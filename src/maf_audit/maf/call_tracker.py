@@ -258,7 +258,8 @@ def _as_validated(shown: Shown, tool: ToolParameters) -> Shown:
         arguments, original = for_approver(tool, validated, validated)
     except ValueError:
         return shown
-    return shown._replace(arguments=arguments, note={"original": original} if original else None)
+    # The request is MAF's, so a worker without us may resume it, and would apply a validator twice.
+    return shown._replace(arguments=shown.arguments if original else arguments, note=None)
 
 
 def _by_fides(result: object, outcome: Literal["deny", "require_approval"]) -> Verdict | None:

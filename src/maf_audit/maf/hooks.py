@@ -1,7 +1,8 @@
 """The wrappers that we put on MAF's classes. Outside a governed run, they pass each call on unchanged."""
 
+import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, Protocol, runtime_checkable
 
 from agent_framework import (
@@ -12,17 +13,16 @@ from agent_framework import (
     FunctionInvocationLayer,
     FunctionTool,
 )
-from wrapt import wrap_function_wrapper
 
 from maf_audit.maf import invocation, undocumented
-from maf_audit.maf.middleware import first_among
+from maf_audit.maf.middleware import first_among, listed
 
 
 @runtime_checkable
 class MindsBypass(Protocol):
     """Middleware that must know when it is given to an agent that runs none."""
 
-    def _bypassed_by(self, agent: BaseAgent, session: object) -> None: ...
+    def _bypassed_by(self, agent: BaseAgent, session: object, *, chosen: bool) -> None: ...
 
 
 for_every_agent: list[MindsBypass] = []
@@ -33,8 +33,8 @@ for_every_agent: list[MindsBypass] = []
 def install() -> None:
     _wrap_everywhere(FunctionTool, "invoke", invocation.invoke)
     _wrap_everywhere(BaseAgent, "run", _run)
-    wrap_function_wrapper(FunctionTool, "__call__", invocation.call)
-    wrap_function_wrapper(FunctionInvocationLayer, "get_response", _get_response)
+    _wrap(FunctionTool, "__call__", invocation.call)
+    _wrap(FunctionInvocationLayer, "get_response", _get_response)
     undocumented.improve_tokens(lambda: invocation.position.get() is not None)
 
 
@@ -58,9 +58,14 @@ def _run(owner: type, original: Callable[..., Any], agent: object, args: Any, kw
     skips_middleware = isinstance(agent, BaseAgent) and not isinstance(agent, AgentMiddlewareLayer)
     if skips_middleware and owner is _owner(type(agent), "run"):  # once, however many `super().run` follow
         assert isinstance(agent, BaseAgent)
-        given = (*(getattr(agent, "middleware", None) or ()), *(kwargs.get("middleware") or ()))
-        for each in [each for each in given if isinstance(each, MindsBypass)] or for_every_agent:
-            each._bypassed_by(agent, kwargs.get("session"))
+        own, passed = (
+            [each for each in listed(middleware) if isinstance(each, MindsBypass)]
+            for middleware in (getattr(agent, "middleware", None), kwargs.get("middleware"))
+        )
+        # An application's own agent may pass the run's middleware on, to an agent that does call it.
+        chosen = bool(own or (passed and type(agent).__module__.startswith("agent_framework")))
+        for each in own or passed or for_every_agent:
+            each._bypassed_by(agent, kwargs.get("session"), chosen=chosen)
     return original(*args, **kwargs)
 
 
@@ -72,7 +77,7 @@ def _wrap_everywhere(base: type, name: str, wrapper: Callable[..., Any]) -> None
         owner = None if issubclass(cls, AgentMiddlewareLayer) else _owner(cls, name)
         if owner and owner not in wrapped:
             wrapped.add(owner)
-            wrap_function_wrapper(owner, name, partial(wrapper, owner))
+            _wrap(owner, name, partial(wrapper, owner))
         subclasses: list[type] = cls.__subclasses__()
         for subclass in subclasses:
             cover(subclass)
@@ -83,6 +88,20 @@ def _wrap_everywhere(base: type, name: str, wrapper: Callable[..., Any]) -> None
 
     base.__init_subclass__ = classmethod(on_subclass)  # type: ignore[method-assign,assignment]
     cover(base)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """With a plain function, since a proxy would break copies of, and weak references to, a bound method."""
+    original = vars(owner)[name]
+
+    def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        bound = original.__get__(self, type(self)) if hasattr(original, "__get__") else original
+        return wrapper(bound, self, args, kwargs)
+
+    async def coroutine(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return await method(self, *args, **kwargs)
+
+    setattr(owner, name, wraps(original)(coroutine if inspect.iscoroutinefunction(original) else method))
 
 
 def _owner(cls: type, name: str) -> type | None:

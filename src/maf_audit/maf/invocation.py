@@ -6,14 +6,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from agent_framework import AgentContext, Content, FunctionInvocationContext, FunctionTool, MiddlewareFailure
 from agent_framework.exceptions import ToolException
-from wrapt import FunctionWrapper
 
 from maf_audit.approvals.table import REFUSALS, Shown, request_handle
 from maf_audit.evidence.errors import AuditError, MafAuditError
+from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Parent, Ran
 from maf_audit.gate import gate
 from maf_audit.gate.call import Arguments, Call, Denied, Paused, ProposedCall, Refused, Returned
@@ -58,6 +59,7 @@ class Release:
     final: dict[str, Any]
     as_call: Parent
     observed: bool
+    context: FunctionInvocationContext
     token: object = None
     """Of `final`, as it was handed over."""
     passed: set[object] = field(default_factory=set)
@@ -79,6 +81,8 @@ class Position(NamedTuple):
 position: ContextVar[Position | None] = ContextVar("maf_audit.position", default=None)
 running_tool: ContextVar[FunctionTool | None] = ContextVar("maf_audit.tool", default=None)
 """Set outside governed runs too, since a governed agent may be an ungoverned one's tool."""
+DISPATCHED = "_maf_audit_position"
+"""The attribute that holds a call's position on its context. Middleware may go on in another task."""
 
 
 @contextmanager
@@ -96,21 +100,29 @@ async def invoke(
     """Stands in for the `invoke` that `owner` defines: `FunctionTool`'s own, or one that overrides it."""
     token = running_tool.set(tool)
     try:
-        if (here := position.get()) is None:
+        here, context = position.get(), kwargs.get("context")
+        is_running = here and here.inside and here.inside.context is context  # a tool passes its own on
+        if isinstance(context, FunctionInvocationContext) and not is_running:
+            here = getattr(context, DISPATCHED, here)
+        if here is None:
             return await original(*args, **kwargs)
         if args:
             kwargs = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
-        return await _Invocation(here, owner, original, tool, kwargs).through_gate()
+        with at(here):
+            return await _Invocation(here, owner, original, tool, kwargs).through_gate()
     finally:
         running_tool.reset(token)
 
 
 def cover_own_invoke(tool: FunctionTool) -> None:
     """An `invoke` that was set on the tool itself is not reached through its class."""
-    if (own := vars(tool).get("invoke")) and not isinstance(own, FunctionWrapper):
-        vars(tool)["invoke"] = FunctionWrapper(
-            own, lambda _, __, args, kwargs: invoke(own, own, tool, args, kwargs)
-        )
+    own = vars(tool).get("invoke")
+    if own and getattr(own, "func", None) is not _invoke_own:
+        vars(tool)["invoke"] = partial(_invoke_own, own, tool)
+
+
+async def _invoke_own(own: Invoke, tool: FunctionTool, /, *args: Any, **kwargs: Any) -> Any:
+    return await invoke(own, own, tool, args, kwargs)
 
 
 def call(original: Callable[..., Any], tool: FunctionTool, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -119,7 +131,8 @@ def call(original: Callable[..., Any], tool: FunctionTool, args: Any, kwargs: di
     release = here and here.inside
     if not release or release.tool is not tool or release.ran:
         return original(*args, **kwargs)
-    if FunctionTool in release.passed and any(kwargs.get(k) is not v for k, v in release.final.items()):
+    is_mafs_own = FunctionTool in release.passed and type(tool).__call__ is FunctionTool.__call__
+    if is_mafs_own and any(kwargs.get(k) is not v for k, v in release.final.items()):
         release.ran = "no"
         raise NotRun("The arguments changed after the policy saw them.")
     release.ran, count = "yes", tool.invocation_count
@@ -161,6 +174,8 @@ class _Invocation(ToolParameters):
         here, dispatch = self._here, self._dispatch
         if (release := here.inside) and self._continues(release):
             return await self._pass_on(release)
+        if release and release.tool is self._function and not release.ran:
+            release.ran = "unknown"  # an override has changed the call, and the new one gets its own records
         if dispatch and dispatch.request:  # middleware retries a call that waits
             return dispatch.request
 
@@ -187,7 +202,9 @@ class _Invocation(ToolParameters):
         return text
 
     async def run(self, arguments: Arguments, as_call: Parent) -> object:
-        self._release = release = Release(self._function, arguments.final, as_call, self._observed)
+        self._release = release = Release(
+            self._function, arguments.final, as_call, self._observed, self._context
+        )
         with at(self._here._replace(dispatch=None, inside=release)):
             if arguments.error is None:
                 return await self._pass_on(release)
@@ -223,6 +240,13 @@ class _Invocation(ToolParameters):
             release.token = undocumented.prepared_token(self._context)
             return await self._original(arguments=release.final, context=self._context, **self._options)
 
+    def _if_late(self, call: Call) -> Call:
+        """A task that a run has left behind may serve others by now. A background agent is the run's own."""
+        inside = self._here.inside
+        if call.run.status is None or undocumented.delegates_as(inside.tool if inside else None):
+            return call
+        return call.with_gap("run", Gap("outlived"))
+
     def _proposed(self) -> ProposedCall:
         here, dispatch, context = self._here, self._dispatch, self._context
         given = as_dict(self._arguments)
@@ -236,13 +260,15 @@ class _Invocation(ToolParameters):
             parent = here.inside.as_call if here.inside else None
             where = "inside another call" if parent else "by code, and not by the model,"
             call = Call.of(here.run, self._function.name, None, None, parent=parent)
-            return ProposedCall(call, arguments, cannot_pause=f"a call that is made {where} cannot pause")
+            return ProposedCall(
+                self._if_late(call), arguments, cannot_pause=f"a call that is made {where} cannot pause"
+            )
 
         dispatch.attempts += 1
         rewritten, hidden = token != dispatch.token, undocumented.unexpanded(context)
         expanded = hidden is not None and undocumented.token(as_dict(hidden)) != token
         return ProposedCall(
-            dispatch.call,
+            self._if_late(dispatch.call),
             arguments if rewritten else arguments._replace(given=dispatch.shown.arguments),
             dispatch.shown,
             dispatch.content.id,

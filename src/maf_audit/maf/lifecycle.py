@@ -77,7 +77,7 @@ class Runs:
 
     def note_bypass(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:
         """Refuse or record a run of an agent that calls no middleware."""
-        gaps = self._cannot_govern(agent, "calls no middleware", chosen)
+        gaps = self._cannot_govern(agent, "does not itself call middleware", chosen)
         run = self._new_run(agent, session, host.in_scope(), gaps, Budget())
         run.note(Event.RUN_OBSERVED, run.facts, step=run.span)
         if run.fault:
@@ -181,7 +181,7 @@ class _Lifecycle:
             return
         if self._finalizer:
             self._finalizer.detach()
-        self._run.finished = True
+        self._run.status = status
         self._conversation.record_leftovers(ended_early=status in ("failed", "cancelled"))
         self._run.finish("paused" if self._paused and status == "completed" else status, error)
 

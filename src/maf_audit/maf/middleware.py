@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from agent_framework import (
     ChatContext,
@@ -56,11 +55,16 @@ class Conversation:
             self.answers.mark_heard()
 
 
+def listed(middleware: object) -> list[Any]:
+    """MAF takes one middleware or several."""
+    return list(middleware) if isinstance(middleware, Sequence) else [middleware] if middleware else []
+
+
 def first_among(present: object, ours: Callable[[], list[Any]], *, keep_ours: bool) -> list[Any]:
     """The `present` middleware, behind ours. Ours must see a call before any other can block or change it."""
-    listed = list(present) if isinstance(present, Sequence) else [present] if present else []
-    found = [each for each in listed if isinstance(each, _Calls | _Turns)]
-    return [*(found if found and keep_ours else ours()), *(each for each in listed if each not in found)]
+    others = listed(present)
+    found = [each for each in others if isinstance(each, _Calls | _Turns)]
+    return [*(found if found and keep_ours else ours()), *(each for each in others if each not in found)]
 
 
 class _Turns(ChatMiddleware):
@@ -132,18 +136,20 @@ class _Calls(FunctionMiddleware):
         self._conversation = conversation
         self._here = here
         self._turns = turns
-        self._dispatches: WeakKeyDictionary[FunctionInvocationContext, Dispatch] = WeakKeyDictionary()
 
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
         run, calls = self._conversation.run, self._conversation.calls
-        dispatch = self._dispatches.get(context) or self._dispatches.setdefault(
-            context, await self._dispatch(context)
-        )
+        here: Position | None = getattr(context, invocation.DISPATCHED, None)
+        if here is None:
+            here = self._here._replace(dispatch=await self._dispatch(context))
+            setattr(context, invocation.DISPATCHED, here)
+        dispatch = here.dispatch
+        assert dispatch is not None
         if dispatch.request:  # middleware on the client retries a call that waits
             context.result = dispatch.request
             return
         attempts, raised = dispatch.attempts, None
-        token = invocation.position.set(self._here._replace(dispatch=dispatch))
+        token = invocation.position.set(here)
         try:
             await call_next()
         except BaseException as error:

@@ -4,11 +4,12 @@ import inspect
 import marshal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 from agent_framework import AgentSession, Content, FunctionInvocationContext, FunctionTool, _tools
 
-from maf_audit.evidence.digest import Undigestible, canonical
+from maf_audit.evidence.digest import MAX_VALUES, Undigestible, canonical
 
 _PREPARED = _tools._PREPARED_ARGUMENTS_CONTEXT_KEY
 _APPROVED = _tools._APPROVED_ARGUMENTS_CONTEXT_KEY
@@ -23,12 +24,20 @@ ASKED_AGAIN = {"_replacement_approval_request": True}
 
 
 def validate(tool: FunctionTool, given: Mapping[str, Any]) -> dict[str, Any]:
-    return tool._prepare_arguments(given)
+    return _listed(tool._prepare_arguments(given))
 
 
 def prepare(tool: FunctionTool, context: FunctionInvocationContext, arguments: Any) -> dict[str, Any]:
     """What `invoke` would pass to the function."""
-    return tool._prepare_context_arguments(context, arguments)
+    return _listed(tool._prepare_context_arguments(context, arguments))
+
+
+def _listed(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic makes an iterator of an `Iterable`, which the policy could not read without using it up."""
+    for name, value in arguments.items():
+        if type(value).__name__ == "SerializationIterator":
+            arguments[name] = list(islice(value, MAX_VALUES + 1))
+    return arguments
 
 
 def token(arguments: object) -> object:

@@ -13,14 +13,11 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from maf_audit.evidence.identity import is_name
 from maf_audit.evidence.record import Link, Record, Site, nanoseconds, now
-from maf_audit.telemetry import SCOPE
+from maf_audit.telemetry import SCOPE, UNRECORDED
 from maf_audit.telemetry.attributes import is_error, span_attributes
 from maf_audit.telemetry.metrics import Metrics
 
 logger = logging.getLogger("maf_audit")
-
-UNRECORDED = "unrecorded"
-"""The name of a span whose record was not written, or not seen to be. It claims nothing."""
 
 
 class _Contained:

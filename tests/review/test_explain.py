@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from maf_audit import AuditLog
-from maf_audit.evidence.record import Approval, Verdict, encode
+from maf_audit.evidence.record import Approval, Host, Verdict, encode
 from maf_audit.log.source import Query
 from maf_audit.review import story
 from maf_audit.review.sources import open_source
@@ -276,3 +276,13 @@ def test_the_work_does_not_grow_with_the_log_even_if_every_call_has_one_call_id(
         return len(instructions)
 
     assert 0 < work(5 + 512) < 1.1 * work(5 + 256)  # as many records past the last indexed block
+
+
+def test_it_says_who_asked_and_in_which_session(tmp_path):
+    history = History()
+    history.run("claims-7")
+    start = history.execute(replace(history.call(), host=Host("host", user="anna")))
+    log = history.write(tmp_path / "audit.db")
+    assert "  asked by anna in session claims-7\n" in maf_audit("explain", start.id, "--log", log).out
+    [call] = explained(log, start.id)["calls"]
+    assert (call["user"], call["session_id"], call["ran_at"]) == ("anna", "claims-7", start.time)

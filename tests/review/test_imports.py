@@ -22,7 +22,7 @@ for command in {commands!r}:
         assert stop.code == (command[0] == "approvals"), (command, stop.code)  # none is pending
     assert not (loaded := [name for name in {heavy!r} if name in sys.modules]), (command, loaded)
 """
-ANYWHERE = [["verify"], ["list"], ["explain", "call_0"], ["export"]]
+ANYWHERE = [["verify"], ["list"], ["calls"], ["explain", "call_0"], ["export"]]
 REPORT = ["report", "-o", "page.html"]
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec import Raw
 from msgspec.structs import replace
 from rich.cells import cell_len
 
@@ -96,3 +97,14 @@ def test_wide_characters_count_double(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     out = maf_audit("list", "--log", history.write(tmp_path / "audit.db")).out
     assert (max(map(cell_len, out.splitlines())) <= 80, out.count("高")) == (True, 40)
+
+
+def test_json_keeps_a_numbers_digits_and_is_ascii(tmp_path):
+    history = History()
+    history.run()
+    values = {"amount": Raw(b"12345678901234567.80"), "note": Raw('"\u202e😀"'.encode())}
+    start = history.execute(replace(history.call(), recorded=values))
+    log = history.write(tmp_path / "audit.db")
+    for command in (["list"], ["explain", start.id]):
+        out = maf_audit(*command, "--log", log, "--json").out
+        assert ("12345678901234567.80" in out, json.dumps("\u202e😀") in out, out.isascii()) == (True,) * 3

@@ -7,10 +7,11 @@ from datetime import timedelta
 import apsw
 import pytest
 import pytest_asyncio
+from msgspec import Raw
 from msgspec.structs import replace
 from playwright.async_api import async_playwright
 
-from maf_audit.evidence.record import PolicyText, encode
+from maf_audit.evidence.record import Host, PolicyText, encode
 from tests.review.stories import ALLOW, ASK, DENY, History
 from tests.support.cli import maf_audit
 from tests.support.programs import unavailable
@@ -73,16 +74,26 @@ async def texts(page, selector):
 async def test_each_call_shows_its_chain_from_rule_to_approver_to_outcome(show, log):
     page = await show(log, "--session", "s1")
     assert await page.title() == "Audit report: Session s1"
-    assert await texts(page, "#calls summary > span:nth-child(n+2)") == [
+    assert await texts(page, "#calls summary > span:nth-child(n+3)") == [
         "approval required by rule largeA person reviews it",
         "approved by alice@example.com1 answer refused",
-        "ran",
+        "ran2026-03-01 09:06:00",
         *("denied by rule neverNot here", "none asked", "denied"),
     ]
     grant = page.get_by_text("approval.granted")
     assert not await grant.is_visible()
     await page.click("#calls summary")
     assert await grant.is_visible()
+
+
+async def test_a_row_shows_what_was_asked_by_whom_and_where_and_a_tool_can_be_chosen(show, history, tmp_path):
+    values = {"recorded": {"amount": Raw(b"12000.50")}, "asked": {"amount": Raw(b"15000")}}
+    sealed = {"recorded.iban": "sha256:00"}
+    history.execute(replace(history.call("pay"), host=Host("host", "north", "anna"), sealed=sealed, **values))
+    page = await show(history.write(tmp_path / "audit.db"), "--tool", "pay")
+    assert await page.title() == "Audit report: All sessions, calls of pay"
+    assert await texts(page, ".argument") == ["amount=12000.50 (asked 15000)", "iban (sealed)"]
+    assert await texts(page, "#calls summary > span:nth-child(2) small") == ["by anna, of north", "in s2"]
 
 
 async def test_a_real_agents_session(show, tmp_path):

@@ -1,5 +1,6 @@
 """What the commands share: the application, common options, exit codes, colours and progress bars."""
 
+import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, NoReturn, TypeVar
 
+import msgspec
 import typer
 
 from maf_audit.evidence.identity import require_name
@@ -123,6 +125,12 @@ def painter() -> Callable[[str, str], str]:
     if console.color_system is None or console.no_color or console.legacy_windows:
         return lambda text, _: plain(text)
     return lambda text, tone: Style.parse(_STYLES.get(tone, tone)).render(plain(text))
+
+
+def json_text(value: object, indent: int = 0) -> str:
+    """JSON in ASCII, which is safe on a terminal. A `msgspec.Raw` keeps the digits of its numbers."""
+    text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode(errors="replace")
+    return re.sub(r"[^\x00-\x7e]+", lambda match: json.dumps(match[0])[1:-1], text)
 
 
 def end_on_problems(source: Source) -> None:

@@ -1,6 +1,5 @@
 """`explain`: the story of one ID."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -14,6 +13,7 @@ from maf_audit.cli.app import (
     app,
     end_on_problems,
     fail,
+    json_text,
     painter,
     plain,
 )
@@ -66,7 +66,7 @@ def explain(
     if first and first.record.event == Event.LOG_HALTED:
         kinds = ["halt"]
     if as_json:
-        print(json.dumps({"id": key, "kinds": kinds, **_json(story), "problems": source.problems}, indent=2))
+        print(json_text({"id": key, "kinds": kinds, **_json(story), "problems": source.problems}, indent=2))
     else:
         for line in _Printer(story).lines(f"{' and '.join(kinds).capitalize()} {key}"):
             print(line)
@@ -122,6 +122,8 @@ class _Printer:
         if call.approval_text:  # otherwise the first record says it all
             chain = (call.decision_text, call.asker_text, call.approval_text, refusals)
             yield "  " + plain("; ".join(filter(None, chain)))
+        if origin := call.origin_text:
+            yield "  " + plain(origin)
         yield from self.steps(call.steps)
         for note in call.notes:
             yield "  " + self.paint(note, "warning")
@@ -159,7 +161,11 @@ def _json(story: Story) -> dict[str, Any]:
                 "tool": call.tool,
                 "outcome": call.outcome,
                 "decision": msgspec.to_builtins(call.decision),
+                "session_id": call.steps[0].record.session_id,
+                "user": call.user,
+                "ran_at": call.ran_at,
                 "approver": call.approver,
+                "approvers": call.approvers,
                 "approval": call.approval_text,
                 "notes": call.notes,
                 "records": list(map(LoggedRecord.as_json, call.steps)),

@@ -1,6 +1,5 @@
 """`list`: records as a table or as JSON Lines, once or as a feed."""
 
-import json
 import os
 import sys
 from collections import deque
@@ -24,6 +23,7 @@ from maf_audit.cli.app import (
     end_on_problems,
     fail,
     failing_on_contradiction,
+    json_text,
     query,
     warn,
 )
@@ -130,7 +130,7 @@ class _Printer:
         """The first records that it gets set the table's widths."""
         if self._as_json:
             for step in steps:
-                print(json.dumps(step.as_json()))
+                print(json_text(step.as_json()))
             return
         rows: Iterable[Row] = map(_row, steps)
         if self._table is None:

@@ -14,6 +14,7 @@ from maf_audit.cli.app import (
     LogOption,
     SessionOption,
     SinceOption,
+    ToolOption,
     UntilOption,
     app,
     fail,
@@ -40,7 +41,7 @@ _ROLES = {
     "released": "these arguments were let through; the proof does not show that the tool ran with them",
     "proposed": "these arguments were asked for; the proof does not show that they were let through",
 }
-_CheckpointsOption = Annotated[
+CheckpointsOption = Annotated[
     list[str] | None,
     typer.Option(
         metavar="FILE_OR_FOLDER",
@@ -48,10 +49,10 @@ _CheckpointsOption = Annotated[
         "Repeatable.",
     ),
 ]
-_KeyOption = Annotated[
+KeyOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The public key, as `maf-audit key` prints it.")
 ]
-_WitnessesOption = Annotated[
+WitnessesOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="A C2SP tlog-policy file, whose quorum must have cosigned the log."),
 ]
@@ -60,9 +61,9 @@ _WitnessesOption = Annotated[
 @app.command()
 def verify(
     log: LogOption = None,
-    checkpoint: _CheckpointsOption = None,
-    key: _KeyOption = None,
-    witnesses: _WitnessesOption = None,
+    checkpoint: CheckpointsOption = None,
+    key: KeyOption = None,
+    witnesses: WitnessesOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Check a database, an export file, a sink or a proof. It needs no secret."""
@@ -143,19 +144,20 @@ def _more(count: int) -> Iterator[tuple[str, str]]:
 def report(
     log: LogOption = None,
     session: SessionOption = None,
+    tool: ToolOption = None,
     since: SinceOption = None,
     until: UntilOption = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
         "report.html"
     ),
-    checkpoint: _CheckpointsOption = None,
-    key: _KeyOption = None,
-    witnesses: _WitnessesOption = None,
+    checkpoint: CheckpointsOption = None,
+    key: KeyOption = None,
+    witnesses: WitnessesOption = None,
 ) -> None:
-    """Write an HTML page about a session or a time range."""
+    """Write an HTML page about a session, a tool or a time range."""
     if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot overwrite a log or a key
         fail("--output must end in .html.")
-    template, wanted = load_template(), query(since, until, session)
+    template, wanted = load_template(), query(since, until, session, tool=tool)
     checkpoints = [one for location in checkpoint or () for one in read_checkpoints(location)]
     verifier = read_key(key) if key else None
     policy = read_witnesses(witnesses) if witnesses else None
@@ -165,7 +167,7 @@ def report(
         try:
             story = tell_with_subagents(source, wanted)
         except TooLong as error:
-            fail(f"{error} Narrow them with --session, --since or --until.")
+            fail(f"{error} Narrow them with --session, --tool, --since or --until.")
         verification = verify_source(
             source,
             checkpoints=checkpoints,

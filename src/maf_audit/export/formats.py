@@ -109,9 +109,14 @@ def csv_rows(entries: Iterable[Entry], report: Report) -> Iterator[bytes]:
         yield _csv_row((index, record.time, record.event, *facts, *ids, data))
 
 
+def without_formulas(text: str) -> str:
+    """`text` with an apostrophe wherever a spreadsheet would begin a formula."""
+    return _FORMULA.sub(r"\1'", text)
+
+
 def _csv_row(values: Iterable[object]) -> bytes:
     row = io.StringIO()
-    csv.writer(row).writerow("" if value is None else _FORMULA.sub(r"\1'", str(value)) for value in values)
+    csv.writer(row).writerow("" if value is None else without_formulas(str(value)) for value in values)
     return row.getvalue().encode()
 
 

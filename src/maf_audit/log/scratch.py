@@ -21,7 +21,8 @@ IN_MEMORY = 20_000
 class SpillMap(Generic[T]):
     """Values are whatever msgspec can encode. The newest stay in memory, where most lookups land."""
 
-    def __init__(self, kind: type[T]) -> None:
+    def __init__(self, kind: type[T], in_memory: int | None = None) -> None:
+        self._in_memory = in_memory or IN_MEMORY
         self._recent: dict[str, T] = {}
         self._decode: Callable[[Any], T] = msgspec.msgpack.Decoder(kind).decode
         self._disk: apsw.Connection | None = None
@@ -29,7 +30,7 @@ class SpillMap(Generic[T]):
     def put(self, key: str, value: T) -> None:
         """Add a key that the map does not hold."""
         self._recent[key] = value
-        if len(self._recent) > IN_MEMORY:
+        if len(self._recent) > self._in_memory:
             self._spill()
 
     def pop(self, key: str) -> T | None:
@@ -61,6 +62,13 @@ class SpillMap(Generic[T]):
                 self._decode(data) for (data,) in self._disk.execute("SELECT value FROM map ORDER BY rowid")
             )
         yield from self._recent.values()
+
+    def sorted_values(self) -> Iterator[T]:
+        """In the order of their keys, which must be ASCII."""
+        if self._disk is None:
+            return (value for _, value in sorted(self._recent.items()))
+        self._spill()
+        return (self._decode(data) for (data,) in self._disk.execute("SELECT value FROM map ORDER BY key"))
 
     def _spill(self) -> None:
         try:

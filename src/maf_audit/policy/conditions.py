@@ -77,6 +77,7 @@ _FAILURES = {
     "OUT_OF_RANGE": "a number overflowed",
     "INTERNAL: Iteration budget": "its loops take over 10,000 steps",
     'UNKNOWN: No value with name "not_a_number"': "it compares NaN",
+    'UNKNOWN: No value with name "would_round"': "it computes in doubles, which round",
 }
 _TOKEN = re.compile(
     r"""//[^\n]*
@@ -118,13 +119,15 @@ class Expression:
         for read in reads:
             _check_read(read, stage)
             _want(self._wanted, read.path)
+        self.reads = reads
         self._optional = _optional_arguments(reads)
 
         calls = list(syntax.calls(parsed.expr))
         for node in calls:
             _check_function(node.call)
             _check_literal(node.call)
-        _adapt(calls)
+        self._may_compute_nan = any(node.call.function in _NAN_SOURCES for node in calls)
+        self._rewrite(calls)
         self._program = _program(parsed)
 
     @property
@@ -138,6 +141,10 @@ class Expression:
             raise
         except Exception:  # from a type of the application's own, whose message may quote the value
             raise Unjudgeable("it reads a value of a type that CEL cannot hold") from None
+        return self.run(variables)
+
+    def run(self, variables: dict[str, Any]) -> Any:
+        """`variables` are as `ForEngine` makes them."""
         try:
             return _run(self._program, variables)
         except Unjudgeable:
@@ -151,6 +158,24 @@ class Expression:
         if not isinstance(result, bool):
             raise Unjudgeable("it gives neither true nor false")
         return result
+
+    def _rewrite(self, calls: list[Node]) -> None:
+        """Pass each argument that needs it through one of `_ADAPTERS`."""
+        for node in calls:
+            adapter = _ADAPTERS.get(node.call.function)
+            if adapter and (self._may_compute_nan or adapter != _NOT_NAN):
+                for argument in node.call.args:
+                    pass_through(argument, adapter)
+
+
+def pass_through(node: Node, adapter: str) -> None:
+    """Change `node` to what the expression `adapter` makes of it, under the name `x`."""
+    syntax.wrap(node, _parse(adapter).expr)
+
+
+def code_in(source: str) -> str:
+    """`source` without its comments and quoted text."""
+    return _TOKEN.sub(lambda t: " " if t[0].startswith("//") or t[0].endswith(("'", '"')) else t[0], source)
 
 
 def _parse(source: str) -> Node:
@@ -206,7 +231,7 @@ def _run(program: cel.Expression, variables: dict[str, Any]) -> Any:
     raise Unjudgeable(next(known, "a function cannot take its arguments"))
 
 
-class _ForEngine(Converter):
+class ForEngine(Converter):
     """The engine cuts Python's text and bytes at a NUL, and refuses its times. Protobuf's arrive whole."""
 
     __slots__ = ()
@@ -255,17 +280,17 @@ def _variable(name: str, wanted: Wanted, question: ToolCall | RunInput) -> Any:
         for field in dropped_names(question):
             if field in fields:
                 raise Unjudgeable(f"it reads identity.{field}, which was dropped")
-        return _ForEngine().convert({field: getattr(question, field, None) for field in fields})
+        return ForEngine().convert({field: getattr(question, field, None) for field in fields})
     if name == "facts":
         # A scope's facts override the resolver's, so those hold even if the resolver failed.
         if "facts" in question.dropped and not (wanted and wanted.keys() <= question.facts.keys()):
             raise Unjudgeable("it reads facts, which were dropped")
-        return _ForEngine().convert(question.facts, wanted)
+        return ForEngine().convert(question.facts, wanted)
     if name == "now":
-        return _ForEngine().convert(question.now)
+        return ForEngine().convert(question.now)
     if isinstance(question, RunInput):
-        return _ForEngine().text(question.text if name == "input" else question.user_message)
-    return _ForEngine().convert(question.tool if name == "tool" else question.arguments, wanted)
+        return ForEngine().text(question.text if name == "input" else question.user_message)
+    return ForEngine().convert(question.tool if name == "tool" else question.arguments, wanted)
 
 
 def _want(tree: dict[str, Wanted], path: Path) -> None:
@@ -345,16 +370,6 @@ def _check_literal(call: Node) -> None:
     else:
         return
     try:
-        _run(_program(_parse(trial)), {"input": _ForEngine().text(literal.text)})
+        _run(_program(_parse(trial)), {"input": ForEngine().text(literal.text)})
     except Unjudgeable:
         raise ValueError(f"{typed[:60]!r} is not a valid {kind}") from None
-
-
-def _adapt(calls: list[Node]) -> None:
-    """Pass each argument that needs it through one of `_ADAPTERS`."""
-    may_compute_nan = any(node.call.function in _NAN_SOURCES for node in calls)
-    for node in calls:
-        adapter = _ADAPTERS.get(node.call.function)
-        if adapter and (may_compute_nan or adapter != _NOT_NAN):
-            for argument in node.call.args:
-                syntax.wrap(argument, _parse(adapter).expr)

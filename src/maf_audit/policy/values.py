@@ -22,6 +22,9 @@ MAX_VALUES = 10_000
 """Conditions run on the event loop, so what one may look at is bounded."""
 MAX_DEPTH = 32
 
+ABSENT = object()
+"""Stands for an argument that the call is known not to have had."""
+
 Wanted: TypeAlias = "dict[str, Wanted] | None"
 """The fields that an expression reads, as a tree. None stands for the whole value."""
 

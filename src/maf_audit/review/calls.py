@@ -42,6 +42,7 @@ _STATES: dict[str, str] = {
 }
 _OPEN = ("pending", "held", "approved")
 _ENDS = (Event.TOOL_COMPLETED, Event.TOOL_FAILED)
+_PROPOSALS = (Event.TOOL_DENIED, Event.TOOL_HELD, Event.APPROVAL_REQUESTED)
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,42 @@ class Call:
         """The start record of the call inside which this one was made, if there is one."""
         parent = self.steps[0].record.data.parent
         return parent.start_id if parent else None
+
+    @property
+    def user(self) -> str | None:
+        """Who asked, as the host asserted. An answer's record may name another user."""
+        host = self.steps[0].record.data.host
+        return host.user if host else None
+
+    @property
+    def tenant(self) -> str | None:
+        host = self.steps[0].record.data.host
+        return host.tenant if host else None
+
+    @property
+    def origin_text(self) -> str | None:
+        """Such as "asked by anna in session s1"."""
+        session = self.steps[0].record.session_id
+        parts = [*filter(None, (self.user and f"by {self.user}", session and f"in session {session}"))]
+        return " ".join(["asked", *parts]) if parts else None
+
+    @cached_property
+    def proposal(self) -> Record:
+        """The record whose arguments count: the last release, else the last word on the call itself."""
+        records = self._records(Event.TOOL_STARTED) or self._records(*_PROPOSALS)
+        return records[-1] if records else self.steps[0].record
+
+    @property
+    def released_at(self) -> str | None:
+        """When it was last let through to its tool or its provider."""
+        releases = self._records(Event.TOOL_STARTED, Event.APPROVAL_FORWARDED)
+        return releases[-1].time if releases else None
+
+    @property
+    def ran_at(self) -> str | None:
+        """When the tool started, if it is known to have run. Of several tries, the last that did."""
+        ran = {end.data.start_id for end in self.tries if end.data.ran == "yes"}
+        return next((each.time for each in self._records(Event.TOOL_STARTED)[::-1] if each.id in ran), None)
 
     @cached_property
     def tries(self) -> list[Record]:
@@ -135,6 +172,15 @@ class Call:
         if not names and answer and answer.event == Event.APPROVAL_GRANTED and answer.data.approval:
             return answer.data.approval.approver
         return names.pop() if len(names) == 1 else None
+
+    @property
+    def approvers(self) -> tuple[str, ...]:
+        """Everyone whose yes made the grant. Votes that fell short of one allowed nothing."""
+        answer = self._answer
+        records = self._released or ([answer] if answer and answer.event == Event.APPROVAL_GRANTED else [])
+        approvals = filter(None, (record.data.approval for record in records))
+        names = (name for each in approvals for name in each.voters or (each.approver,) if name)
+        return tuple(dict.fromkeys(names))
 
     @property
     def approval_text(self) -> str | None:

@@ -12,6 +12,7 @@ from maf_audit.evidence.errors import needs_extra
 from maf_audit.evidence.record import Event, Verdict, now
 from maf_audit.log.source import Query, Source
 from maf_audit.review import phrases
+from maf_audit.review.call_rows import Arguments
 from maf_audit.review.calls import OUTCOMES, Call
 from maf_audit.review.phrases import kind_of, plain
 from maf_audit.review.sources import find_records
@@ -55,6 +56,7 @@ def load_template() -> "jinja2.Template":
     environment.filters |= {"clock": phrases.clock, "number": "{:,}".format}
     environment.globals |= {
         "phrases": phrases,
+        "Arguments": Arguments,
         "KINDS": KINDS,
         "decision_kind": decision_kind,
         "OUTCOMES": OUTCOMES,

@@ -1,10 +1,11 @@
 """Reading what a command is pointed at: a log in any of its forms, checkpoints, a key and a witness file."""
 
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import msgspec
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import fingerprint, id_gap
@@ -63,8 +64,9 @@ class LoggedRecord(NamedTuple):
     """Taken from the record itself, not from the store's copy of them."""
     body: bytes
 
-    def as_json(self) -> dict[str, Any]:
-        return {"index": self.position, **json.loads(self.body)}
+    def as_json(self) -> msgspec.Raw:
+        """The stored text with its index, and not a parsed copy, in which a long number would be rounded."""
+        return msgspec.Raw(b'{"index":%d,%b' % (self.position, self.body.lstrip()[1:]))
 
 
 def find_records(source: Source, query: Query) -> Iterator[LoggedRecord]:

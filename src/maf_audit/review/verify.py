@@ -40,6 +40,7 @@ from maf_audit.tlog.ranges import Ranges
 from maf_audit.tlog.witnesses import NO_QUORUM, WitnessPolicy
 
 Watch = Callable[[Iterator[Entry]], Iterable[Entry]]
+Reader = Callable[[Entry, Record | None], None]
 
 
 def verify_log(
@@ -75,6 +76,7 @@ def verify(
     key: Verifier | None = None,
     witnesses: WitnessPolicy | None = None,
     watch: Watch = iter,
+    reader: Reader | None = None,
 ) -> Verification:
     """Check all of `source`.
 
@@ -83,6 +85,7 @@ def verify(
         key: A verifier key of the log, past or current. Default: the one in `witnesses`, else the log's own.
         witnesses: Whose cosignatures a checkpoint must have.
         watch: Wraps the entries as they are read, to show progress.
+        reader: Gets each record that is checked, or None for a pruned one.
     """
     if witnesses and not key:
         key = listed_key(witnesses, source, checkpoints)
@@ -90,15 +93,18 @@ def verify(
     if isinstance(source, Proof):
         result = verify_proof(source, checkpoints, key, needs_quorum)
     else:
-        result = _Verifier(source, checkpoints, key).run(watch, needs_quorum)
+        result = _Verifier(source, checkpoints, key, reader).run(watch, needs_quorum)
     if witnesses and result.ok:  # 10
         check_quorum(witnesses, source, checkpoints, result)
     return result
 
 
 class _Verifier:
-    def __init__(self, source: Source, given: Sequence[Checkpoint], key: Verifier | None) -> None:
+    def __init__(
+        self, source: Source, given: Sequence[Checkpoint], key: Verifier | None, reader: Reader | None
+    ) -> None:
         self.source = source
+        self.reader = reader
         self.given = sorted(given, key=lambda checkpoint: checkpoint.size)
         self.key = key or source.key()
         self.result = Verification(source.name)
@@ -189,6 +195,8 @@ class _Verifier:
         if body is None:
             self.bodiless.add(index)
             self.controls.skip()
+            if self.reader:
+                self.reader(entry, None)
             if columns and any(column is not None for column in columns):
                 self.fail("record", f"record {index} has lookup columns and no body", index)
             return stored or b""
@@ -211,6 +219,8 @@ class _Verifier:
         if record.event in (Event.KEY_ROTATED, Event.LOG_PRUNED):
             self.read_endorsed(index, record, body)
         self.replay.read(index, record)  # 8
+        if self.reader:
+            self.reader(entry, record)
         self.controls.read(index, record)
         return leaf
 

@@ -1,0 +1,186 @@
+"""`maf-audit calls`: one row for each call, and what makes the list complete or does not."""
+
+import difflib
+import re
+import sys
+from collections.abc import Iterator
+from enum import StrEnum
+from functools import partial
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from maf_audit.cli.app import (
+    CHECK_FAILED,
+    KeyFileOption,
+    LogOption,
+    SessionOption,
+    SinceOption,
+    ToolOption,
+    UntilOption,
+    app,
+    fail,
+    failing_on_contradiction,
+    plain,
+    progress,
+    query,
+    warn,
+)
+from maf_audit.cli.table import MEASURED_ROWS, Row, Table
+from maf_audit.cli.verify import CheckpointsOption, KeyOption, WitnessesOption
+from maf_audit.log.sealed import unseal as unseal_record
+from maf_audit.log.signing import load_keys
+from maf_audit.log.source import StoreSource
+from maf_audit.review.call_formats import csv_lines, json_lines
+from maf_audit.review.call_list import CallList, Selection, vouched_for
+from maf_audit.review.call_rows import CallRow
+from maf_audit.review.calls import OUTCOMES
+from maf_audit.review.phrases import clock, count_text
+from maf_audit.review.proof import Proof
+from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
+from maf_audit.review.verification import Verification, records_text
+from maf_audit.review.verify import verify
+
+if TYPE_CHECKING:
+    from maf_audit.policy.call_filter import CallFilter
+
+_MOVABLE = ("RECORD", "POLICY", "TENANT", "SESSION", "RULE", "APPROVERS", "USER", "RAN")
+_HEADINGS = (
+    *("ASKED (UTC)", "RAN", "SESSION", "USER", "TENANT", "TOOL"),
+    *("RULE", "POLICY", "APPROVERS", "OUTCOME", "RECORD", "ARGUMENTS"),
+)
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSONL = "jsonl"
+
+
+@app.command()
+def calls(
+    log: LogOption = None,
+    tool: ToolOption = None,
+    ran: Annotated[bool, typer.Option("--ran", help="Only calls that ran, or may have.")] = False,
+    where: Annotated[
+        str | None, typer.Option(metavar="CEL", help="A condition, such as 'arguments.amount > 10000'.")
+    ] = None,
+    undecided: Annotated[
+        bool, typer.Option("--undecided", help="List the calls for which --where has no answer.")
+    ] = False,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    session: SessionOption = None,
+    unseal: Annotated[
+        bool, typer.Option("--unseal", help="Also the sealed values. Needs the database and the secret keys.")
+    ] = False,
+    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
+    checkpoint: CheckpointsOption = None,
+    key: KeyOption = None,
+    witnesses: WitnessesOption = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """List calls with their recorded arguments, and say whether the list is complete."""
+    if undecided and where is None:
+        fail("--undecided needs --where.")
+    period = query(since, until, session)
+    wanted = Selection(
+        tool, period.equal.get("session_id"), period.since, period.until, ran, _filter(where), undecided
+    )
+    checkpoints = [one for location in checkpoint or () for one in read_checkpoints(location)]
+    verifier = read_key(key) if key else None
+    policy = read_witnesses(witnesses) if witnesses else None
+    # Rows are printed only once the log is let go, since a pager would hold its snapshot open.
+    with failing_on_contradiction(), open_source(log) as source:
+        if isinstance(source, Proof):
+            fail(f"{source.name} is a proof of one call. Read it with `maf-audit verify`.")
+        opener = None
+        if unseal:
+            if not isinstance(source, StoreSource):
+                fail(f"Only the log's database has the sealed values, and {source.name} is not one.")
+            opener = partial(unseal_record, load_keys(source.store, key_file), source.store)
+        found = CallList(wanted, opener)
+        verification = verify(
+            source,
+            checkpoints=checkpoints,
+            key=verifier,
+            witnesses=policy,
+            watch=lambda entries: progress(entries, "Reading"),
+            reader=found.read,
+        )
+        found.finish()
+
+    if verification.ok and tool is not None and tool not in found.tools:
+        gaps = [f"{label:<11} {text}" for label, text in found.gaps(verification)]
+        fail("\n".join([_never_seen(tool, found.tools), *gaps]), CHECK_FAILED)
+    _print(found, form)
+    for label, text in _statement(found, verification):
+        warn(f"{label:<11} {text}")
+    if not verification.ok:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _filter(source: str | None) -> "CallFilter | None":
+    if source is None:
+        return None
+    from maf_audit.policy.call_filter import CallFilter
+
+    try:
+        return CallFilter(source)
+    except ValueError as error:
+        fail(f"--where: {error}")
+
+
+def _print(found: CallList, form: Format) -> None:
+    if form is Format.TABLE:
+        rows = map(_row, found.rows())
+        if first := list(islice(rows, MEASURED_ROWS)):
+            table = Table(_HEADINGS, first, movable=_MOVABLE)
+            for line in chain(table.heading(), chain.from_iterable(map(table.lines, chain(first, rows)))):
+                print(line)
+    else:
+        names = sorted(found.argument_names)
+        lines = csv_lines(found.rows(), names) if form is Format.CSV else json_lines(found.rows())
+        if sys.stdout.isatty():
+            for data in lines:
+                print(plain(data.decode("utf-8-sig").rstrip("\r\n")))
+        else:
+            sys.stdout.buffer.writelines(lines)
+    sys.stdout.flush()  # a full disk must be an error before the list is called complete
+
+
+def _row(row: CallRow) -> Row:
+    version = row.policy_version and re.sub(r"(sha256:\w{8})\w+", r"\1", row.policy_version)
+    rule = row.rule and row.rule + " (not enforced)" * (row.decision or "").startswith("would_")
+    cells = (
+        *(clock(row.asked), clock(row.ran or ""), row.session, row.user, row.tenant, row.tool),
+        *(rule, version, ", ".join(row.approvers), row.outcome, row.record, " ".join(row.arguments.texts())),
+    )
+    return Row(cells, {0: "dim", _HEADINGS.index("OUTCOME"): OUTCOMES[row.outcome][1]})
+
+
+def _statement(found: CallList, verification: Verification) -> Iterator[tuple[str, str]]:
+    gaps = list(found.gaps(verification))
+    listed = f"{count_text(found.count, 'call')} from {count_text(verification.records, 'record')}"
+    if not verification.ok:
+        yield "FAILED", f"{listed}. {verification.log} does not verify, so the list cannot be relied on."
+    elif gaps:
+        yield "UNPROVEN", f"{listed}. The list may be incomplete:"
+    else:
+        yield "COMPLETE", f"{listed}. Every call on record that matches is listed."
+    yield from gaps
+    if verification.ok and verification.key_from == "given" and (size := vouched_for(verification)):
+        yield (
+            "verified",
+            f"{records_text(0, size)} are those that the given key signed, with none missing. "
+            "Later calls take a later checkpoint.",
+        )
+    for note in found.notes():
+        yield "note", note
+
+
+def _never_seen(tool: str, known: set[str]) -> str:
+    nearest = difflib.get_close_matches(tool.casefold(), {name.casefold() for name in known}, 1, cutoff=0)
+    names = sorted(name for name in known if name.casefold() in nearest)
+    return f"The log has no call of {tool[:300]}." + (f" The nearest is {names[0]}." if names else "")

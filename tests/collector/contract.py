@@ -11,11 +11,14 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from maf_audit import AuditLog
-from maf_audit.evidence.record import Facts, encode, untraced
+from maf_audit.approvals.table import Request
+from maf_audit.evidence.decision import Counters
+from maf_audit.evidence.record import Approval, Facts, encode, untraced
 from maf_audit.export.destinations import Endpoint
 from maf_audit.export.otlp import read_settings
 from maf_audit.export.ship import Shipper, add_gauges
 from maf_audit.export.spans import Row, checkpoint_span, record_span, request_for
+from maf_audit.log.change import Change
 from maf_audit.telemetry.metrics import Metrics
 from maf_audit.tlog.note import Verifier
 
@@ -54,6 +57,14 @@ _HALTED = untraced(
 )
 
 
+_ASKED = untraced("approval.requested", Facts(approval=Approval(TEXT, "policy"), gaps={}))
+_WAITING = Request(
+    **dict.fromkeys(["key", "id_fingerprint", "binding", "note", "tenant", "policy_version"], TEXT),
+    asked=_ASKED,
+    counters=Counters(),
+)
+
+
 @contextmanager
 def instruments(provider):
     """Gives a function that records once with each of our instruments, and with every label."""
@@ -68,7 +79,7 @@ def instruments(provider):
 
     with tempfile.TemporaryDirectory() as folder:
         with AuditLog(path := Path(folder, "audit.db")) as log:
-            log.log("note")
+            log._journal.write_blocking(Change([_ASKED], [_WAITING.row()]))
         unused = Endpoint(read_settings("traces", "http://127.0.0.1:1"), 0, print)
         add_gauges(provider, Shipper(path, unused))
         yield record

@@ -22,7 +22,7 @@ for command in {commands!r}:
         assert stop.code == (command[0] == "approvals"), (command, stop.code)  # none is pending
     assert not (loaded := [name for name in {heavy!r} if name in sys.modules]), (command, loaded)
 """
-ANYWHERE = [["verify"], ["list"], ["calls"], ["explain", "call_0"], ["export"]]
+ANYWHERE = [["verify"], ["list"], ["explain", "call_0"], ["export"]]
 REPORT = ["report", "-o", "page.html"]
 
 
@@ -40,6 +40,8 @@ def test_reading_loads_neither_the_framework_nor_cel_nor_the_sdk(form, commands,
     log.add(calls(2))
     copy = str(log.copy_as(form))
     commands = [[*command, "--log", copy] for command in [*ANYWHERE, *commands]]
+    if form != "proof":
+        commands.append(["calls", "--log", copy])
     if form == "sink":
         commands.append(["reconcile", copy, "--log", log.location])
     script = SCRIPT.format(commands=commands, heavy=HEAVY)

@@ -45,7 +45,8 @@ def ship(
     retry_for: RetryOption = 15,
 ) -> None:
     """Send the log to an OTLP endpoint or to storage, from where the last acknowledgement left off."""
-    from maf_audit.export.ship import Shipper, sending_metrics
+    from maf_audit.export.gauges import sending_gauges
+    from maf_audit.export.ship import Shipper, add_gauges
     from maf_audit.log.signing import Contradiction
 
     destination = _destination(endpoint, to, math.inf if follow else retry_for)
@@ -53,7 +54,8 @@ def ship(
     name, first = destination.name, shipper.cursor.size
     try:
         if follow:
-            with suppress(KeyboardInterrupt), sending_metrics(shipper, endpoint, warn):
+            add = partial(add_gauges, shipper=shipper)
+            with suppress(KeyboardInterrupt), sending_gauges(add, warn, endpoint, has_collector=to is None):
                 warn(f"Shipping to {name}, from record {first}.")
                 shipper.follow()
         else:

@@ -1,33 +1,23 @@
 """Sending a log on from where the last acknowledgement left off, and the metrics of doing so."""
 
-import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import (
-    MetricExporter,
-    MetricExportResult,
-    MetricsData,
-    PeriodicExportingMetricReader,
-)
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import nanoseconds
 from maf_audit.export.cursor import Bookmark, Cursor, default_file, whole_page
-from maf_audit.export.destinations import Destination, Storage
-from maf_audit.export.otlp import Settings, read_settings, send
+from maf_audit.export.destinations import Destination
+from maf_audit.export.gauges import add_request_gauges
 from maf_audit.export.retry import keep_up
 from maf_audit.export.spans import (
-    OWN_SERVICE,
     ShippedSpan,
     checkpoint_span,
     record_span,
@@ -128,48 +118,4 @@ def add_gauges(provider: MeterProvider, shipper: Shipper) -> None:
     meter = provider.get_meter(SCOPE)
     meter.create_observable_gauge("maf_audit.ship.lag", [lag], "{record}", "Records not yet acknowledged")
     meter.create_observable_gauge("maf_audit.ship.checkpoint.age", [age], "s", "Age of the last checkpoint")
-
-
-@contextmanager
-def sending_metrics(shipper: Shipper, endpoint: str | None, report: Callable[[str], None]) -> Iterator[None]:
-    """Send the gauges every OTEL_METRIC_EXPORT_INTERVAL, and at the end."""
-    setting = os.environ.get
-    named = setting("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")
-    no_collector = isinstance(shipper.destination, Storage) and not named
-    if no_collector or setting("OTEL_METRICS_EXPORTER", "").strip().lower() == "none":
-        yield
-        return
-    reader = PeriodicExportingMetricReader(_MetricExporter(read_settings("metrics", endpoint), report))
-    resource = Resource.create({"service.name": OWN_SERVICE}).merge(OTELResourceDetector().detect())
-    provider = MeterProvider([reader], resource, shutdown_on_exit=False)
-    add_gauges(provider, shipper)
-    try:
-        yield
-    finally:
-        provider.shutdown()
-
-
-class _MetricExporter(MetricExporter):
-    """Makes one try, since the next reading is better than an old one."""
-
-    def __init__(self, settings: Settings, report: Callable[[str], None]) -> None:
-        super().__init__()
-        self._settings, self._report = settings, report
-        self._failing = False
-
-    def export(self, metrics_data: MetricsData, timeout_millis: float = 0, **_: Any) -> MetricExportResult:
-        try:
-            send(self._settings, encode_metrics(metrics_data))
-        except MafAuditError as error:
-            if not self._failing:
-                self._report(f"Metrics were not sent: {error}. OTEL_METRICS_EXPORTER=none turns them off.")
-            self._failing = True
-            return MetricExportResult.FAILURE
-        self._failing = False
-        return MetricExportResult.SUCCESS
-
-    def force_flush(self, timeout_millis: float = 0) -> bool:
-        return True
-
-    def shutdown(self, timeout_millis: float = 0, **_: Any) -> None:
-        pass
+    add_request_gauges(provider, shipper.location)

@@ -11,6 +11,7 @@ from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store, read_store
 from maf_audit.review.phrases import count_text
 from maf_audit.review.sources import LoggedRecord, decode_entries
+from maf_audit.tlog.merkle import leaf_hash
 
 PAGE = 500
 POLL_SECONDS = 1.0
@@ -34,8 +35,8 @@ class Feed:
     def cursor(self) -> Cursor:
         return self._bookmark.cursor
 
-    def pages(self, most: int = PAGE) -> Iterator[list[LoggedRecord]]:
-        """What is new, `most` records at a time. The cursor passes a page once the next is asked for."""
+    def pages(self) -> Iterator[list[LoggedRecord]]:
+        """What is new. The cursor passes a page once the next one is asked for."""
         size = None
         while size is None or self.cursor.size < size:
             with read_store(self.location) as store:
@@ -49,12 +50,14 @@ class Feed:
                 self._report(f"{problem}.")
             if pruned := sum(entry.body is None for entry in entries):
                 self._report(f"Passed over {count_text(pruned, 'pruned record')}.")
-            for offset in range(0, len(steps), most):
-                yield (page := steps[offset : offset + most])
-                last = entries[page[-1].position - entries[0].position]
-                self._move(last.position + 1, last.hash)
+            if steps:
+                yield steps
             if entries:
                 self._move(entries[-1].position + 1, entries[-1].hash)
+
+    def acknowledge(self, step: LoggedRecord) -> None:
+        """Move past a record of the current page now, so that a restart does not repeat it."""
+        self._move(step.position + 1, leaf_hash(step.body))
 
     def _begin_at(self, store: Store, since: str) -> None:
         first = next(StoreSource(store).find(Query(since=since)), None)

@@ -1,0 +1,122 @@
+"""`maf-audit notify`: telling people that a request waits, and what became of it."""
+
+import math
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from maf_audit.admin.revocation import expire_overdue
+from maf_audit.cli.app import (
+    CHECK_FAILED,
+    LogOption,
+    app,
+    fail,
+    failing_on_contradiction,
+    plain,
+    query,
+    warn,
+)
+from maf_audit.cli.export import RetryOption
+from maf_audit.export.cursor import default_file
+from maf_audit.export.retry import keep_up
+from maf_audit.log.database import StoreError
+from maf_audit.log.store import read_store
+from maf_audit.review.feed import POLL_SECONDS, Feed
+from maf_audit.review.notices import Format, message
+from maf_audit.review.phrases import count_text
+
+if TYPE_CHECKING:
+    from maf_audit.export.webhook import Webhook
+
+_SECRET = "MAF_AUDIT_WEBHOOK_SECRET"
+_SECONDS_AFTER_A_REFUSAL = 60
+
+
+@app.command()
+def notify(
+    url: Annotated[
+        str, typer.Option("--url", metavar="URL", envvar="MAF_AUDIT_WEBHOOK_URL", help="Where to post.")
+    ],
+    log: LogOption = None,
+    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.JSON,
+    inbox: Annotated[str | None, typer.Option(metavar="URL", help="The inbox, for links to it.")] = None,
+    secret_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=f"The signing secret. Default: {_SECRET}.")
+    ] = None,
+    cursor: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where progress is kept. Default: a file beside the log."),
+    ] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help="Where a new cursor begins, such as 1h ago. Default: the log's start."
+        ),
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Post what is new, and stop.")] = False,
+    retry_for: RetryOption = 15,
+) -> None:
+    """Post to a webhook when a request opens, is settled or expires."""
+    from maf_audit.export.gauges import add_request_gauges, sending_gauges
+    from maf_audit.export.webhook import Webhook, checked_url
+
+    webhook = Webhook(url, _secrets(secret_file, form), retry_for if once else math.inf, warn)
+    inbox = inbox and checked_url(inbox, "--inbox")
+    with read_store(log) as store:
+        cursor = cursor or default_file(store, "notify", webhook.url)
+    with failing_on_contradiction():
+        notifier = _Notifier(Feed(log, query(since, None, None), cursor, warn), webhook, form, inbox)
+        if once:
+            notifier.catch_up()
+        else:
+            gauges = sending_gauges(lambda provider: add_request_gauges(provider, log), warn)
+            with suppress(KeyboardInterrupt), gauges:
+                warn(f"Posting to {webhook.name}, from record {notifier.feed.cursor.size}.")
+                keep_up(notifier.catch_up, POLL_SECONDS, warn)
+    print(plain(f"Posted {count_text(notifier.posted, 'message')} to {webhook.name}."))
+    if notifier.feed.met_damage:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _secrets(file: Path | None, form: Format) -> list[bytes]:
+    from maf_audit.export.webhook import read_secrets
+
+    if file:
+        with file.open(encoding="utf-8-sig", errors="replace") as opened:
+            return read_secrets(opened.read(4096), str(file))
+    if text := os.environ.get(_SECRET):
+        return read_secrets(text, _SECRET)
+    if form is Format.JSON:  # Slack and Teams check no signature
+        fail(f'Messages are signed: set {_SECRET}, for example to "whsec_$(openssl rand -base64 32)".')
+    return []
+
+
+class _Notifier:
+    def __init__(self, feed: Feed, webhook: "Webhook", form: Format, inbox: str | None) -> None:
+        self.feed = feed
+        self.posted = 0
+        self._webhook, self._form, self._inbox = webhook, form, inbox
+        self._failed_at: float | None = None
+
+    def catch_up(self) -> None:
+        self._expire()
+        for page in self.feed.pages():
+            for step in page:
+                if body := message(step.record, self._form, self._inbox):
+                    self._webhook.post(f"msg_{step.record.id}", body)
+                    self.posted += 1
+                    self.feed.acknowledge(step)
+
+    def _expire(self) -> None:
+        """With only a reader's rights, it can still tell of all that workers record."""
+        if self._failed_at is None or time.monotonic() > self._failed_at + _SECONDS_AFTER_A_REFUSAL:
+            try:
+                expire_overdue(self.feed.location)
+            except StoreError as error:
+                if self._failed_at is None:
+                    warn(f"An expiry is posted only once it is recorded, here or by a worker: {error}")
+                self._failed_at = time.monotonic()

@@ -1,0 +1,102 @@
+"""Gauges that a command reads from the log as it follows it, and sending them."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import (
+    MetricExporter,
+    MetricExportResult,
+    MetricsData,
+    PeriodicExportingMetricReader,
+)
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+from maf_audit.approvals.table import Request, State
+from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.record import nanoseconds
+from maf_audit.export.otlp import Settings, read_settings, send
+from maf_audit.export.spans import OWN_SERVICE
+from maf_audit.log.change import Table
+from maf_audit.log.database import Location
+from maf_audit.log.store import read_store
+from maf_audit.telemetry import SCOPE
+
+
+def add_request_gauges(provider: MeterProvider, location: Location) -> None:
+    """From the log, and not from workers, which each know only their own requests and may all be stopped."""
+
+    def waiting() -> Iterator[int]:
+        """When each request that waits for an answer was made."""
+        with read_store(location) as store:
+            for request in map(Request.decode, store.open_rows(Table.APPROVALS)):
+                if request.state is State.PENDING and not (request.is_held or request.is_overdue):
+                    yield nanoseconds(request.asked.time)
+
+    def count(_: CallbackOptions) -> Iterator[Observation]:
+        with suppress(MafAuditError):  # the command reports a log that cannot be read
+            yield Observation(sum(1 for _ in waiting()))
+
+    def age(_: CallbackOptions) -> Iterator[Observation]:
+        with suppress(MafAuditError):
+            now = time.time_ns()
+            yield Observation(max(0, now - min(waiting(), default=now)) / 1e9)
+
+    meter = provider.get_meter(SCOPE)
+    meter.create_observable_gauge("maf_audit.approval.open", [count], "{request}", "Requests that wait")
+    meter.create_observable_gauge("maf_audit.approval.oldest.age", [age], "s", "Age of the oldest that waits")
+
+
+@contextmanager
+def sending_gauges(
+    add: Callable[[MeterProvider], None],
+    report: Callable[[str], None],
+    endpoint: str | None = None,
+    *,
+    has_collector: bool = False,
+) -> Iterator[None]:
+    """Send them every OTEL_METRIC_EXPORT_INTERVAL and at the end, if there is a Collector to send to."""
+    setting = os.environ.get
+    named = setting("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")
+    if not (has_collector or named) or setting("OTEL_METRICS_EXPORTER", "").strip().lower() == "none":
+        yield
+        return
+    reader = PeriodicExportingMetricReader(_MetricExporter(read_settings("metrics", endpoint), report))
+    resource = Resource.create({"service.name": OWN_SERVICE}).merge(OTELResourceDetector().detect())
+    provider = MeterProvider([reader], resource, shutdown_on_exit=False)
+    add(provider)
+    try:
+        yield
+    finally:
+        provider.shutdown()
+
+
+class _MetricExporter(MetricExporter):
+    """Makes one try, since the next reading is better than an old one."""
+
+    def __init__(self, settings: Settings, report: Callable[[str], None]) -> None:
+        super().__init__()
+        self._settings, self._report = settings, report
+        self._failing = False
+
+    def export(self, metrics_data: MetricsData, timeout_millis: float = 0, **_: Any) -> MetricExportResult:
+        try:
+            send(self._settings, encode_metrics(metrics_data))
+        except MafAuditError as error:
+            if not self._failing:
+                self._report(f"Metrics were not sent: {error}. OTEL_METRICS_EXPORTER=none turns them off.")
+            self._failing = True
+            return MetricExportResult.FAILURE
+        self._failing = False
+        return MetricExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: float = 0) -> bool:
+        return True
+
+    def shutdown(self, timeout_millis: float = 0, **_: Any) -> None:
+        pass

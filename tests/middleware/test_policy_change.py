@@ -258,6 +258,16 @@ async def test_a_shadow_can_neither_change_a_call_nor_hold_it_up(open_bank, shad
     assert [each["shadow"]["source"] for each in bank.data("tool.started")] == ["policy_error"] * 2
 
 
+async def test_a_shadow_that_hangs_holds_only_so_many_threads(open_bank, monkeypatch):
+    monkeypatch.setattr("maf_audit.gate.shadow._THREADS", threading.Semaphore(1))
+    asked, release = [], threading.Event()
+    bank = open_bank(lambda _: Decision.allow(), shadow=lambda each: (asked.append(each), release.wait(60)))
+    await bank.run(*(call("pay", amount=amount) for amount in range(3)))
+    release.set()
+    wait_until(lambda: asked)
+    assert (len(bank.effects), len(asked)) == (3, 1)
+
+
 # Several policies, and a tool's validators.
 
 

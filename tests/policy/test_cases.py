@@ -50,6 +50,7 @@ def test_each_miss_has_its_line_and_the_exit_code_is_1(run):
         f"{PAY.replace('cap: 9', 'cap: 1')}, expect: transform, set: {{amount: true}}",
         f"{PAY.replace('cap: 9', '')}, expect: deny",
         "tool: other, expect: deny",
+        "tool: Pay, expect: allow",
     )
     assert code == 1
     assert out.splitlines() == [
@@ -58,8 +59,9 @@ def test_each_miss_has_its_line_and_the_exit_code_is_1(run):
         "cases.yaml:4: pay: expected amount to be true, got 1",
         "cases.yaml:5: pay: expected deny, got an error: rule cap could not be evaluated: "
         "it reads a field that is missing",
+        "cases.yaml:7: Pay: expected allow, got deny by default. No rule names the tool 'Pay'",
         "No case reached: late, often",
-        "1 of 5 cases passed.",
+        "1 of 6 cases passed.",
     ]
 
 
@@ -96,3 +98,37 @@ def test_values_are_typed_as_in_json_whichever_editor_saved_the_file(tmp_path):
     assert repr(case.question.arguments) == repr(
         {"a": [1, -2.5, 1000.0, True, None], "b": {"c": "7"}, "d": "2026-03-02"}
     )
+
+
+LIMITS = """\
+default: allow
+rules:
+- {id: cap, tools: pay, when: arguments.amount > 500, decision: transform, set: {amount: 0.1}}
+limits:
+- {id: daily, tools: pay, sum: arguments.amount, per: identity.user, window: day, zone: Europe/Berlin,
+   max: 0.3}
+- {id: hourly, tools: pay, window: 1h, max: 5, decision: require_approval}
+- {id: idle, tools: other, window: 1h, max: 5}
+"""
+
+
+def test_earlier_calls_count_against_limits_by_key_and_window(run):
+    def case(earlier, expect, amount=0.1):
+        call = f"tool: pay, arguments: {{amount: {amount}}}, identity: {{user: anna}}"
+        call += ", now: 2026-03-02T00:30+01:00"
+        return f"{call}, earlier: [{{tool: pay, arguments: {{amount: 0.1}}, {earlier}}}], expect: {expect}"
+
+    code, out, _ = run(
+        case("times: 2", "allow"),
+        case("times: 2", "transform", amount=900),
+        case("times: 3, identity: {run_id: other}", "deny, rule: daily"),
+        case("times: 3, identity: {user: bob}", "allow"),
+        case("times: 5, now: 2026-03-01T23:59+01:00", "require_approval, rule: hourly"),
+        case("times: 5, now: 2026-03-01T23:29+01:00", "allow"),
+        case("times: 1", "error, rule: daily", amount=-1),
+        "tool: pay, arguments: {amount: 0}, earlier: [{tool: pay}], expect: error",
+        policy=LIMITS,
+    )
+    assert (code, out) == (0, "No case reached: idle\n8 of 8 cases passed.\n")
+    checked = maf_audit("policy", "check", "policy.yaml", "--tool", "pay", "--arguments", '{"amount": 1}')
+    assert "decision   deny\nrule       daily" in checked.out

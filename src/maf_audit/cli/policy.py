@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +21,6 @@ from maf_audit.cli.app import (
     query,
 )
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
-from maf_audit.policy.cases import EXPECTED, IDENTITY, moment, read_cases
 from maf_audit.review.phrases import count_text
 from maf_audit.review.shadow import Comparison, compare
 from maf_audit.review.sources import find_records, open_source
@@ -53,8 +53,10 @@ def check(
     ] = None,
 ) -> None:
     """Validate a policy file, and try a call or an input against it."""
+    from maf_audit.policy.cases import ERROR, EXPECTED, IDENTITY
     from maf_audit.policy.loading import load_policy
-    from maf_audit.policy.rules import RuleError, Rules
+    from maf_audit.policy.rules import Rules
+    from maf_audit.review.trial import answer
 
     if tool is not None and text is not None:
         fail("Give --tool or --input, not both.")
@@ -72,19 +74,18 @@ def check(
         count = len(rules.rule_ids) - 1
         kind = f"{count} {'rule' if count == 1 else 'rules'}"
     print(f"{plain(file)} is valid: {kind}, version {rules.version}")
-    try:
-        if tool is not None:
-            decision = rules(ToolCall(tool=tool, arguments=_object("--arguments", arguments), **context))
-        elif text is not None:
-            context = {key: value for key, value in context.items() if key not in IDENTITY[:2]}
-            decision = rules.judge_input(RunInput(text=text, user_message=text, **context))
-        else:
-            return
-    except RuleError as error:
-        _show("deny (policy error)", Decision.deny(str(error), rule=error.rule))
-        raise typer.Exit(CHECK_FAILED) from None
-    outcome = decision.outcome if decision.arguments is None else "transform"
-    _show(outcome, decision)
+    if tool is not None:
+        given = answer(rules, ToolCall(tool=tool, arguments=_object("--arguments", arguments), **context))
+    elif text is not None:
+        context = {key: value for key, value in context.items() if key not in IDENTITY[:2]}
+        given = answer(rules, RunInput(text=text, user_message=text, **context))
+    else:
+        return
+    outcome = given.outcome
+    if outcome == ERROR:
+        _show("deny (policy error)", given.decision)
+        raise typer.Exit(CHECK_FAILED)
+    _show(outcome, given.decision)
     if expect not in (None, outcome):
         fail(f"Expected {expect}, not {outcome}.", CHECK_FAILED)
 
@@ -95,21 +96,29 @@ def test(
     cases: Annotated[Path, typer.Argument(metavar="CASES", help="A YAML file of cases.")],
 ) -> None:
     """Run a file of cases against a policy. Exit with 1 if any gets another decision than it expects."""
+    from maf_audit.policy.cases import read_cases
     from maf_audit.policy.loading import load_policy
     from maf_audit.policy.rules import Rules
-    from maf_audit.review.trial import try_case
+    from maf_audit.review.trial import answer, miss
 
     rules = load_policy(file)
-    results = [(case, try_case(rules, case)) for case in read_cases(cases)]
-    missed = [f"{cases}:{case.line}: {case.name}: {result.miss}" for case, result in results if result.miss]
-    for line in missed:
-        print(plain(line))
-    reached = {rule for _, result in results for rule in result.reached}
-    if isinstance(rules, Rules) and (unreached := [rule for rule in rules.rule_ids if rule not in reached]):
+    results = [(case, answer(rules, case.question, case.earlier)) for case in read_cases(cases)]
+    missed = [(case, how) for case, given in results if (how := miss(rules, case, given))]
+    for case, how in missed:
+        print(plain(f"{cases}:{case.line}: {case.name}: {how}"))
+    reached = {name for _, given in results for name in given.reached}
+    names = (*rules.rule_ids, *(limit.id for limit in rules.limits)) if isinstance(rules, Rules) else ()
+    if unreached := [name for name in names if name not in reached]:
         print(f"No case reached: {plain(', '.join(unreached))}")
     print(f"{len(results) - len(missed):,} of {count_text(len(results), 'case')} passed.")
     if missed:
         raise typer.Exit(CHECK_FAILED)
+
+
+@policy.command()
+def schema() -> None:
+    """Print the JSON Schema of a rules file, for an editor."""
+    print((resources.files("maf_audit.policy") / "schema.json").read_text(encoding="utf-8"), end="")
 
 
 @policy.command()
@@ -170,6 +179,8 @@ def _object(option: str, text: str | None) -> dict[str, Any]:
 
 
 def _moment(text: str | None) -> datetime:
+    from maf_audit.policy.cases import moment
+
     try:
         return datetime.now(UTC) if text is None else moment(text)
     except ValueError as error:
@@ -177,6 +188,8 @@ def _moment(text: str | None) -> datetime:
 
 
 def _identity(pairs: list[str]) -> dict[str, str]:
+    from maf_audit.policy.cases import IDENTITY
+
     split = [pair.partition("=") for pair in pairs]
     if not all(field in IDENTITY and value for field, _, value in split):
         fail(f"--identity takes FIELD=VALUE, where FIELD is one of: {', '.join(IDENTITY)}.")

@@ -19,6 +19,11 @@ Policy = Callable[[ToolCall], Decision | Awaitable[Decision]]
 
 _TICKS = 20
 
+spare_threads: contextvars.ContextVar[threading.Semaphore | None] = contextvars.ContextVar(
+    "maf_audit.spare_threads", default=None
+)
+"""If set, it bounds the threads that plain functions may hold."""
+
 
 class BadAnswer(Exception):
     """The policy gave no usable answer. The message is ours, and may be recorded."""
@@ -81,6 +86,10 @@ class Asking:
         """A thread of its own: in a pool, a policy that hangs would starve the tools and block the exit."""
         future: Future[tuple[object, BaseException | None]] = Future()
         future.set_running_or_notify_cancel()
+        if spare := spare_threads.get():
+            if not spare.acquire(blocking=False):
+                raise BadAnswer("The policy has yet to answer too many earlier questions")
+            future.add_done_callback(lambda _: spare.release())
 
         def run() -> None:
             began, answer, failure = time.monotonic(), None, None

@@ -122,6 +122,10 @@ def recording_of(rules: Rules) -> Recording:
     return rules._recording
 
 
+def has_rule_for(rules: Rules, tool: str) -> bool:
+    return any(covers(tool) for covers, _ in rules._tool_rules)
+
+
 def is_fixed_reason(rules: Rules, reason: str) -> bool:
     """Whether `reason` stands in the file, and so cannot come from a call."""
     return reason in rules._reasons

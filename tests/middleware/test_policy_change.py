@@ -6,8 +6,10 @@ import json
 import multiprocessing
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
+import apsw
 import pydantic
 import pytest
 from agent_framework import tool
@@ -127,6 +129,32 @@ async def test_a_file_that_was_replaced_by_use_has_no_more_say(open_bank, file):
         settle(watched)
     await bank.run(call("pay", amount=1))
     assert (bank.effects, bank.events("policy.refused")) == ([], [])
+
+
+async def test_a_total_outlives_a_reload_and_a_limit_that_clashes_with_another_member_is_refused(
+    open_bank, file
+):
+    limit = "default: allow\nlimits:\n- {{id: {}, tools: pay, window: 1h, max: {}}}\n".format
+    file.write_text(limit("mine", 1))
+    watched = Rules.watch(file, interval=NEVER)
+    bank = open_bank(combine(watched, Rules(limit("theirs", 9))))
+    for text in (limit("mine", 2), limit("theirs", 5)):
+        await bank.run(call("pay", amount=1))
+        file.write_text(text)
+        settle(watched)
+    await bank.run(call("pay", amount=1))
+    assert (len(bank.effects), bank.one("tool.denied")["decision"]["rule"]) == (2, "mine")
+    assert "different limits with the id theirs" in bank.one("policy.refused")["reason"]
+
+
+async def test_use_does_not_wait_for_a_log_that_is_locked(open_bank):
+    bank = open_bank(Rules(OPEN))
+    with closing(apsw.Connection("audit.db")) as other:
+        other.set_busy_timeout(10_000)
+        other.execute("BEGIN IMMEDIATE")
+        bank.governance.use(Rules(SHUT))
+    await bank.run(call("pay", amount=1))
+    assert bank.events("policy.", "tool.") == ["policy.loaded", "policy.loaded", "tool.denied"]
 
 
 def test_no_beginning_of_a_file_is_loaded_if_the_policy_in_force_has_an_end_mark(file):

@@ -54,6 +54,7 @@ async def test_a_request_is_kept_if_the_new_policy_asks_no_more_and_is_still_spe
         asks("role: legal"),
         asks("role: manager, not_requester: true"),
         rule("decision: transform, set: {amount: 6}"),
+        Rules(TWO.text + "limits: [{id: l, tools: pay, window: 1h, max: 0, decision: require_approval}]"),
     ],
 )
 async def test_it_is_asked_afresh_if_the_new_policy_asks_more_or_changes_the_call(open_bank, new):

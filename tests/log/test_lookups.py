@@ -9,10 +9,11 @@ import pytest
 from maf_audit.evidence.record import Facts, untraced
 from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
-from maf_audit.log.schema import BLOCK
+from maf_audit.log.schema import BLOCK, RECORD_KEY
 from maf_audit.log.signing import open_existing
 from maf_audit.log.source import Query
 from maf_audit.log.sqlite import SQLite
+from maf_audit.log.store import Store
 from maf_audit.review.sources import open_source
 from maf_audit.review.verify import verify_log
 from tests.support.cli import maf_audit
@@ -63,17 +64,35 @@ async def test_a_change_can_require_a_record_wherever_it_is(any_store):
     "edit",
     [
         "DELETE FROM maf_audit_ids",
-        "UPDATE maf_audit_ids SET last_idx = last_idx - 1",
-        "UPDATE maf_audit_ids SET first_idx = first_idx + 1",
-        "UPDATE maf_audit_ids SET last_idx = 1000000",
+        "UPDATE maf_audit_ids SET block = block - 1",
+        "UPDATE maf_audit_ids SET block = 1000000",
+        "UPDATE maf_audit_ids SET key = key || ' '",
     ],
 )
 def test_verify_finds_an_index_that_hides_a_record(any_store, edit):
     hidden = fill(any_store, 2 * BLOCK)[BLOCK + 5]
     with write_lock(any_store) as database:
-        database.execute(f"{edit} WHERE id = ?", [hidden.id])
-    assert found(any_store, equal={"id": hidden.id}) == []
+        database.execute(f"{edit} WHERE key = ?", [hidden.trace_id])
+    assert found(any_store, equal={"trace_id": hidden.trace_id}) == []
     assert [(each.check, each.index) for each in verify_log(any_store).findings] == [("store", BLOCK + 5)]
+
+
+@pytest.mark.parametrize("column", ["key", "block"])
+def test_verify_finds_an_entry_that_only_looks_the_same(isolated, column):
+    first = fill("audit.db", BLOCK)[0]
+    with write_lock("audit.db") as database:
+        edit = f"UPDATE maf_audit_ids SET {column} = CAST({column} AS BLOB) WHERE key = ?"
+        database.execute(edit, [first.id[:RECORD_KEY]])
+    assert found("audit.db", equal={"id": first.id}) == []
+    assert [(each.check, each.index) for each in verify_log("audit.db").findings] == [("store", 0)]
+
+
+def test_verify_looks_up_no_id_in_a_sound_index_even_after_pruning(any_store, monkeypatch):
+    fill(any_store, 3 * BLOCK + 1)
+    with open_existing(any_store) as store, store.database.writing():
+        store.drop_bodies(300, BLOCK + 10)
+    monkeypatch.delattr(Store, "first_unindexed")
+    assert {each.check for each in verify_log(any_store).findings} == {"pruning"}  # none is on record
 
 
 def test_pruning_takes_ids_out_of_the_index_and_leaves_the_rest_findable(any_store):
@@ -83,8 +102,9 @@ def test_pruning_takes_ids_out_of_the_index_and_leaves_the_rest_findable(any_sto
             with store.database.writing():
                 store.drop_bodies(first, end)
             assert store.first_unindexed() is None
-        indexed = {row[0] for row in store.database.execute("SELECT id FROM maf_audit_ids")}
-    assert indexed == {each for r in written[BLOCK + 10 :] for each in (r.id, r.trace_id, r.session_id)}
+        indexed = {row[0] for row in store.database.execute("SELECT key FROM maf_audit_ids")}
+    kept = written[BLOCK + 10 :]
+    assert indexed == {each for r in kept for each in (r.id[:RECORD_KEY], r.trace_id, r.session_id)}
 
 
 @pytest.mark.parametrize("event", [None, "app.rare"])

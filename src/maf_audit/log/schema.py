@@ -18,9 +18,12 @@ STORED_LEVEL = 6
 BLOCK = 512
 """IDs are indexed for this many records at a time, by the commit that completes the block.
 
-So most commits touch no index, an ID that recurs in a block has one entry, and a lookup has to read
-fewer than this many of the newest records.
+So most commits touch no index, an ID that recurs in a block has one entry, and a lookup reads the
+blocks that the index names and the newest, unfinished one.
 """
+
+RECORD_KEY = 12
+"""A record's own ID is indexed by this much of its start. Neighbours share that: it is the time to 16 ms."""
 
 
 def _state_table(table: Table) -> str:
@@ -45,9 +48,8 @@ SINCE_1 = (
 
 # A new log and a migrated one both run these, so a table that starts empty needs only its line here.
 SINCE_2 = (
-    # For each ID and each block that has it, the first and the last record there that does.
-    """CREATE TABLE maf_audit_ids (
-        id {key}, first_idx {index}, last_idx {index} NOT NULL, PRIMARY KEY (id, first_idx)) {clustered}""",
+    # Which blocks have which IDs.
+    "CREATE TABLE maf_audit_ids (key {key}, block {index}, PRIMARY KEY (key, block)) {clustered}",
     _state_table(Table.POLICIES),
     _state_table(Table.HALTS),
     # What each start took of each limit: see `shares`.
@@ -74,21 +76,27 @@ ONLY_IN_1 = (
 )
 
 
-def ids_between(first: int, end: int) -> str:
-    """A query for what `maf_audit_ids` should say of the records from `first` up to `end`."""
+def mentions(block: int) -> str:
+    """A query for the `idx` of each record in a block, with each `key` that should lead a lookup to it."""
+    return _keys_of(block, ", idx", "UNION ALL")
+
+
+def keys_in(block: int) -> str:
+    """A query for each `key` that the index should have for a block."""
+    return _keys_of(block, "", "UNION")
+
+
+def index_block(block: int) -> str:
+    return f"INSERT INTO maf_audit_ids SELECT key, {block:d} FROM ({keys_in(block)}) AS keys"
+
+
+def _keys_of(block: int, more_columns: str, union: str) -> str:
     # The limit keeps a planner that has no statistics from taking this for a large job.
-    block = (
-        f"SELECT idx, {', '.join(ID_COLUMNS)} FROM maf_audit_records"
-        f" WHERE idx >= {first:d} AND idx < {end:d} ORDER BY idx LIMIT {end - first:d}"
+    records = (
+        f"SELECT idx, substr(id, 1, {RECORD_KEY}) AS id, {', '.join(ID_COLUMNS[1:])} FROM maf_audit_records"
+        f" WHERE idx >= {block * BLOCK:d} AND idx < {(block + 1) * BLOCK:d} ORDER BY idx LIMIT {BLOCK}"
     )
-    mentions = " UNION ALL ".join(
-        f"SELECT {column} AS id, idx FROM block WHERE {column} IS NOT NULL" for column in ID_COLUMNS
+    return f"WITH records AS MATERIALIZED ({records}) " + f" {union} ".join(
+        f"SELECT {column} AS key{more_columns} FROM records WHERE {column} IS NOT NULL"
+        for column in ID_COLUMNS
     )
-    return (
-        f"WITH block AS MATERIALIZED ({block})"
-        f" SELECT id, min(idx) AS first_idx, max(idx) AS last_idx FROM ({mentions}) AS mentions GROUP BY id"
-    )
-
-
-def index_block(first: int) -> str:
-    return f"INSERT INTO maf_audit_ids {ids_between(first, first + BLOCK)}"

@@ -6,10 +6,11 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.record import Event, Lookup
+from maf_audit.log import schema
 from maf_audit.log.change import Table
 from maf_audit.log.database import Database, Location, Password, Statement, StoreError
 from maf_audit.log.drivers import open_database
-from maf_audit.log.schema import BLOCK, FORMAT, ID_COLUMNS, STORED_LEVEL, ids_between
+from maf_audit.log.schema import BLOCK, FORMAT, RECORD_KEY, STORED_LEVEL
 from maf_audit.tlog import merkle
 from maf_audit.tlog.note import Checkpoint, Verifier
 
@@ -82,36 +83,35 @@ class Store:
                     hits = execute(f"SELECT idx FROM maf_audit_records WHERE {column} IN ({marks})", some)
                     found.update(position for (position,) in hits)
                 continue
-            for first, last, wanted in self._stretches(some, head.tree.size // BLOCK * BLOCK):
+            for block, wanted in self._blocks_with(some, head.tree.size // BLOCK).items():
                 among = " OR ".join(f"{column} IN ({', '.join('?' * len(wanted))})" for column in columns)
-                sql = f"SELECT idx FROM maf_audit_records WHERE idx BETWEEN ? AND ? AND ({among})"
-                found.update(position for (position,) in execute(sql, [first, last, *wanted * len(columns)]))
+                sql = f"SELECT idx FROM maf_audit_records WHERE idx >= ? AND idx < ? AND ({among})"
+                hits = execute(sql, [block * BLOCK, (block + 1) * BLOCK, *[*wanted] * len(columns)])
+                found.update(position for (position,) in hits)
         return sorted(found)
 
-    def _stretches(self, ids: Sequence[str], indexed: int) -> Iterator[tuple[int, int, list[str]]]:
-        """Where in each block to look for which of `ids`. The last block is not indexed yet."""
+    def _blocks_with(self, ids: Sequence[str], newest: int) -> dict[int, set[str]]:
+        """In which blocks to look for which of `ids`. The newest is not indexed yet."""
+        by_key = defaultdict(set)
+        for each in ids:
+            by_key[each].add(each)
+            by_key[each[:RECORD_KEY]].add(each)
         sql = (
-            f"SELECT id, first_idx, last_idx FROM maf_audit_ids WHERE id IN ({', '.join('?' * len(ids))})"
-            " AND first_idx BETWEEN 0 AND ? AND last_idx BETWEEN 0 AND ?"
+            f"SELECT key, block FROM maf_audit_ids WHERE key IN ({', '.join('?' * len(by_key))})"
+            " AND block BETWEEN 0 AND ?"
         )
-        blocks = defaultdict(list)
-        for entry in self.database.execute(sql, [*ids, indexed, indexed]):
-            blocks[entry[1] // BLOCK].append(entry)
-        for entries in blocks.values():
-            wanted, firsts, lasts = zip(*entries, strict=True)
-            yield min(firsts), max(lasts), list(wanted)
-        yield indexed, indexed + BLOCK, list(ids)
+        blocks = defaultdict(set, {newest: set(ids)})
+        for key, block in self.database.execute(sql, [*by_key, newest]):
+            blocks[block] |= by_key[key]
+        return blocks
 
     def first_unindexed(self) -> int | None:
-        """A record that a lookup by one of its IDs would miss, if there is one."""
-        head = self.head()
-        for first in range(0, head.tree.size - BLOCK + 1, BLOCK) if head.format > 1 else ():
+        """A record that a lookup by one of its IDs would miss, if there is one. This looks up every ID."""
+        for block in range(self.head().tree.size // BLOCK):
             # A subquery for each ID, since a join would let the planner read the whole index for each block.
             [(position,)] = self.database.execute(
-                f"SELECT min(due.first_idx) FROM ({ids_between(first, first + BLOCK)}) AS due"
-                " WHERE (SELECT count(*) FROM maf_audit_ids AS has WHERE has.id = due.id"
-                f" AND has.first_idx BETWEEN {first} AND due.first_idx"
-                f" AND has.last_idx BETWEEN due.last_idx AND {first + BLOCK - 1}) = 0"
+                f"SELECT min(idx) FROM ({schema.mentions(block)}) AS due WHERE"
+                f" (SELECT count(*) FROM maf_audit_ids AS has WHERE has.key = due.key AND block = {block}) = 0"
             )
             if position is not None:
                 return int(position)
@@ -123,20 +123,15 @@ class Store:
 
     def drop_bodies(self, first: int, end: int) -> None:
         """Leave only the index and hash of the records from `first` up to `end`."""
-        if self.head().format > 1:  # an ID leaves the index with the last record of its block that has it
-            columns = ", ".join(f"kept.{name}" for name in ID_COLUMNS)
-            self.database.execute(
-                "DELETE FROM maf_audit_ids"
-                f" WHERE id IN (SELECT id FROM ({ids_between(first, end)}) AS dropped)"
-                " AND first_idx < ? AND last_idx >= ? AND (SELECT count(*) FROM maf_audit_records AS kept"
-                " WHERE kept.idx BETWEEN first_idx AND last_idx AND (kept.idx < ? OR kept.idx >= ?)"
-                f" AND maf_audit_ids.id IN ({columns})) = 0",
-                (end, first, first, end),
-            )
+        execute, head = self.database.execute, self.head()
+        indexed = head.tree.size // BLOCK if head.format > 1 else 0
+        blocks = range(first // BLOCK, min(indexed, (end - 1) // BLOCK + 1))
+        for block in blocks:  # each is indexed anew, so an ID leaves with the last record that has it
+            execute(f"DELETE FROM maf_audit_ids WHERE block = {block} AND key IN ({schema.keys_in(block)})")
         blank = ", ".join(f"{name} = NULL" for name in ("body", *Lookup._fields))
-        self.database.execute(
-            f"UPDATE maf_audit_records SET {blank} WHERE idx >= ? AND idx < ?", (first, end)
-        )
+        execute(f"UPDATE maf_audit_records SET {blank} WHERE idx >= ? AND idx < ?", (first, end))
+        for block in blocks:
+            execute(schema.index_block(block))
 
     def subtree(self, level: int, index: int) -> bytes:
         """See `merkle.Subtrees`."""

@@ -131,7 +131,7 @@ class Transaction:
                     defer("INSERT INTO maf_audit_subtrees VALUES (?, ?, ?)", (level, index >> level, node))
         if self.head.format > 1:  # an operator's command leaves an old store as it is
             for block in range(start // BLOCK, tree.size // BLOCK):
-                defer(schema.index_block(block * BLOCK))
+                defer(schema.index_block(block))
         defer(_MOVE_HEAD, (tree.size, b"".join(tree.hashes)))
         self._leaves = []
 
@@ -146,7 +146,7 @@ class Transaction:
         for version, record_id in policies:
             self.set_row(policy_row(version, record_id))
         for block in range(self.head.tree.size // BLOCK):
-            database.execute(schema.index_block(block * BLOCK))
+            database.execute(schema.index_block(block))
         database.execute("UPDATE maf_audit_head SET format = ?", (schema.FORMAT,))
         reason = f"format {self.head.format} to {schema.FORMAT}"
         self.head = self.head._replace(format=schema.FORMAT)

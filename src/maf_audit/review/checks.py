@@ -11,6 +11,7 @@ import msgspec
 from maf_audit.approvals.table import TRANSITIONS, Request, State, next_state
 from maf_audit.approvals.votes import Tally
 from maf_audit.evidence.record import Approval, Correlation, Event, Record, decode
+from maf_audit.log.id_index import IndexCheck
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.source import StoreSource
@@ -234,6 +235,7 @@ class StoreChecks:
         self._result = result
         self._levels: dict[int, Iterator[tuple[int, bytes]]] = {}
         self._agrees = True
+        self.ids = IndexCheck(source.store)
 
     def check_subtrees(self, index: int, completed: list[bytes]) -> None:
         """Compare the subtrees that the record at `index` completes. The lowest one places a change best."""
@@ -257,7 +259,7 @@ class StoreChecks:
             self._result.fail("store", f"the database's key is {head.key}, where {key} is expected")
 
     def check_index(self) -> None:
-        if (index := self._source.store.first_unindexed()) is not None:
+        if (index := self.ids.first_hidden()) is not None:
             self._result.fail("store", f"the index of IDs would hide record {index} from a lookup", index)
 
     def check_approvals(self, replay: Replay) -> None:

@@ -160,8 +160,10 @@ class _Verifier:
                 self.check_root(*due)
                 due = next(checkpoints, None)
             completed = self.tree.append(self.check_record(entry))
-            if len(completed) >= STORED_LEVEL and self.store and self.whole:
-                self.store.check_subtrees(index, completed)
+            if self.store and self.whole:
+                self.store.ids.read(entry[3])
+                if len(completed) >= STORED_LEVEL:
+                    self.store.check_subtrees(index, completed)
             size = index + 1
         self.result.records = size
         while due and due[0].size <= size:

@@ -110,8 +110,8 @@ class Store:
         for block in range(self.head().tree.size // BLOCK):
             # A subquery for each ID, since a join would let the planner read the whole index for each block.
             [(position,)] = self.database.execute(
-                f"SELECT min(idx) FROM ({schema.mentions(block)}) AS due WHERE"
-                f" (SELECT count(*) FROM maf_audit_ids AS has WHERE has.key = due.key AND block = {block}) = 0"
+                f"SELECT min(idx) FROM ({schema.mentions(block)}) AS due WHERE 0 ="
+                f" (SELECT count(*) FROM maf_audit_ids WHERE key = due.key AND block = {block})"
             )
             if position is not None:
                 return int(position)

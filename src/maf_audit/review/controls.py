@@ -11,6 +11,7 @@ from maf_audit.log.change import HALTS_KEY, Table
 from maf_audit.log.store import Store
 from maf_audit.review.verification import Verification
 
+_HALTING = frozenset({Event.LOG_HALTED, Event.LOG_LIFTED})
 _LIMITS_KEY = re.compile(r"\blimits\W?\s*:")
 
 
@@ -22,7 +23,7 @@ class ControlsReplay:
         self._has_limits = False
 
     def read(self, index: int, record: Record) -> None:
-        if record.event in (Event.LOG_HALTED, Event.LOG_LIFTED):
+        if record.event in _HALTING:
             if record.event == Event.LOG_LIFTED and not self._halts.get(record.data.halt_id):
                 self._wrong(index, record, "lifts a halt that is not in force")
             self._halts = self._halts.after(record)

@@ -42,6 +42,8 @@ from maf_audit.tlog.witnesses import NO_QUORUM, WitnessPolicy
 Watch = Callable[[Iterator[Entry]], Iterable[Entry]]
 Reader = Callable[[Entry, Record | None], None]
 
+_ENDORSED = frozenset({Event.KEY_ROTATED, Event.LOG_PRUNED})
+
 
 def verify_log(
     log: Location = None,
@@ -218,7 +220,7 @@ class _Verifier:
                 name for name, a, b in zip(Lookup._fields, columns, true, strict=True) if a != b
             )
             self.fail("record", f"record {index} disagrees with its lookup column {wrong}", index)
-        if record.event in (Event.KEY_ROTATED, Event.LOG_PRUNED):
+        if record.event in _ENDORSED:
             self.read_endorsed(index, record, body)
         self.replay.read(index, record)  # 8
         if self.reader:

@@ -30,6 +30,10 @@ SERVICE = "maf-audit-demo"
 SESSION = "demo-session"
 POLICY = """\
 default: deny
+record:
+  - {tools: refund, clear: [order, amount]}
+  - {tools: search_orders, clear: [limit]}
+
 limits:
   - id: no-repeats
     tools: refund

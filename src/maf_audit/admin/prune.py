@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 
+from maf_audit.approvals.table import Request
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Pruning, Record, decode, timestamp
 from maf_audit.evidence.share import microseconds
 from maf_audit.log import signing
+from maf_audit.log.change import Change
 from maf_audit.log.shares import drop_expired
 from maf_audit.log.signing import append_endorsed
 from maf_audit.log.source import Query, StoreSource
-from maf_audit.log.store import Store
-from maf_audit.log.transaction import transaction
+from maf_audit.log.store import Store, pages
+from maf_audit.log.transaction import encoded, transaction
 from maf_audit.review.checks import Replay
 from maf_audit.review.story import tell
 from maf_audit.review.verify import Watch, verify
@@ -31,6 +33,7 @@ _KEPT = (Event.KEY_ROTATED, Event.LOG_PRUNED, Event.POLICY_LOADED, Event.LOG_HAL
 _CLOCK_SKEW = timedelta(hours=1)
 _IDS_PER_STORY = 200
 _RANGES_PER_RECORD = 10_000
+_REQUESTS_PER_TRANSACTION = 200
 _ROWS_PER_TRANSACTION = 2_000
 
 
@@ -111,6 +114,22 @@ def drop(store: Store, plan: Plan) -> Iterator[int]:
             yield from reversed(range(start, stop))
     if store.head().format > 1:  # a share that is still in its window stays, so that pruning frees nothing
         drop_expired(store.database, microseconds(plan.before), microseconds(datetime.now(UTC)))
+    _prune_requests(store, timestamp(plan.before))
+
+
+def _prune_requests(store: Store, before: str) -> None:
+    """A request's row has a copy of its records. It goes with them, also if they went long ago."""
+    requests = (Request.decode(body) for _, _, body in StoreSource(store).approvals())
+    old = (request for request in requests if request.asked.time < before and not request.is_pruned)
+    while batch := list(islice(old, _REQUESTS_PER_TRANSACTION)):
+        positions = store.positions(["id"], [request.asked.id for request in batch])
+        kept = {
+            row[1] for marks, some in pages(positions) for row in store.rows("id", f"idx IN ({marks})", some)
+        }
+        with transaction(store) as txn:
+            for request in batch:
+                if request.asked.id not in kept:
+                    txn.apply(encoded(Change(rows=[request.pruned().row()])))
 
 
 def _listed(source: StoreSource, prunings: Iterable[int]) -> Iterator[tuple[int, int]]:

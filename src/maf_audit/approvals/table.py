@@ -13,7 +13,19 @@ from maf_audit.approvals.votes import NO_TERMS, Tally
 from maf_audit.evidence.decision import Counters
 from maf_audit.evidence.digest import Undigestible, canonical, digest
 from maf_audit.evidence.identity import Gap, fingerprint
-from maf_audit.evidence.record import Approval, Event, Facts, Link, Record, RequestKind, now
+from maf_audit.evidence.record import (
+    FORMAT,
+    FRAMEWORK,
+    Approval,
+    Correlation,
+    Event,
+    Facts,
+    Link,
+    Record,
+    RequestKind,
+    Span,
+    now,
+)
 from maf_audit.log.change import Row, SealedRow, Table
 
 
@@ -162,6 +174,25 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         erase = [was] if was and not (self.is_open and was == self.sealed_call) else []
         return Row(Table.APPROVALS, self.key, expected, self.state.value, body, self.to_seal or (), erase)
 
+    def pruned(self) -> "Request":
+        """All that stays once its records are gone: that its ID is taken, and how it was closed."""
+        facts = Facts(correlation=Correlation(FRAMEWORK), approval=Approval(kind=self.kind), gaps={})
+        stand_in = Record(
+            FORMAT, self.asked.id, "", Event.LOG_PRUNED, None, None, "", "", Span(""), None, None, facts
+        )
+        return Request(
+            key=self.key,
+            id_fingerprint="",
+            asked=stand_in,
+            binding="",
+            note=None,
+            tenant=None,
+            policy_version=None,
+            counters=Counters(),
+            state=State.EXPIRED if self.is_open else self.state,  # an open one is pruned only when overdue
+            stored=self.stored,
+        )
+
     def after(self, record: Record) -> "Request":
         state = next_state(self.state, record, self.tally, held=self.is_held)
         assert state is not None, f"{record.event} cannot follow {self.state}"
@@ -199,6 +230,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         return self.state in TRANSITIONS
 
     @property
+    def is_pruned(self) -> bool:
+        """If so it is closed, which is the only refusal that can still be told."""
+        return self.asked.event == Event.LOG_PRUNED
+
+    @property
     def is_overdue(self) -> bool:
         return self.terms.expires is not None and self.terms.expires <= now()
 
@@ -217,6 +253,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def links(self) -> tuple[Link, ...]:
+        if self.is_pruned:
+            return ()
         return (self.asked.link, self.answer.link) if self.answer else (self.asked.link,)
 
     # Why a use of this request is refused.
@@ -225,14 +263,19 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         return _CLOSED_AS.get(self.state)
 
     def refuses_tenant(self, tenant: str | None) -> Refusal | None:
+        if self.is_pruned:
+            return None
         if UNKNOWN_TENANT in (tenant, self.tenant):
             return Refusal.UNKNOWN_TENANT
         return Refusal.WRONG_TENANT if tenant != self.tenant else None
 
     def refuses_id(self, request_id: object) -> Refusal | None:
-        return Refusal.STALE if fingerprint(str(request_id)) != self.id_fingerprint else None
+        is_current = self.is_pruned or fingerprint(str(request_id)) == self.id_fingerprint
+        return None if is_current else Refusal.STALE
 
     def refuses_copy(self, shown: Shown, salt: bytes) -> Refusal | None:
+        if self.is_pruned:
+            return None
         try:
             binding, note = shown.digests(salt)
         except Undigestible:

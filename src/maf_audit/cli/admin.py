@@ -1,4 +1,4 @@
-"""`key`, `checkpoint`, `backup` and `prune`: the operator's commands."""
+"""`key`, `checkpoint`, `backup`, `prune` and `forget`: the operator's commands."""
 
 import sys
 from datetime import UTC, datetime
@@ -10,6 +10,7 @@ import typer
 from maf_audit.admin import checkpoints, rotation
 from maf_audit.admin import prune as pruner
 from maf_audit.admin.backup import backup as back_up
+from maf_audit.admin.forget import forget as erase
 from maf_audit.admin.rotation import with_spare
 from maf_audit.cli.app import (
     CHECK_FAILED,
@@ -22,15 +23,17 @@ from maf_audit.cli.app import (
     plain,
     progress,
 )
-from maf_audit.evidence.record import timestamp
+from maf_audit.evidence.record import Subject, timestamp
 from maf_audit.log.database import is_postgres, resolve
 from maf_audit.log.signing import Keys, KeySource, load_keys, open_existing
 from maf_audit.log.store import read_store
+from maf_audit.review.phrases import count_text
 from maf_audit.review.sources import open_source, read_witnesses
 
 key = typer.Typer(rich_markup_mode=None)
 app.add_typer(key, name="key")
 
+_SCRUB_SECONDS = 30
 _NewFile = Annotated[Path, typer.Argument(metavar="FILE", help="A new file, which only its owner can read.")]
 
 
@@ -145,3 +148,24 @@ def prune(
         print(f"{plan.kept:,} stay: what is open, policies, rotations and prunings.")
     for line in plan.misdated:
         print(plain(line))
+
+
+@app.command()
+def forget(
+    actor: ActorOption,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="As the host asserted it.")] = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="With its sub-agents' runs.")] = None,
+    log: LogOption = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Erase a user's or a session's sealed values, for good. The log still verifies."""
+    if (user is None) == (session is None) or not (name := user or session):
+        fail("Give either --user NAME or --session ID.")
+    kind: Subject = "user" if user else "session"
+    with failing_on_contradiction(), open_existing(log, _SCRUB_SECONDS) as store:
+        done = erase(store, kind, name, actor, key_file)
+    print(f"Erased {count_text(done.values, 'sealed value')}. Clear values, IDs and backups stay.")
+    if not done.values:
+        _say(f"The log has none of this {kind}. The spelling must be exact: see `maf-audit calls`.")
+    if not done.scrubbed:
+        fail("A long reader keeps the old bytes in the database's files. Once it ends, run this again.")

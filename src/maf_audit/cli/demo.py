@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, painter, plain
 from maf_audit.evidence.record import Event, Record
 from maf_audit.review.phrases import record_text, record_tone
+from maf_audit.review.recorded import values_text
 from maf_audit.review.verify import verify_log
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
 _TREE_WIDTH = 36
+_WITH_VALUES = (Event.TOOL_STARTED, Event.APPROVAL_REQUESTED)
 _Line = tuple[str, str, list[Record]]
 """A span's line of the tree, the line that goes on below it, and its records."""
 
@@ -31,7 +33,9 @@ def demo(log: LogOption = None) -> None:
             print(paint(name, "dim"))
         for position, record in enumerate(own):
             event = paint(f"{record.event:<19}", record_tone(record))
-            print(f"{stem if position else name:<{_TREE_WIDTH}}{event}{plain(record_text(record))}".rstrip())
+            values = values_text(record.data) if record.event in _WITH_VALUES else ""
+            text = "; ".join(filter(None, (values, record_text(record))))
+            print(f"{stem if position else name:<{_TREE_WIDTH}}{event}{plain(text)}".rstrip())
 
     result = verify_log(log)
     if not result.ok:

@@ -1,6 +1,7 @@
 """`explain`: the story of one ID."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -8,20 +9,25 @@ import typer
 
 from maf_audit.cli.app import (
     CHECK_FAILED,
+    KeyFileOption,
     LogOption,
     SessionOption,
     app,
     end_on_problems,
     fail,
+    failing_on_contradiction,
     json_text,
     painter,
     plain,
 )
 from maf_audit.evidence.record import Event
 from maf_audit.log.schema import ID_COLUMNS
-from maf_audit.log.source import Query
+from maf_audit.log.sealed import Unsealed, unseal_all
+from maf_audit.log.signing import load_keys
+from maf_audit.log.source import Query, Source, StoreSource
 from maf_audit.review.calls import Call
 from maf_audit.review.phrases import clock, count_text, identifiers, record_text, record_tone
+from maf_audit.review.recorded import unsealed_json, values_text
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
 from maf_audit.review.story import Run, Story, TooLong, tell_of_halt, tell_with_subagents
 
@@ -39,11 +45,15 @@ def explain(
     log: LogOption = None,
     session: SessionOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with the records.")] = False,
+    unseal: Annotated[
+        bool, typer.Option("--unseal", help="Also the sealed values. Needs the database and the secret keys.")
+    ] = False,
+    key_file: KeyFileOption = None,
 ) -> None:
     """Tell which decision and whose approval allowed an action."""
     key = lookup_value(wanted)
     within = {} if session is None else {"session_id": lookup_value(session)}
-    with open_source(log) as source:
+    with failing_on_contradiction(), open_source(log) as source:
         try:
             # A run's own record stands for the run, as a call's does for the call.
             first = next(find_records(source, Query(equal={"id": key})), None)
@@ -55,6 +65,7 @@ def explain(
                 story = tell_with_subagents(source, Query(any_id=ids, equal=within))
         except TooLong as error:
             fail(f"{error} Narrow them with --session, or take a run's or record's ID from `maf-audit list`.")
+        unsealed = _unsealed(source, story, key_file) if unseal else {}
     if not story.matches:
         absent = f"No record in {source.name} has the ID {plain(wanted[:300])}. See `maf-audit list`."
         fail("\n".join([*source.problems, absent]), CHECK_FAILED)
@@ -66,16 +77,26 @@ def explain(
     if first and first.record.event == Event.LOG_HALTED:
         kinds = ["halt"]
     if as_json:
-        print(json_text({"id": key, "kinds": kinds, **_json(story), "problems": source.problems}, indent=2))
+        print(json_text({"id": key, "kinds": kinds, **_json(story, unsealed), "problems": source.problems}, indent=2))
     else:
-        for line in _Printer(story).lines(f"{' and '.join(kinds).capitalize()} {key}"):
+        for line in _Printer(story, unsealed).lines(f"{' and '.join(kinds).capitalize()} {key}"):
             print(line)
     end_on_problems(source)
 
 
+def _unsealed(source: Source, story: Story, key_file: Path | None) -> dict[int, Unsealed]:
+    """By the index of each record of a call."""
+    if not isinstance(source, StoreSource):
+        fail(f"Only the log's database has the sealed values, and {source.name} is not one.")
+    steps = [step for call in story.calls for step in call.steps]
+    values = unseal_all(load_keys(source.store, key_file), source.store, [step.record for step in steps])
+    return {step.position: each for step, each in zip(steps, values, strict=True)}
+
+
 class _Printer:
-    def __init__(self, story: Story) -> None:
+    def __init__(self, story: Story, unsealed: dict[int, Unsealed]) -> None:
         self.story = story
+        self.unsealed = unsealed
         self.paint = painter()
         self.runs = {run.id: run for run in story.runs}
 
@@ -143,18 +164,21 @@ class _Printer:
     def steps(self, steps: Sequence[LoggedRecord]) -> Iterator[str]:
         width = max(len(step.record.event) for step in steps)
         digits = len(str(steps[-1].position)) + 1
+        shown = ""
         for step in steps:
             record = step.record
             place = self.paint(f"{clock(record.time)}  {f'#{step.position}':>{digits}}", "dim")
             event = self.paint(record.event.ljust(width), record_tone(record))
             yield f"  {place}  {event}  {plain(record_text(record))}".rstrip()
+            if (values := values_text(record.data, self.unsealed.get(step.position))) and values != shown:
+                yield "    " + plain(shown := values)
 
     def id_lines(self, found: dict[str, list[str]]) -> Iterator[str]:
         for label, values in found.items():
             yield "  " + self.paint(f"{label:<11}{', '.join(values)}", "dim")
 
 
-def _json(story: Story) -> dict[str, Any]:
+def _json(story: Story, unsealed: dict[int, Unsealed]) -> dict[str, Any]:
     return {
         "calls": [
             {
@@ -168,7 +192,9 @@ def _json(story: Story) -> dict[str, Any]:
                 "approvers": call.approvers,
                 "approval": call.approval_text,
                 "notes": call.notes,
-                "records": list(map(LoggedRecord.as_json, call.steps)),
+                "records": [
+                    step.as_json() | unsealed_json(unsealed.get(step.position, {})) for step in call.steps
+                ],
             }
             for call in story.calls
         ],

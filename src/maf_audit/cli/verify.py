@@ -23,11 +23,13 @@ from maf_audit.cli.app import (
     progress,
     query,
 )
+from maf_audit.evidence.record import RECORDED
 from maf_audit.export.objects import write_file
 from maf_audit.log.source import StoreSource
 from maf_audit.review import prove as prover
 from maf_audit.review.phrases import count_text, record_text
 from maf_audit.review.proof import Proof, is_proof
+from maf_audit.review.recorded import values_text
 from maf_audit.review.report import load_template, render
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
 from maf_audit.review.story import TooLong, tell_with_subagents
@@ -125,11 +127,17 @@ def _summary(result: Verification) -> str:
 
 
 def _proof(proof: Proven) -> Iterator[tuple[str, str]]:
+    values = ""
     for index, record in proof.records.items():
         yield (
             f"record {index}",
             "  ".join(filter(None, (record.time, record.event, record.data.tool, record_text(record)))),
         )
+        if (text := values_text(record.data)) and text != values:
+            yield "", (values := text)
+    for opened in proof.unsealed:
+        where = f"{'record' if len(opened.indexes) == 1 else 'records'} {', '.join(map(str, opened.indexes))}"
+        yield "unsealed", f"{opened.name.removeprefix(RECORDED)} = {opened.json}, as in {where}"
     if shown := proof.disclosed:
         yield "arguments", f"{shown.tool} {json.dumps(shown.arguments, ensure_ascii=False)}"
         yield "", _ROLES[shown.role]
@@ -198,6 +206,10 @@ def prove(
             metavar="JSON", help="Disclose the call's arguments; @FILE reads them. Needs the secret keys."
         ),
     ] = None,
+    unseal: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Disclose this sealed value. Repeatable. Needs the secret keys."),
+    ] = None,
     checkpoint: Annotated[
         str | None,
         typer.Option(metavar="FILE_OR_FOLDER", help="Prove against a checkpoint that the verifier has."),
@@ -212,7 +224,14 @@ def prove(
     with failing_on_contradiction(), open_source(log) as source:
         if not isinstance(source, StoreSource):
             fail(f"A proof is made from the log's database, and {source.name} is not one.")
-        proof = prover.prove(source, wanted, checkpoints=checkpoints, arguments=disclosed, key_file=key_file)
+        proof = prover.prove(
+            source,
+            wanted,
+            checkpoints=checkpoints,
+            arguments=disclosed,
+            unseal=unseal or (),
+            key_file=key_file,
+        )
     if output:
         write_file(output, proof.dumps())
     else:

@@ -50,6 +50,7 @@ class Event(StrEnum):
     POLICY_REFUSED = "policy.refused"
     LOG_OVERFLOWED = "log.overflowed"
     LOG_DROPPED = "log.dropped"
+    LOG_FORGOTTEN = "log.forgotten"
     LOG_MIGRATED = "log.migrated"
     LOG_HALTED = "log.halted"
     LOG_LIFTED = "log.lifted"
@@ -76,6 +77,7 @@ Source = Literal[
 """What made a decision. `limit` is on the size of arguments, and `policy_limit` is one of a policy's."""
 Ran = Literal["yes", "no", "unknown"]
 Status = Literal["completed", "paused", "failed", "cancelled", "closed", "abandoned"]
+Subject = Literal["user", "session"]
 RequestKind = Literal["always_require", "policy", "asked_again", "middleware", "hosted", "held"]
 Values = dict[str, msgspec.Raw]
 """JSON values by dotted name. They stay as text, so that no copy of a record can round a number."""
@@ -204,6 +206,12 @@ class Halt(_Value, frozen=True):
     tenant: str | None = None
 
 
+class Forgetting(_Value, frozen=True):
+    subject: Subject
+    digest: str
+    """Of the user or session. It is keyed, so only the keys' holder can tell whose it is."""
+
+
 class Facts(_Value, frozen=True, kw_only=True):
     """The `data` of one of our records."""
 
@@ -244,6 +252,7 @@ class Facts(_Value, frozen=True, kw_only=True):
     policy: PolicyText | None = None
     rotation: Rotation | None = None
     pruning: Pruning | None = None
+    forgetting: Forgetting | None = None
     limits: tuple[Share, ...] = ()
     halt: Halt | None = None
     halt_id: str | None = None

@@ -214,7 +214,11 @@ async def claimed(proposed: ProposedCall) -> tuple[ProposedCall, Request | None]
         return proposed, None
     if request.state is State.AMBIGUOUS:
         return proposed._replace(call=call.with_reused_occurrence()), None
-    return proposed._replace(call=dataclasses.replace(call, salt_id=request.salt_id)), request
+    return proposed._replace(call=_with_salt_of(request, call)), request
+
+
+def _with_salt_of(request: Request, call: Call) -> Call:
+    return call if request.is_pruned else dataclasses.replace(call, salt_id=request.salt_id)
 
 
 async def refusal(run: Run, request: Request, shown: Shown, policy_version: str | None) -> Refusal | None:
@@ -324,7 +328,7 @@ async def forward(call: Call, request_id: object, shown: Shown) -> Refusal | Non
     if request is None:
         run.note(Event.APPROVAL_REFUSED, call.unjudged(arguments, reason=Refusal.UNKNOWN.value))
         return Refusal.UNKNOWN
-    facts = dataclasses.replace(call, salt_id=request.salt_id).unjudged(arguments)
+    facts = _with_salt_of(request, call).unjudged(arguments)
     with run.step() as step:
         outcome = (
             await refusal(run, request, shown, run.services.judge.snapshot().version)

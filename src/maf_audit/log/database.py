@@ -73,6 +73,12 @@ class Database(Protocol):
     def tidy(self) -> None:
         """Do any upkeep that commits have made due. It is called when nobody waits for them any more."""
 
+    def scrub(self, table: str) -> bool:
+        """Rid the database's files of the rows that were deleted from `table`. Writers wait meanwhile.
+
+        Returns False if a reader's older snapshot outlasted the timeout, and still keeps them.
+        """
+
     def disconnect(self) -> None: ...
 
 

@@ -139,7 +139,9 @@ class Postgres:
     def create(self, statements: Sequence[str]) -> None:
         for statement in statements:
             self.execute(
-                statement.format(bytes="BYTEA", index="BIGINT", key='TEXT COLLATE "C"', clustered="")
+                statement.format(
+                    bytes="BYTEA", index="BIGINT", key='TEXT COLLATE "C"', clustered="", if_postgres=""
+                )
             )
 
     @contextmanager
@@ -171,6 +173,29 @@ class Postgres:
 
     def tidy(self) -> None:
         """The server does its own."""
+
+    def scrub(self, table: str) -> bool:
+        # A rewrite would copy the deleted rows along while any snapshot can still see them.
+        [(now,)] = self.execute("SELECT pg_current_xact_id()::xid::text")
+        older = (
+            "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+            " AND usesysid IS NOT NULL AND greatest(age(backend_xmin), age(backend_xid)) > age(?::xid)"
+        )
+        deadline = time.monotonic() + self._timeout
+        while self.execute(older, (now,)):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        try:
+            with self.writing():
+                self.defer("SET LOCAL lock_timeout = 1000")  # a newer reader must not stop the fleet
+                # Like VACUUM FULL, which would skip a table that is not ours, with only a warning.
+                self.execute(f"CLUSTER {table} USING {table}_pkey")
+        except StoreError as error:
+            if not error.transient:
+                raise
+            return False
+        return True
 
     def disconnect(self) -> None:
         connection, self._connection, self._deferred = self._connection, None, []

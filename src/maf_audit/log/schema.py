@@ -1,7 +1,7 @@
 """The store's tables, and what each format changed. The SQL is the same for both databases.
 
 A store's format is its own, apart from that of the records in it. `{bytes}`, `{index}`, `{key}` and
-`{clustered}` stand for what each database calls them.
+`{clustered}` stand for what each database calls them. SQLite skips a statement marked `{if_postgres}`.
 """
 
 from maf_audit.evidence.record import Lookup
@@ -60,6 +60,8 @@ SINCE_2 = (
         key {key} PRIMARY KEY, record_id {key} NOT NULL, user_digest TEXT, session_digest TEXT,
         body {bytes} NOT NULL)""",
     "CREATE INDEX maf_audit_sealed_by_record ON maf_audit_sealed (record_id)",
+    # The planner's statistics would keep samples of the values, past their erasure.
+    "{if_postgres} ALTER TABLE maf_audit_sealed ALTER body SET STATISTICS 0",
     # See `request_index`.
     """CREATE TABLE maf_audit_requests (
         key {key}, audience {key}, stage {key} NOT NULL, tenant {key} NOT NULL, asked {key} NOT NULL,

@@ -6,7 +6,7 @@ A row is found by its commitment, so a record that repeats an earlier one's data
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -15,14 +15,12 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.digest import digest
 from maf_audit.evidence.identity import fingerprint
-from maf_audit.evidence.record import Facts, Record, python_value
+from maf_audit.evidence.record import Facts, Record, Subject, python_value
 from maf_audit.log.change import SealedRow, Table
 from maf_audit.log.signing import Contradiction, Keys
 from maf_audit.log.store import Store, pages
 
 SALT_BYTES = 32
-
-Subject = Literal["user", "session"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +129,12 @@ async def read_sealed(keys: Keys, log: Reader, record: Record, *names: str) -> U
 def subject_digest(keys: Keys, kind: Subject, name: str) -> str:
     """How a row, and `log.forgotten`, name a user or a session."""
     return keys.derive(kind, fingerprint(name)).hex()
+
+
+def erase_subject(store: Store, kind: Subject, digest: str) -> int:
+    """Within a transaction, delete the values of the user or session with this digest. Returns how many."""
+    sql = f"DELETE FROM {Table.SEALED} WHERE {kind}_digest LIKE ? RETURNING 1"
+    return len(store.database.execute(sql, (f"%{digest}%",)))
 
 
 def _digests(keys: Keys, kind: Subject, fingerprints: Iterable[str | None]) -> str | None:

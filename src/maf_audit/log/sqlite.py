@@ -73,7 +73,9 @@ class SQLite:
     def create(self, statements: Sequence[str]) -> None:
         for statement in statements:
             self.execute(
-                statement.format(bytes="BLOB", index="INTEGER", key="TEXT", clustered="WITHOUT ROWID")
+                statement.format(
+                    bytes="BLOB", index="INTEGER", key="TEXT", clustered="WITHOUT ROWID", if_postgres="--"
+                )
             )
 
     @contextmanager
@@ -106,6 +108,25 @@ class SQLite:
         if self._wal_pages >= _CHECKPOINT_PAGES:
             with suppress(_Busy), self._impatient(), self._turn():
                 pass
+
+    def scrub(self, table: str) -> bool:
+        # Freed space is zeroed, but a row that once moved between pages can leave a copy in the old one.
+        self.execute("PRAGMA temp_store = FILE")
+        with self.writing():
+            self.execute(
+                f"CREATE TEMP TABLE kept AS SELECT * FROM {table}; DELETE FROM {table};"
+                f"INSERT INTO {table} SELECT * FROM kept; DROP TABLE kept"
+            )
+        deadline = time.monotonic() + self._timeout
+        while not (emptied := self._empty_wal()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return emptied
+
+    def _empty_wal(self) -> bool:
+        """One try, since to wait for readers with the lock in hand would stop the writers."""
+        with self._turn() as lock, self._impatient():
+            self._checkpoint(lock, self._check_database(lock), "TRUNCATE")
+            return _size(self._wal) == 0
 
     def copy_to(self, path: Path) -> None:
         """Write one snapshot of the database to a new file."""
@@ -258,13 +279,13 @@ class SQLite:
         self._wal_pages = pages
         return apsw.SQLITE_OK
 
-    def _checkpoint(self, lock: WriterLock, file: os.stat_result) -> None:
+    def _checkpoint(self, lock: WriterLock, file: os.stat_result, mode: str = "PASSIVE") -> None:
         """Move the WAL into the database. Its commits are durable already, so a full disk is no error."""
         self._wal_pages = 0
         with suppress(OSError):
             lock.note(file, changing=True)
         with suppress(StoreError):
-            self.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            self.execute(f"PRAGMA wal_checkpoint({mode})")
         self._checked = None
         self._check_database(lock)
 

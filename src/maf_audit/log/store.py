@@ -122,12 +122,15 @@ class Store:
         return (row[0] for row in self.rows("1", "idx < ? AND body IS NOT NULL", (end,), start=first))
 
     def drop_bodies(self, first: int, end: int) -> None:
-        """Leave only the index and hash of the records from `first` up to `end`."""
+        """Leave only the index and hash of the records from `first` up to `end`, and no sealed value."""
         execute, head = self.database.execute, self.head()
         indexed = head.tree.size // BLOCK if head.format > 1 else 0
         blocks = range(first // BLOCK, min(indexed, (end - 1) // BLOCK + 1))
         for block in blocks:  # each is indexed anew, so an ID leaves with the last record that has it
             execute(f"DELETE FROM maf_audit_ids WHERE block = {block} AND key IN ({schema.keys_in(block)})")
+        if head.format > 1:
+            ids = "SELECT id FROM maf_audit_records WHERE idx >= ? AND idx < ?"
+            execute(f"DELETE FROM {Table.SEALED} WHERE record_id IN ({ids})", (first, end))
         blank = ", ".join(f"{name} = NULL" for name in ("body", *Lookup._fields))
         execute(f"UPDATE maf_audit_records SET {blank} WHERE idx >= ? AND idx < ?", (first, end))
         for block in blocks:

@@ -6,6 +6,8 @@ Phrases quote the log: print them as text.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
+from msgspec.structs import asdict
+
 from maf_audit.evidence.record import Approval, Event, Facts, Halt, Record, Verdict
 from maf_audit.evidence.terms import Terms
 from maf_audit.review.sources import LoggedRecord
@@ -266,6 +268,9 @@ def _happening(record: Record) -> str:
             return f"the write queue was full, and {facts.count} runs or calls were refused"
         case Event.LOG_DROPPED:
             return f"the database rejected a write, which lost {facts.reason or 'a change of state'}"
+        case Event.LOG_FORGOTTEN if facts.forgetting:
+            erased = count_text(facts.count or 0, "sealed value")
+            return f"{facts.actor} erased {erased} of one {facts.forgetting.subject}"
         case Event.LOG_MIGRATED:
             return f"the store went from {facts.reason}"
         case Event.LOG_HALTED if facts.halt:
@@ -286,6 +291,8 @@ def identifiers(steps: Sequence[LoggedRecord], agents: Mapping[str, str]) -> dic
         for label, value in _identifiers(step, agents):
             if value:
                 found.setdefault(label, {})[value] = None
+    if setup := next((step.record.data.setup for step in reversed(steps) if step.record.data.setup), None):
+        found["ran on"] = {f"{name} {value}": None for name, value in asdict(setup).items() if value}
     return {label: list(values) for label, values in found.items() if values}
 
 

@@ -4,6 +4,7 @@
 2. Each record is in that checkpoint's tree, at an index of its own.
 3. The records can be true: see `checks.Replay`.
 4. Disclosed arguments have a digest that is in the records.
+5. Each unsealed value is one that a record commits to, under that name.
 """
 
 import re
@@ -19,13 +20,13 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import FORMAT, Event, Record, decode
 from maf_audit.log.source import Entry, Query, scan
 from maf_audit.review.checks import Replay
-from maf_audit.review.verification import Disclosed, Proven, Role, Verification
+from maf_audit.review.verification import Disclosed, Opened, Proven, Role, Verification
 from maf_audit.tlog.inclusion import Inclusion
 from maf_audit.tlog.note import Checkpoint, Verifier
 
 MAX_BYTES = 64 * 2**20
 
-_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"(?:format|key|records|disclosure)"\s*:')
+_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"(?:format|key|records|disclosure|unsealed)"\s*:')
 
 
 class Disclosure(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,6 +34,14 @@ class Disclosure(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     salt: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
     action: str
+
+
+class UnsealedValue(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What the commitment to one sealed value was made from."""
+
+    name: str
+    salt: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+    json: str
 
 
 class _Item(msgspec.Struct, forbid_unknown_fields=True):
@@ -46,6 +55,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     key: str
     records: Annotated[list[_Item], msgspec.Meta(min_length=1)]
     disclosure: Disclosure | None = None
+    unsealed: tuple[UnsealedValue, ...] = ()
 
 
 class Proof:
@@ -57,12 +67,14 @@ class Proof:
         key: Verifier,
         records: list[tuple[bytes, Inclusion]],
         disclosure: Disclosure | None = None,
+        unsealed: tuple[UnsealedValue, ...] = (),
     ) -> None:
         self.name = name
         self.problems: list[str] = []
         self.records = sorted(records, key=lambda pair: pair[1].index)
         self.checkpoint = records[0][1].checkpoint
         self.disclosure = disclosure
+        self.unsealed = unsealed
         self._key = key
 
     @classmethod
@@ -72,13 +84,15 @@ class Proof:
         try:
             document = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Document)
             records = [(item.record.encode(), Inclusion.parse(item.proof)) for item in document.records]
-            return cls(str(path), Verifier.parse(document.key), records, document.disclosure)
+            return cls(
+                str(path), Verifier.parse(document.key), records, document.disclosure, document.unsealed
+            )
         except (ValueError, RecursionError) as error:
             raise AuditError(f"{path} is cut, damaged or not from `maf-audit prove`: {error}") from None
 
     def dumps(self) -> bytes:
         items = [_Item(body.decode(), str(inclusion)) for body, inclusion in self.records]
-        document = _Document("maf-audit-proof-v1", str(self._key), items, self.disclosure)
+        document = _Document("maf-audit-proof-v1", str(self._key), items, self.disclosure, self.unsealed)
         return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
     def entries(self) -> Iterator[Entry]:
@@ -118,9 +132,11 @@ def verify_proof(
     if proof.disclosure and not shown:  # 4
         result.fail("disclosure", "the disclosed arguments have a digest that is in no proven record")
 
+    opened = _opened(proof.unsealed, records, result)
+
     if result.ok:
         result.signed, result.witnessed = result.records, result.records if given else 0
-        result.proof = Proven(proof.checkpoint.origin, proof.checkpoint.size, records, shown)
+        result.proof = Proven(proof.checkpoint.origin, proof.checkpoint.size, records, shown, opened)
         result.caveats.append(
             "A proof shows that these records are in the log, not that there are no others."
         )
@@ -173,6 +189,25 @@ def _included(proof: Proof, result: Verification) -> dict[int, Record]:
             if records[index].v != FORMAT:
                 result.fail("record", f"record {index} has a format that needs a newer maf-audit", index)
     return records
+
+
+def _opened(
+    values: Sequence[UnsealedValue], records: dict[int, Record], result: Verification
+) -> tuple[Opened, ...]:
+    """5. Returns the values that pass."""
+    opened = []
+    for value in values:
+        commitment = digest(value.salt, value.json.encode())
+        indexes = tuple(
+            index
+            for index, record in records.items()
+            if (record.data.sealed or {}).get(value.name) == commitment
+        )
+        if indexes:
+            opened.append(Opened(value.name, value.json, indexes))
+        else:
+            result.fail("disclosure", f"no proven record commits to the unsealed value {value.name[:200]!r}")
+    return tuple(opened)
 
 
 class _Action(msgspec.Struct):

@@ -10,11 +10,12 @@ import rfc8785
 
 from maf_audit.evidence.digest import canonical
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Event, Record
-from maf_audit.log import signing
+from maf_audit.evidence.record import RECORDED, Event, Record
+from maf_audit.log import sealed, signing
 from maf_audit.log.signing import Keys
 from maf_audit.log.source import Query, StoreSource
-from maf_audit.review.proof import Disclosure, Proof, disclosed, verify_proof
+from maf_audit.log.store import Store
+from maf_audit.review.proof import Disclosure, Proof, UnsealedValue, disclosed, verify_proof
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value
 from maf_audit.review.story import tell
 from maf_audit.tlog import merkle
@@ -32,6 +33,7 @@ def prove(
     *,
     checkpoints: Sequence[Checkpoint] = (),
     arguments: Mapping[str, Any] | None = None,
+    unseal: Sequence[str] = (),
     key_file: str | os.PathLike[str] | None = None,
 ) -> Proof:
     """The proof of the call that `wanted` names, or of the one record if it belongs to no call.
@@ -39,6 +41,7 @@ def prove(
     Args:
         checkpoints: Prove against the newest of these. Default: the log's own, cosigned if there is one.
         arguments: The call's arguments, to be disclosed in the proof.
+        unseal: The names of sealed values to be disclosed in the proof.
     """
     store, call = source.store, _call_records(source, wanted)
     size = call[-1].position + 1
@@ -54,12 +57,19 @@ def prove(
                 '{"$type": "date", "value": "2026-01-31"}.'
             )
 
+    unsealed: tuple[UnsealedValue, ...] = ()
+    if unseal:
+        keys = signing.load_keys(store, key_file)
+        unsealed = tuple(
+            _unseal(keys, store, [each.record for each in call], name) for name in dict.fromkeys(unseal)
+        )
+
     subtree = cache(store.subtree)
     records = [
         (body, Inclusion(index, tuple(merkle.prove_inclusion(subtree, index, checkpoint.size)), checkpoint))
         for index, _, _, body in call
     ]
-    proof = Proof(source.name, _signer_of(source, checkpoint), records, disclosure)
+    proof = Proof(source.name, _signer_of(source, checkpoint), records, disclosure, unsealed)
     if findings := verify_proof(proof, (), None).findings:
         raise Unprovable(f"The proof would not verify: {findings[0].message}. Run `maf-audit verify`.")
     return proof
@@ -131,6 +141,20 @@ def _disclose(keys: Keys, records: Sequence[Record], arguments: Mapping[str, Any
                 if disclosed(disclosure, records):
                     return disclosure
     return None
+
+
+def _unseal(keys: Keys, store: Store, records: Sequence[Record], wanted: str) -> UnsealedValue:
+    """The value of the call's last start, or else of its last record that has one."""
+    names = dict.fromkeys(name for record in records for name in record.data.sealed or ())
+    name = next((each for each in (RECORDED + wanted, wanted) if each in names), None)
+    if name is None:
+        known = ", ".join(each.removeprefix(RECORDED) for each in names) or "none"
+        raise Unprovable(f"That call has no sealed value {wanted[:200]!r}. It has: {known}.")
+    holders = [record for record in records if name in (record.data.sealed or ())]
+    record = ([each for each in holders if each.event == Event.TOOL_STARTED] or holders)[-1]
+    if (opening := sealed.unseal(keys, store, record)[name]) is None:
+        raise Unprovable(f"The sealed value {wanted!r} of that call has been erased.")
+    return UnsealedValue(name, opening.salt, opening.text.decode())
 
 
 def _actions(tool: str, arguments: Mapping[str, Any]) -> Iterator[bytes]:

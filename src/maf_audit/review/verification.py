@@ -64,6 +64,16 @@ class Disclosed:
 
 
 @dataclass(frozen=True)
+class Opened:
+    """A sealed value that a proof discloses."""
+
+    name: str
+    json: str
+    indexes: tuple[int, ...]
+    """The records that commit to it."""
+
+
+@dataclass(frozen=True)
 class Proven:
     """What a proof that passed shows."""
 
@@ -72,6 +82,7 @@ class Proven:
     records: dict[int, Record]
     """By index."""
     disclosed: Disclosed | None
+    unsealed: tuple[Opened, ...] = ()
 
 
 @dataclass(frozen=True)

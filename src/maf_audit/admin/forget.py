@@ -1,0 +1,30 @@
+"""Erasing the sealed values of a user or a session. Their commitments stay, so the log still verifies."""
+
+import os
+from typing import NamedTuple
+
+from maf_audit.evidence.record import Event, Facts, Forgetting, Subject, untraced
+from maf_audit.log import sealed, signing
+from maf_audit.log.change import Table
+from maf_audit.log.store import Store
+from maf_audit.log.transaction import transaction
+
+
+class Forgotten(NamedTuple):
+    values: int
+    scrubbed: bool
+    """False if a reader's snapshot still keeps the old bytes in the database's files."""
+
+
+def forget(
+    store: Store, kind: Subject, name: str, actor: str, key_file: str | os.PathLike[str] | None
+) -> Forgotten:
+    """With nothing to erase it still does every step, so a second try finishes an interrupted one."""
+    digest = sealed.subject_digest(signing.load_keys(store, key_file), kind, name)
+    with transaction(store) as txn:
+        has_table = txn.head.format > 1
+        count = sealed.erase_subject(store, kind, digest) if has_table else 0
+        facts = Facts(actor=actor, count=count, forgetting=Forgetting(kind, digest), gaps={})
+        txn.append(untraced(Event.LOG_FORGOTTEN, facts))
+        signing.add_checkpoint(txn, signing.load_signer(store, key_file))
+    return Forgotten(count, not has_table or store.database.scrub(Table.SEALED))

@@ -7,7 +7,18 @@ import tempfile
 from importlib import import_module, metadata
 from pathlib import Path
 
-PARTS = ("overhead", "limits", "profile", "loop", "memory", "verify", "calls", "growth", "writers")
+PARTS = (
+    "overhead",
+    "limits",
+    "profile",
+    "loop",
+    "memory",
+    "verify",
+    "calls",
+    "growth",
+    "recording",
+    "writers",
+)
 
 
 def main():

@@ -43,5 +43,7 @@ def test_queries_name_only_attributes_that_are_emitted():
     }
 
     assert "gen_ai.tool.call.id" in names
-    assert names <= contract.SPAN_ATTRIBUTES.keys()
+    assert {
+        name for name in names if not name.startswith("maf_audit.argument.")
+    } <= contract.SPAN_ATTRIBUTES.keys()
     assert set(re.findall(r"\bresource\.([\w.]+)", text)) <= contract.RESOURCE_ATTRIBUTES

@@ -95,8 +95,12 @@ async def test_explain_shows_clear_values_and_unseals_the_others(desk):
     )
     shown = desk.command("explain", call_id, "--unseal").out
     assert shown.count('amount = 1 (asked: 12000.10), iban = "IBAN-s1", name = "CAP" (asked: "cap")') == 1
-    start = json.loads(desk.command("explain", call_id, "--unseal", "--json").out)["calls"][0]["records"][0]
-    assert start["unsealed"] == {"recorded.iban": "IBAN-s1", "recorded.name": "CAP", "asked.name": "cap"}
+    [told] = json.loads(desk.command("explain", call_id, "--unseal", "--json").out)["calls"]
+    assert told["unsealed"][:3] == [
+        {"index": 2, "name": "recorded.iban", "value": "IBAN-s1"},
+        {"index": 2, "name": "recorded.name", "value": "CAP"},
+        {"index": 2, "name": "asked.name", "value": "cap"},
+    ]
     assert "ran on     tools " in desk.command("explain", "s1").out
 
 
@@ -104,8 +108,8 @@ async def test_a_value_stays_text_on_a_terminal_and_exact_in_json(isolated):
     with (desk := Desk("audit.db")).governance:
         call_id = await desk.pay(ANNA, "s1", amount="0.1000000000000000000001", name="\x1b[2J\u202e\x9b")
     assert r'name = "\u001b[2J\u202e\x9b"' in desk.command("explain", call_id, "--unseal").out
-    start = json.loads(desk.command("list", "--event", "tool.started", "--json").out)
-    assert start["data"]["recorded"] == {"amount": "0.1000000000000000000001"}
+    start = json.loads(desk.command("list", "--event", "tool.started", "--json").out, parse_float=Decimal)
+    assert start["data"]["recorded"] == {"amount": Decimal("0.1000000000000000000001")}
 
 
 async def test_unsealing_takes_the_database_and_its_keys_and_notices_a_swap(desk):
@@ -238,6 +242,16 @@ async def ask(desk, session):
     made = call("pay", amount=5, iban="IBAN", name="Review")
     [request] = (await desk.run(ANNA, session, made)).user_input_requests
     return request
+
+
+async def test_an_approvers_reason_and_an_inboxs_call_go_with_the_user_who_asked(isolated):
+    with (desk := Desk("audit.db", inbox=True)).governance:
+        request = await ask(desk, AgentSession())
+        await desk.governance.approve(request.id, approver=MIA, reason="Geprüft")
+        assert 'reason given: "Geprüft"' in desk.command("explain", request.id, "--unseal").out
+        assert desk.command("forget", "--user", ANNA, "--actor", "ops").out.startswith("Erased 4 ")
+        assert "reason given: (erased)" in desk.command("explain", request.id, "--unseal").out
+    assert desk.rows("SELECT * FROM maf_audit_sealed") == []
 
 
 async def test_pruning_leaves_of_an_approval_only_what_keeps_it_spent(desk):

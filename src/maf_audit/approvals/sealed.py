@@ -53,7 +53,7 @@ def with_reason(
     """A reason speaks of the request, so it is forgotten with that request's user and session."""
     if reason is None:
         return answer, []
-    return seal(keys, answer, {REASON: json.dumps(reason).encode()}, about=request.asked)
+    return seal(keys, answer, {REASON: json.dumps(reason, ensure_ascii=False).encode()}, about=request.asked)
 
 
 def opened(keys: Keys, store: Store, records: Sequence[Record], name: str) -> dict[str, Opening | None]:

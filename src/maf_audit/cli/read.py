@@ -27,7 +27,7 @@ from maf_audit.log.signing import load_keys
 from maf_audit.log.source import Query, Source, StoreSource
 from maf_audit.review.calls import Call
 from maf_audit.review.phrases import clock, count_text, identifiers, record_text, record_tone
-from maf_audit.review.recorded import unsealed_json, values_text
+from maf_audit.review.recorded import answer_text, unsealed_json, values_text
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
 from maf_audit.review.story import Run, Story, TooLong, tell_of_halt, tell_with_subagents
 
@@ -77,7 +77,11 @@ def explain(
     if first and first.record.event == Event.LOG_HALTED:
         kinds = ["halt"]
     if as_json:
-        print(json_text({"id": key, "kinds": kinds, **_json(story, unsealed), "problems": source.problems}, indent=2))
+        print(
+            json_text(
+                {"id": key, "kinds": kinds, **_json(story, unsealed), "problems": source.problems}, indent=2
+            )
+        )
     else:
         for line in _Printer(story, unsealed).lines(f"{' and '.join(kinds).capitalize()} {key}"):
             print(line)
@@ -170,8 +174,11 @@ class _Printer:
             place = self.paint(f"{clock(record.time)}  {f'#{step.position}':>{digits}}", "dim")
             event = self.paint(record.event.ljust(width), record_tone(record))
             yield f"  {place}  {event}  {plain(record_text(record))}".rstrip()
-            if (values := values_text(record.data, self.unsealed.get(step.position))) and values != shown:
+            unsealed = self.unsealed.get(step.position)
+            if (values := values_text(record.data, unsealed)) and values != shown:
                 yield "    " + plain(shown := values)
+            if reason := answer_text(record.data, unsealed):
+                yield "    " + plain(reason)
 
     def id_lines(self, found: dict[str, list[str]]) -> Iterator[str]:
         for label, values in found.items():
@@ -192,9 +199,8 @@ def _json(story: Story, unsealed: dict[int, Unsealed]) -> dict[str, Any]:
                 "approvers": call.approvers,
                 "approval": call.approval_text,
                 "notes": call.notes,
-                "records": [
-                    step.as_json() | unsealed_json(unsealed.get(step.position, {})) for step in call.steps
-                ],
+                "records": list(map(LoggedRecord.as_json, call.steps)),
+                **unsealed_json(call.steps, unsealed),
             }
             for call in story.calls
         ],

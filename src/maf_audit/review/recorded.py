@@ -1,11 +1,14 @@
 """A record's recorded and sealed values, in words and as JSON. They quote the log: print them as text."""
 
-import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
+from maf_audit.approvals.sealed import REASON
 from maf_audit.evidence.record import ASKED, RECORDED, Facts
-from maf_audit.evidence.values import double_or_text
 from maf_audit.log.sealed import Unsealed
+from maf_audit.review.sources import LoggedRecord
 
 
 def values_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
@@ -16,8 +19,7 @@ def values_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
         for name, text in (clear or {}).items()
     }
     for name in facts.sealed or ():
-        opening = (unsealed or {}).get(name)
-        texts[name] = opening.text.decode() if opening else "(sealed)" if unsealed is None else "(erased)"
+        texts[name] = _sealed_text(name, unsealed)
     texts |= {
         name: f"({gap.reason})" for name, gap in facts.gaps.items() if name.startswith((RECORDED, ASKED))
     }
@@ -30,15 +32,23 @@ def values_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
     return ", ".join(parts)
 
 
-def unsealed_json(unsealed: Unsealed) -> dict[str, Any]:
-    """What `--unseal` adds to a record. An erased value is kept apart from one that is null."""
-    if not unsealed:
-        return {}
-    return {
-        "unsealed": {
-            name: json.loads(opening.text, parse_float=double_or_text)
-            for name, opening in unsealed.items()
-            if opening
-        },
-        "erased": [name for name, opening in unsealed.items() if opening is None],
-    }
+def answer_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
+    """The reason that an approver gave, if this is the record of such an answer."""
+    return f"reason given: {_sealed_text(REASON, unsealed)}" if REASON in (facts.sealed or ()) else ""
+
+
+def unsealed_json(steps: Sequence[LoggedRecord], unsealed: Mapping[int, Unsealed]) -> dict[str, Any]:
+    """What `--unseal` adds to a call. An erased value is kept apart from one that is null."""
+    values = [
+        {"index": step.position, "name": name}
+        | ({"value": msgspec.Raw(opening.text)} if opening else {"erased": True})
+        for step in steps
+        for name, opening in unsealed.get(step.position, {}).items()
+    ]
+    return {"unsealed": values} if unsealed else {}
+
+
+def _sealed_text(name: str, unsealed: Unsealed | None) -> str:
+    if unsealed is None:
+        return "(sealed)"
+    return opening.text.decode() if (opening := unsealed.get(name)) else "(erased)"

@@ -10,7 +10,6 @@ import msgspec
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import fingerprint, id_gap
 from maf_audit.evidence.record import FORMAT, Lookup, Record, decode, lookup
-from maf_audit.evidence.values import double_or_text
 from maf_audit.export.formats import ExportFile
 from maf_audit.export.objects import Objects, open_objects
 from maf_audit.export.sink import is_sink, open_sink

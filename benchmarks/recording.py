@@ -1,0 +1,67 @@
+"""What `record:` adds to a run with one call, and how long `forget` makes writers wait."""
+
+import asyncio
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+from statistics import median
+
+from benchmarks.measure import interleaved, require, seconds, table
+from benchmarks.workload import POLICY, Shop, tracing
+from maf_audit import Governance, Rules
+from maf_audit.evidence.record import Event, Facts, Host, untraced
+from maf_audit.log.change import Change
+from maf_audit.log.journal import Journal
+from maf_audit.log.sealed import seal
+from tests.support.cli import maf_audit
+
+_ENTRIES = {
+    "nothing": "[]",
+    "two clear": "[{tools: refund, clear: [order, amount]}]",
+    "two sealed": "[{tools: refund, sealed: [order, amount]}]",
+}
+_PER_USER = 100
+
+
+def run(folder, *, tiny, alone):
+    with ExitStack() as stack:
+        provider, runner, shops = stack.enter_context(tracing()), stack.enter_context(asyncio.Runner()), {}
+        for name, entries in _ENTRIES.items():
+            policy, log = Rules(f"{POLICY}record: {entries}"), folder / f"record {name}.db"
+            shops[name] = Shop([stack.enter_context(Governance(policy, log, tracer_provider=provider))])
+        rounds = 2 if tiny else 1000
+        times = interleaved({name: partial(_one_run, runner, shop) for name, shop in shops.items()}, rounds)
+        require(all(shop.refunds == rounds for shop in shops.values()), "a call did not run")
+    table(
+        ["Recorded", "Run, ms", "CPU, ms"],
+        [
+            [name, *(f"{median(each) * 1e3:.2f}" for each in zip(*both, strict=True))]
+            for name, both in times.items()
+        ],
+    )
+    sizes = (200,) if tiny else (10_000, 100_000)
+    table(["Sealed values", "`forget`, s"], [[f"{size:,}", f"{_forget(folder, size):.2f}"] for size in sizes])
+
+
+def _one_run(runner, shop):
+    async def timed():
+        began, cpu = time.perf_counter(), time.process_time()
+        await shop.run()
+        return time.perf_counter() - began, time.process_time() - cpu
+
+    return runner.run(timed())
+
+
+def _forget(folder, size):
+    log = folder / f"sealed {size}.db"
+    with closing(Journal(log, timeout=600)) as journal:
+        for user in range(size // _PER_USER):
+            record = untraced(Event.TOOL_DENIED, Facts(host=Host("host", user=f"user-{user}"), gaps={}))
+            record, rows = seal(
+                journal.keys, record, {f"recorded.{n}": b'"DE89370400440532013000"' for n in range(_PER_USER)}
+            )
+            journal.queue(Change([record], sealed=rows))
+            if user % 200 == 0:
+                journal.flush()
+    command = ("forget", "--user", "user-1", "--actor", "benchmark", "--log", log)
+    return seconds(lambda: require(f"Erased {_PER_USER} " in maf_audit(*command).out, "nothing was erased"))

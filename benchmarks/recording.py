@@ -1,4 +1,4 @@
-"""What `record:` adds to a run with one call, and how long `forget` makes writers wait."""
+"""What `record:` adds to a run with one call, and how long `forget` takes on SQLite."""
 
 import asyncio
 import time
@@ -29,7 +29,7 @@ def run(folder, *, tiny, alone):
         for name, entries in _ENTRIES.items():
             policy, log = Rules(f"{POLICY}record: {entries}"), folder / f"record {name}.db"
             shops[name] = Shop([stack.enter_context(Governance(policy, log, tracer_provider=provider))])
-        rounds = 2 if tiny else 1000
+        rounds = 2 if tiny else 300
         times = interleaved({name: partial(_one_run, runner, shop) for name, shop in shops.items()}, rounds)
         require(all(shop.refunds == rounds for shop in shops.values()), "a call did not run")
     table(

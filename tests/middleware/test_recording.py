@@ -1,11 +1,12 @@
 """The arguments that a policy names, and what a run ran on, through MAF's own loop."""
 
+from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
 from agent_framework import Agent, AgentSession, Content, chat_middleware, tool
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, PydanticInvalidForJsonSchema, SecretStr
 
 from maf_audit import Decision, Rules, combine
 from maf_audit.evidence.record import python_values
@@ -178,6 +179,17 @@ async def test_a_sub_agents_value_is_recorded_and_belongs_to_the_outer_session(o
     with read_store(bank.evidence.log) as store:
         [(sessions,)] = store.database.execute("SELECT session_digest FROM maf_audit_sealed")
     assert subject_digest(bank.governance.audit._journal.keys, "session", "session-1") in sessions.split()
+
+
+async def test_a_run_that_maf_fails_for_a_tool_with_no_schema_is_on_record(open_bank):
+    class Job(BaseModel):
+        work: Callable[[], None]
+
+    bank = open_bank()
+    bank.tools.append(tool(lambda work: None, name="run_job", schema=Job))
+    with pytest.raises(PydanticInvalidForJsonSchema):
+        await bank.run()
+    assert bank.one("run.finished")["status"] == "failed"
 
 
 async def test_entries_that_add_up_to_too_many_names_leave_gaps(open_bank):

@@ -9,6 +9,7 @@ def test_it_can_be_run_again_and_its_hints_work(isolated):
     for _ in range(2):
         shown = demo("--log", "demo.db")
         assert shown.code == 0
+    assert "order = 8, amount = 900; approval required" in shown.out
     hints = [line.split()[1:] for line in shown.out.splitlines() if line.startswith("  maf-audit ")]
     assert [maf_audit(*hint).code for hint in hints] == [0, 0, 0]
 

@@ -2,11 +2,13 @@
 
 import json
 import random
+import shutil
 import subprocess
 from contextlib import closing
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
 
 import apsw
 import psycopg
@@ -192,7 +194,7 @@ async def test_postgres_keeps_no_sample_of_a_sealed_value_in_its_statistics(isol
     assert ("key",) in sampled and ("body",) not in sampled
 
 
-async def test_forget_leaves_no_copy_in_a_page_that_a_row_has_moved_from(isolated):
+async def test_forget_leaves_no_copy_in_a_free_page_or_where_a_row_once_was(isolated):
     chance, rows = random.Random(1), {ANNA: [], BEN: []}
     with closing(Journal("audit.db")) as journal:
         for user in chance.choices(list(rows), k=1500):
@@ -222,6 +224,16 @@ async def test_forget_says_when_a_reader_keeps_the_old_bytes_and_finishes_on_a_s
         True,
         False,
     )
+
+
+def test_a_log_of_format_1_has_nothing_to_forget_and_its_requests_can_be_pruned(isolated):
+    shutil.copytree(Path(__file__).parents[1] / "release/format-1", isolated, dirs_exist_ok=True)
+    desk = SimpleNamespace(log="audit.db", command=lambda *words: maf_audit(*words, "--log", "audit.db"))
+    assert desk.command("forget", "--user", ANNA, "--actor", "ops").out.startswith("Erased 0 ")
+    assert "demo-approver" in every_row(desk)
+    prune_all(desk)
+    assert "demo-approver" not in every_row(desk)
+    verified("audit.db")
 
 
 @pytest.mark.parametrize("subject", [(), ("--user", ""), ("--user", ANNA, "--session", "s1")])

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
 _TREE_WIDTH = 36
-_WITH_VALUES = (Event.TOOL_STARTED, Event.APPROVAL_REQUESTED)
+_WITH_VALUES = (Event.TOOL_STARTED, Event.TOOL_DENIED, Event.APPROVAL_REQUESTED)
 _Line = tuple[str, str, list[Record]]
 """A span's line of the tree, the line that goes on below it, and its records."""
 

@@ -74,7 +74,7 @@ class Database(Protocol):
         """Do any upkeep that commits have made due. It is called when nobody waits for them any more."""
 
     def scrub(self, table: str) -> bool:
-        """Rid the database's files of the rows that were deleted from `table`. Writers wait meanwhile.
+        """Rid the database's files of the rows that were deleted from `table`.
 
         Returns False if a reader's older snapshot outlasted the timeout, and still keeps them.
         """

@@ -131,10 +131,12 @@ def subject_digest(keys: Keys, kind: Subject, name: str) -> str:
     return keys.derive(kind, fingerprint(name)).hex()
 
 
-def erase_subject(store: Store, kind: Subject, digest: str) -> int:
-    """Within a transaction, delete the values of the user or session with this digest. Returns how many."""
-    sql = f"DELETE FROM {Table.SEALED} WHERE {kind}_digest LIKE ? RETURNING 1"
-    return len(store.database.execute(sql, (f"%{digest}%",)))
+def commitments_of(store: Store, kind: Subject, digest: str) -> list[str]:
+    """The values of the user or session with this digest. It reads the whole table."""
+    if store.head().format == 1:
+        return []
+    sql = f"SELECT key FROM {Table.SEALED} WHERE {kind}_digest LIKE ?"
+    return [key for (key,) in store.database.execute(sql, (f"%{digest}%",))]
 
 
 def _digests(keys: Keys, kind: Subject, fingerprints: Iterable[str | None]) -> str | None:

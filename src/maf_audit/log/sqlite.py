@@ -110,13 +110,7 @@ class SQLite:
                 pass
 
     def scrub(self, table: str) -> bool:
-        # Freed space is zeroed, but a row that once moved between pages can leave a copy in the old one.
-        self.execute("PRAGMA temp_store = FILE")
-        with self.writing():
-            self.execute(
-                f"CREATE TEMP TABLE kept AS SELECT * FROM {table}; DELETE FROM {table};"
-                f"INSERT INTO {table} SELECT * FROM kept; DROP TABLE kept"
-            )
+        """Every connection zeroes what it frees, so only the WAL and the pages behind it are left."""
         deadline = time.monotonic() + self._timeout
         while not (emptied := self._empty_wal()) and time.monotonic() < deadline:
             time.sleep(0.1)

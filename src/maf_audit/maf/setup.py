@@ -62,10 +62,13 @@ def _keyed(keys: Keys, model: str | None, instructions: str | None, tools: tuple
 def _schema_hash(tool: object) -> bytes:
     if not isinstance(tool, FunctionTool):
         return _hash(tool)
-    shown = (tool.name, tool.description, tool.parameters())  # MAF keeps the last, so it compares at once
-    known = _by_tool.get(tool)
-    if known is None or known[0] != shown:
-        known = _by_tool[tool] = shown, _hash(shown)
+    try:
+        shown = (tool.name, tool.description, tool.parameters())  # MAF keeps the last, so it compares at once
+        known = _by_tool.get(tool)
+        if known is None or known[0] != shown:
+            known = _by_tool[tool] = shown, _hash(shown)
+    except Exception:  # a type that has no schema, or a subclass that cannot be a key
+        return _hash((tool.name, tool.description))
     return known[1]
 
 

@@ -7,10 +7,15 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test test-all lint stack bench soak dev lock
+.PHONY: demo inbox test test-all lint stack bench soak dev lock
 
 demo: .venv/.installed
 	$(BIN)/maf-audit demo
+
+# The approvers' page, on a demo agent, until Ctrl-C.
+inbox: .venv/.installed
+	$(INSTALL) --extra inbox --requirements pyproject.toml
+	$(BIN)/maf-audit inbox --demo --open --port 0
 
 # Each test is in one of these two runs: tests/support/marking.py says which.
 # The first keeps its files in memory where it can, since waiting for the disk would double its time.

@@ -17,6 +17,7 @@ PARTS = (
     "calls",
     "growth",
     "recording",
+    "inbox",
     "writers",
 )
 

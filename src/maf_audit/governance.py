@@ -13,7 +13,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from maf_audit.approvals import listing, sealed
-from maf_audit.approvals.service import Approvals
+from maf_audit.approvals.service import Approvals, Sign
 from maf_audit.approvals.votes import checked_roles
 from maf_audit.controls.halts import checked_halt, checked_reason
 from maf_audit.evidence.errors import MafAuditError
@@ -286,6 +286,7 @@ class Governance(AgentMiddleware):
         reason: str | None,
         *,
         approved: bool,
+        sign: Sign | None = None,
     ) -> Content | None:
         call = request.function_call if isinstance(request, Content) else None
         if not (isinstance(request, str) or (call and request.type == "function_approval_request")):
@@ -300,6 +301,7 @@ class Governance(AgentMiddleware):
             approver=require_name("approver", approver),
             roles=checked_roles(roles),
             reason=sealed.checked_reason(reason),
+            sign=sign,
             **host.in_scope()._asdict(),
         )
         return None if isinstance(request, str) else request.to_function_approval_response(approved)

@@ -11,7 +11,7 @@ import typer
 from agentmesh.governance import AuditLog
 
 import maf_audit
-from maf_audit import instrumentor, testing
+from maf_audit import inbox, instrumentor, testing
 from maf_audit.cli import app
 from maf_audit.export import agt
 from maf_audit.policy import acs
@@ -20,12 +20,14 @@ from maf_audit.review import verify
 PUBLIC = {
     maf_audit: maf_audit.__all__,
     testing: testing.__all__,
+    inbox: inbox.__all__,
     instrumentor: instrumentor.__all__,
     acs: ["AcsPolicy"],
     agt: ["AgtMirror", "SessionSink"],
     verify: ["verify_log", "Verification"],
 }
 INTERNAL = {
+    *("OIDC.admit", "OIDC.approver", "OIDC.begin", "OIDC.finish", "OIDC.realm", "OIDC.seconds"),
     *("Capture.__init__", "Counters.at_least", "Counters.with_call", "Counters.with_denial"),
     *("Verification.__init__", "Verification.fail", "Verification.note_unfinished"),
 }

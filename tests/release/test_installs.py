@@ -86,6 +86,7 @@ def test_a_missing_extra_prints_its_install_command(sources, isolated):
     installed.run("maf-audit", "demo")
     for extra, arguments in {
         "report": ["report", "--output", "report.html"],
+        "inbox": ["inbox", "--demo"],
         "postgres": ["verify", "--log", "postgresql://127.0.0.1:1/audit"],
         "s3": ["reconcile", "s3://audit/spans"],
     }.items():

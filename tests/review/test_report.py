@@ -1,6 +1,5 @@
 """`maf-audit report`, in Chromium."""
 
-import shutil
 import sys
 from datetime import timedelta
 
@@ -9,12 +8,11 @@ import pytest
 import pytest_asyncio
 from msgspec import Raw
 from msgspec.structs import replace
-from playwright.async_api import async_playwright
 
 from maf_audit.evidence.record import Host, PolicyText, encode
 from tests.review.stories import ALLOW, ASK, DENY, History
+from tests.support.browser import chromium
 from tests.support.cli import maf_audit
-from tests.support.programs import unavailable
 from tests.support.scenario import write_sample_log
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -22,11 +20,8 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def browser():
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not chromium:
-        unavailable("chromium is not on PATH")
-    async with async_playwright() as playwright:
-        yield await playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+    async with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

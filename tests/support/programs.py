@@ -139,18 +139,30 @@ def azurite():
     return npm_install("azurite-3.35.0", "azurite@3.35.0") / "azurite/dist/src/blob/main.js"
 
 
-def azure_monitor():
-    """A Python with our dependencies and Azure's distribution, which pins an OpenTelemetry of its own."""
-    project = tomllib.loads((CONFIGS.parent / "pyproject.toml").read_text())["project"]
-    packages = ["azure-monitor-opentelemetry==1.8.12", *project["dependencies"]]
+def pip_install(name, *packages):
+    """Install Python packages into an environment of their own in the cache, and return its `bin` folder."""
 
     def fill(folder):
         uv = Path(sys.executable).with_name("uv")
         install(uv, "venv", "--python", sys.executable, folder / "env")
         install(uv, "pip", "install", "--compile-bytecode", "--python", folder / "env", *packages)
 
-    digest = hashlib.sha256(repr([sys.version, packages]).encode()).hexdigest()
-    return cached(f"azure-monitor-{digest[:16]}", fill) / "env/bin/python"
+    digest = hashlib.sha256(repr([sys.version, list(packages)]).encode()).hexdigest()
+    return cached(f"{name}-{digest[:16]}", fill) / "env/bin"
+
+
+def azure_monitor():
+    """A Python with our dependencies and Azure's distribution, which pins an OpenTelemetry of its own."""
+    project = tomllib.loads((CONFIGS.parent / "pyproject.toml").read_text())["project"]
+    return (
+        pip_install("azure-monitor", "azure-monitor-opentelemetry==1.8.12", *project["dependencies"])
+        / "python"
+    )
+
+
+def oidc_provider():
+    """Its last release for Python 3.11 fails on the Authlib that the inbox uses."""
+    return pip_install("oidc", "oidc-provider-mock==0.3.4", "authlib>=1.6,<1.7") / "oidc-provider-mock"
 
 
 def collector():
@@ -234,7 +246,16 @@ def main(names):
     quick = [postgres_bindir, seaweedfs, prometheus, docker_compose, go, node, traceql_grammar, jaeger_ui]
     by_name = {
         program.__name__: program
-        for program in [*quick, ssh_agent, litewitness, azurite, azure_monitor, collector, jaeger]
+        for program in [
+            *quick,
+            ssh_agent,
+            litewitness,
+            azurite,
+            azure_monitor,
+            oidc_provider,
+            collector,
+            jaeger,
+        ]
     }
     if unknown := set(names) - set(by_name):
         sys.exit(f"Unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(by_name)}.")

@@ -29,7 +29,14 @@ from maf_audit.tlog.ranges import Ranges
 RETENTION = timedelta(days=184)
 """The longest that six calendar months can be."""
 
-_KEPT = (Event.KEY_ROTATED, Event.LOG_PRUNED, Event.POLICY_LOADED, Event.LOG_HALTED, Event.LOG_LIFTED)
+_KEPT = (
+    Event.KEY_ROTATED,
+    Event.KEY_ENROLLED,
+    Event.LOG_PRUNED,
+    Event.POLICY_LOADED,
+    Event.LOG_HALTED,
+    Event.LOG_LIFTED,
+)
 _CLOCK_SKEW = timedelta(hours=1)
 _IDS_PER_STORY = 200
 _RANGES_PER_RECORD = 10_000

@@ -27,6 +27,8 @@ class Refusal(StrEnum):
     ALREADY_VOTED = "already_voted"
     NOT_NEEDED = "not_needed"
     NOT_SHOWN = "not_shown"
+    PASSKEY_REQUIRED = "passkey_required"
+    PASSKEY_INVALID = "passkey_invalid"
 
 
 REFUSALS = {
@@ -56,5 +58,7 @@ REFUSALS = {
     Refusal.ALREADY_VOTED: "this person has already approved the request",
     Refusal.NOT_SHOWN: "its arguments cannot be shown, so it cannot be approved by ID. "
     "The worker that asks needs Governance(inbox=True)",
+    Refusal.PASSKEY_REQUIRED: "the request takes only answers that a passkey signs, on the inbox page",
+    Refusal.PASSKEY_INVALID: "no enrolled passkey of this person signed this answer",
     Refusal.NOT_NEEDED: "enough people with this role have approved, and the request waits for others",
 }

@@ -1,6 +1,6 @@
 """Moving requests through their table, in the log. Each move is a compare-and-set, so one worker wins."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import ExitStack
 from typing import NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ from maf_audit.approvals.table import REFUSALS, SEALED_CALL, Refusal, Request, S
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import Gaps, checked_id
-from maf_audit.evidence.record import Approval, Event, Facts, Host, Link, Record
+from maf_audit.evidence.record import Approval, Assertion, Event, Facts, Host, Link, Record
 from maf_audit.log.change import Change, Table
 from maf_audit.log.sealed import read_sealed
 from maf_audit.log.signing import Contradiction, Keys
@@ -25,6 +25,10 @@ class Log(Protocol):
     async def read(self, table: Table, *keys: str) -> list[bytes | None]: ...
 
     async def write(self, change: Change) -> bool: ...
+
+
+Sign = Callable[[Facts], Awaitable[Assertion | None]]
+"""Gives the voter's assertion for the vote with these facts, if it is valid."""
 
 
 class _Answer(NamedTuple):
@@ -86,6 +90,7 @@ class Approvals:
         approver: str,
         roles: Collection[str] = (),
         reason: str | None = None,
+        sign: Sign | None = None,
         host: Host | None,
         tenant: str | None,
         gaps: Gaps,
@@ -113,7 +118,12 @@ class Approvals:
             facts = request.facts(approver=approver, reason=refusal)
             if named := request.tally.named(roles):
                 facts = replace(facts, approval=replace(request.reference(approver), roles=named))
-            if host:
+            if request.tally.needs_passkey and not refusal:
+                facts = replace(facts, assertion=await sign(facts) if sign else None)
+                if not facts.assertion:
+                    refusal = Refusal.PASSKEY_INVALID if sign else Refusal.PASSKEY_REQUIRED
+                    facts = replace(facts, reason=refusal.value)
+            if host and not facts.assertion:  # a signed vote keeps the request's tenant, which is its key's
                 facts = replace(facts, host=host, gaps=facts.gaps | gaps)
             if refusal:
                 await self._record_refusal(facts, request.links)
@@ -154,9 +164,8 @@ class Approvals:
             record, reasons = sealed.with_reason(self._keys, record, request, answer.reason)
             records, request = [record], request.after(record)
             if event is Event.APPROVAL_VOTED and not (tally := request.tally).missing:
-                facts = replace(
-                    facts, approval=replace(request.reference(answer.approver), voters=tally.voters)
-                )
+                approval = replace(request.reference(answer.approver), voters=tally.voters)
+                facts = replace(facts, approval=approval, assertion=None)
                 links = (*request.links, *(vote.link for vote in request.votes))
                 steps.append(stack.enter_context(self._new_step()))
                 records.append(steps[1].site.record(Event.APPROVAL_GRANTED, facts, links))

@@ -41,12 +41,20 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
         )
         return tuple(replace(each, count=count) for each, count in short if count > 0)
 
+    @property
+    def needs_passkey(self) -> bool:
+        """If one term asks for a passkey, every answer needs one."""
+        return any(each.passkey for each in self.terms)
+
     def named(self, roles: Collection[str]) -> tuple[str, ...]:
         """Those of `roles` that matter here. A person's other roles stay out of the evidence."""
         return tuple(dict.fromkeys(each.role for each in self.terms if each.role and each.role in roles))
 
     def counts(self, vote: Record) -> bool:
+        """Whether an assertion is valid is for `passkeys` to say, before it is recorded and in `verify`."""
         name, roles = _voter(vote)
+        if self.needs_passkey and not vote.data.assertion:
+            return False
         return bool(self.terms and person(name)) and not self.refuses(name, roles, approved=True)
 
     def refuses(self, name: str, roles: Collection[str], *, approved: bool) -> Refusal | None:

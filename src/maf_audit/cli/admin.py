@@ -18,17 +18,20 @@ from maf_audit.cli.app import (
     KeyFileOption,
     LogOption,
     app,
+    end_on_problems,
     fail,
     failing_on_contradiction,
     plain,
     progress,
 )
-from maf_audit.evidence.record import Subject, timestamp
+from maf_audit.evidence.record import Event, Subject, timestamp
 from maf_audit.log.database import is_postgres, resolve
 from maf_audit.log.signing import Keys, KeySource, load_keys, open_existing
+from maf_audit.log.source import Query
 from maf_audit.log.store import read_store
+from maf_audit.review.passkeys import list_line
 from maf_audit.review.phrases import count_text
-from maf_audit.review.sources import open_source, read_witnesses
+from maf_audit.review.sources import find_records, open_source, read_witnesses
 
 key = typer.Typer(rich_markup_mode=None)
 app.add_typer(key, name="key")
@@ -72,6 +75,16 @@ def rotate(actor: ActorOption, log: LogOption = None, key_file: KeyFileOption = 
         source = KeySource(key_file, store.database.default_key_file)
         # SQLite's writers are on this machine and read the key file again. A fleet's have copies.
         print(plain(rotation.rotate(store, source, actor, stage=not is_postgres(resolve(log)))))
+
+
+@key.command()
+def approvers(log: LogOption = None) -> None:
+    """Print the enrolled passkeys. Check each with its owner, and keep the list for `verify --approvers`."""
+    with open_source(log) as source:
+        records = find_records(source, Query(equal={"event": Event.KEY_ENROLLED}))
+        lines = [list_line(passkey) for each in records if (passkey := each.record.data.passkey)]
+        end_on_problems(source)
+    print("\n".join(lines) or fail("No passkey is enrolled.", CHECK_FAILED))
 
 
 def _require_new(file: Path) -> None:

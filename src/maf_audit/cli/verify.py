@@ -27,6 +27,7 @@ from maf_audit.evidence.record import RECORDED
 from maf_audit.export.objects import write_file
 from maf_audit.log.source import StoreSource
 from maf_audit.review import prove as prover
+from maf_audit.review.passkeys import read_approvers
 from maf_audit.review.phrases import count_text, record_text
 from maf_audit.review.proof import Proof, is_proof
 from maf_audit.review.recorded import values_text
@@ -58,6 +59,12 @@ WitnessesOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="A C2SP tlog-policy file, whose quorum must have cosigned the log."),
 ]
+_ApproversOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="The passkeys that may sign votes, as `maf-audit key approvers` prints."
+    ),
+]
 
 
 @app.command()
@@ -66,6 +73,7 @@ def verify(
     checkpoint: CheckpointsOption = None,
     key: KeyOption = None,
     witnesses: WitnessesOption = None,
+    approvers: _ApproversOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Check a database, an export file, a sink or a proof. It needs no secret."""
@@ -74,6 +82,7 @@ def verify(
         checkpoints=checkpoint or (),
         key=key,
         witnesses=witnesses,
+        approvers=approvers,
         watch=lambda entries: progress(entries, "Verifying"),
     )
     if as_json:
@@ -105,6 +114,8 @@ def _lines(result: Verification) -> Iterator[tuple[str, str]]:
     if cosigned := result.cosigned:
         names = ", ".join(cosigned.witnesses)
         yield "witnessed", f"{records_text(0, cosigned.size)}, as of {cosigned.time}, by {names}"
+    if result.ok and result.passkey_votes:
+        yield "passkeys", f"{count_text(result.passkey_votes, 'vote')} with a valid signature"
     for pruning in result.prunings[-_SHOWN:]:
         what = f"{count_text(pruning.records, 'record')} before {pruning.before}"
         yield "pruned", f"{what}, by {pruning.actor} at {pruning.time}{' (forced)' * pruning.forced}"
@@ -161,6 +172,7 @@ def report(
     checkpoint: CheckpointsOption = None,
     key: KeyOption = None,
     witnesses: WitnessesOption = None,
+    approvers: _ApproversOption = None,
 ) -> None:
     """Write an HTML page about a session, a tool or a time range."""
     if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot overwrite a log or a key
@@ -181,6 +193,7 @@ def report(
             checkpoints=checkpoints,
             key=verifier,
             witnesses=policy,
+            approvers=read_approvers(approvers) if approvers else None,
             watch=lambda entries: progress(entries, "Verifying"),
         )
         # If the log fails, what is missing may be just what was asked for.

@@ -56,6 +56,7 @@ class Event(StrEnum):
     LOG_LIFTED = "log.lifted"
     LOG_PRUNED = "log.pruned"
     KEY_ROTATED = "key.rotated"
+    KEY_ENROLLED = "key.enrolled"
 
 
 OUR_PREFIXES = ("run.", "tool.", "approval.", "policy.", "log.", "key.")
@@ -191,6 +192,29 @@ class Rotation(_Value, frozen=True):
     current: str
 
 
+class Passkey(_Value, frozen=True):
+    """An approver's WebAuthn credential. `id` and the COSE `public_key` are in base64url."""
+
+    approver: str
+    site: str
+    """The web origin of the page on which it signs."""
+    id: str
+    public_key: str
+    tenant: str | None = None
+
+
+class Assertion(_Value, frozen=True):
+    """A passkey's signature of a vote, in base64url. See `approvals.passkeys`."""
+
+    origin: str
+    """Of the log that it was made for."""
+    key_record: str
+    """The key's `key.enrolled` record."""
+    authenticator_data: str
+    client_data: str
+    signature: str
+
+
 class Pruning(_Value, frozen=True):
     before: str
     ranges: tuple[tuple[int, int], ...]
@@ -251,6 +275,8 @@ class Facts(_Value, frozen=True, kw_only=True):
     count: int | None = None
     policy: PolicyText | None = None
     rotation: Rotation | None = None
+    passkey: Passkey | None = None
+    assertion: Assertion | None = None
     pruning: Pruning | None = None
     forgetting: Forgetting | None = None
     limits: tuple[Share, ...] = ()

@@ -82,6 +82,4 @@ def _checked(given: object) -> Approvers:
         raise ValueError(f"count must be a whole number from 1 to {MAX_COUNT}")
     if type(given.not_requester) is not bool or type(given.passkey) is not bool:
         raise TypeError("not_requester and passkey must be true or false")
-    if given.passkey:
-        raise ValueError("passkey must be false: this version cannot check a passkey")
     return msgspec.structs.replace(given, role=given.role and str.__str__(given.role))  # an enum's plain text

@@ -15,6 +15,7 @@ class Table(StrEnum):
     APPROVALS = "maf_audit_approvals"
     POLICIES = "maf_audit_policy_versions"
     HALTS = "maf_audit_halts"
+    PASSKEYS = "maf_audit_passkeys"
     SEALED = "maf_audit_sealed"
     """Read like the others, but written as `SealedRow`."""
 

@@ -60,6 +60,7 @@ class Journal:
         self.key_source = KeySource(key_file, database.default_key_file)
         try:
             self.keys, head = open_for_writing(store, self.key_source, create=create)
+            self.origin = head.key.name
             self._writer = Writer(store, head, self.keys, self.key_source, checkpoint_interval)
         except BaseException:
             database.disconnect()

@@ -52,6 +52,7 @@ SINCE_2 = (
     "CREATE TABLE maf_audit_ids (key {key}, block {index}, PRIMARY KEY (key, block)) {clustered}",
     _state_table(Table.POLICIES),
     _state_table(Table.HALTS),
+    _state_table(Table.PASSKEYS),
     # What each start took of each limit: see `shares`.
     """CREATE TABLE maf_audit_shares (
         key {key}, taken {index}, lasts {index} NOT NULL, start_id TEXT NOT NULL,

@@ -135,6 +135,8 @@ class Replay:
         asked = f"record {request.indexes[0]}"
         if next_state(request.state, record, request.tally, held=request.held) is None:
             self._wrong(index, record, f"is a vote that does not count under the terms of {asked}")
+        elif record.data.assertion and not request.tally.needs_passkey:  # its fellow votes would need none
+            self._wrong(index, record, f"has a passkey's signature, which {asked} did not ask for")
         elif request.action != _action(record, request.held):
             self._wrong(index, record, f"is a vote for another action than {asked} asked for")
         else:
@@ -186,9 +188,14 @@ class Replay:
         return request.indexes
 
     def _close(self, index: int, record: Record) -> None:
-        """Closing allows nothing, so it needs no more checks. Its request may even have been pruned."""
+        """Closing allows nothing, so its request may even have been pruned. Only a signature is checked."""
         approval = record.data.approval
         request = self.requests.pop(approval.request_record) if approval and approval.request_record else None
+        named_no = record.event == Event.APPROVAL_REJECTED and approval and approval.approver
+        if request and named_no and request.tally.needs_passkey and not record.data.assertion:
+            self._wrong(
+                index, record, f"lacks the passkey's signature that record {request.indexes[0]} asked for"
+            )
         if request and next_state(request.state, record, request.tally, held=request.held) is request.state:
             self.requests.put(request.id, request)
 

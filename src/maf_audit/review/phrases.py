@@ -58,6 +58,8 @@ _REASONS = {
     "conflict": "the request already had another answer",
     "duplicate": "someone else had given the same answer",
     "halted": "an operator had halted the tool",
+    "passkey_required": "no passkey had signed it",
+    "passkey_invalid": "its passkey signature was not valid",
     "not_resumed": "the framework did not resume the call",
     "votes_missing": "the request still lacked votes",
     "role_required": "the approver lacked the role",
@@ -116,6 +118,7 @@ def terms_text(terms: Terms) -> str:
         ("1 person" if each.count == 1 else f"{each.count} people")
         + (f" with the role {each.role}" if each.role else "")
         + (", not the requester" if each.not_requester else "")
+        + (", by passkey" if each.passkey else "")
         for each in terms
     )
 
@@ -153,6 +156,8 @@ def record_text(record: Record) -> str:
         )
     if facts.limits and facts.ran == "no":
         parts.append("its share of the limits was given back")
+    if facts.assertion:
+        parts.append("signed with a passkey")
     if facts.attempt > 1:
         parts.append(f"try {facts.attempt}")
     if facts.rewritten and record.event in (Event.TOOL_STARTED, Event.TOOL_DENIED, Event.APPROVAL_REQUESTED):
@@ -279,6 +284,8 @@ def _happening(record: Record) -> str:
             return f"{facts.actor} lifted the halt of {halt_text(facts.halt)}"
         case Event.LOG_PRUNED if facts.pruning:
             return f"{facts.actor} pruned records from before {clock(facts.pruning.before)}"
+        case Event.KEY_ENROLLED if facts.passkey:
+            return f"{facts.passkey.approver} enrolled a passkey at {facts.passkey.site}"
         case Event.KEY_ROTATED if facts.rotation:
             return f"the key is now {facts.rotation.current}"
     return "" if record.is_ours else "the application's own record"

@@ -2,13 +2,13 @@
 
 1. Its checkpoint is signed by the key, and is one of those given, if any are.
 2. Each record is in that checkpoint's tree, at an index of its own.
-3. The records can be true: see `checks.Replay`.
+3. The records can be true: see `checks.Replay`, and `passkeys` for signed votes.
 4. Disclosed arguments have a digest that is in the records.
 5. Each unsealed value is one that a record commits to, under that name.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -17,9 +17,10 @@ import msgspec
 
 from maf_audit.evidence.digest import digest
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import FORMAT, Event, Record, decode
+from maf_audit.evidence.record import FORMAT, Event, Passkey, Record, decode
 from maf_audit.log.source import Entry, Query, scan
 from maf_audit.review.checks import Replay
+from maf_audit.review.passkeys import PasskeyChecks
 from maf_audit.review.verification import Disclosed, Opened, Proven, Role, Verification
 from maf_audit.tlog.inclusion import Inclusion
 from maf_audit.tlog.note import Checkpoint, Verifier
@@ -114,7 +115,11 @@ def is_proof(path: Path) -> bool:
 
 
 def verify_proof(
-    proof: Proof, given: Sequence[Checkpoint], key: Verifier | None, needs_quorum: bool = False
+    proof: Proof,
+    given: Sequence[Checkpoint],
+    key: Verifier | None,
+    needs_quorum: bool = False,
+    approvers: Collection[Passkey] | None = None,
 ) -> Verification:
     result = Verification(proof.name, records=len(proof.records))
     result.key, result.key_from = str(key or proof.key()), "given" if key else "log"
@@ -123,8 +128,11 @@ def verify_proof(
 
     if result.ok:  # 3
         replay = Replay(partial(result.fail, "meaning"))
+        passkeys = PasskeyChecks(proof.checkpoint.origin, approvers, result)
         for index, record in records.items():
             replay.read(index, record)
+            passkeys.read(index, record)
+        passkeys.add_caveats()
         for start in replay.starts.values():
             result.note_unfinished(start.index, start.id, start.event)
 

@@ -67,7 +67,7 @@ def prove(
     subtree = cache(store.subtree)
     records = [
         (body, Inclusion(index, tuple(merkle.prove_inclusion(subtree, index, checkpoint.size)), checkpoint))
-        for index, _, _, body in call
+        for index, _, _, body in (*_enrolments(source, call), *call)
     ]
     proof = Proof(source.name, _signer_of(source, checkpoint), records, disclosure, unsealed)
     if findings := verify_proof(proof, (), None).findings:
@@ -130,6 +130,13 @@ def _call_records(source: StoreSource, wanted: str) -> list[LoggedRecord]:
     if next(source.find(Query(any_id=(value,))), None):
         raise AuditError("That ID names a session, a run or a trace. `maf-audit explain` shows its calls.")
     raise Unprovable(f"No call or record in {source.name} has that ID.")
+
+
+def _enrolments(source: StoreSource, call: Sequence[LoggedRecord]) -> Iterator[LoggedRecord]:
+    """The `key.enrolled` records of the passkeys that signed the call's votes."""
+    assertions = filter(None, (step.record.data.assertion for step in call))
+    for record_id in {assertion.key_record for assertion in assertions}:
+        yield from find_records(source, Query(equal={"id": record_id}))
 
 
 def _disclose(keys: Keys, records: Sequence[Record], arguments: Mapping[str, Any]) -> Disclosure | None:

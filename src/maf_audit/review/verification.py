@@ -22,6 +22,7 @@ Check = Literal[
     "store",
     "disclosure",
     "witness",
+    "passkey",
 ]
 
 Role = Literal["ran", "released", "proposed"]
@@ -121,6 +122,8 @@ class Verification:
     """Why a pass proves less than it could. Show them wherever the verdict is shown."""
     cosigned: Cosigned | None = None
     """Set if witnesses were given, and their quorum holds."""
+    passkey_votes: int = 0
+    """How many votes have their approver's valid signature."""
 
     @property
     def ok(self) -> bool:

@@ -13,16 +13,17 @@ A log passes if:
    No tool starts under a halt, or over a limit: see `controls`.
 9. A database's head, tree hashes, index of IDs, halts and open approvals are what its records make them.
 10. If witnesses are given, their quorum cosigned a checkpoint: see `witnesses`.
+11. Each passkey's signature is its voter's, by the list of approvers if one is given: see `passkeys`.
 
 Starts with no end, and records that no checkpoint covers yet, are reported and are no failure.
 """
 
 import heapq
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from maf_audit.evidence.record import FORMAT, Event, Lookup, Record, decode, lookup
+from maf_audit.evidence.record import FORMAT, Event, Lookup, Passkey, Record, decode, lookup
 from maf_audit.log.database import Location
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.scratch import SpillMap
@@ -30,6 +31,7 @@ from maf_audit.log.signing import endorsement_of
 from maf_audit.log.source import Entry, Source, StoreSource
 from maf_audit.review.checks import Replay, StoreChecks
 from maf_audit.review.controls import ControlsReplay
+from maf_audit.review.passkeys import PasskeyChecks, read_approvers
 from maf_audit.review.proof import Proof, verify_proof
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
 from maf_audit.review.verification import Finding, Pruned, Verification, records_text
@@ -51,6 +53,7 @@ def verify_log(
     checkpoints: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
     key: str | os.PathLike[str] | None = None,
     witnesses: str | os.PathLike[str] | None = None,
+    approvers: str | os.PathLike[str] | None = None,
     watch: Watch = iter,
 ) -> Verification:
     """`maf-audit verify` as a function. Bad evidence gives findings; input that cannot be opened raises.
@@ -60,15 +63,17 @@ def verify_log(
         checkpoints: Files, folders or buckets with checkpoints that were kept away from the log.
         key: The file with a verifier key of the log.
         witnesses: A C2SP `tlog-policy` file, whose quorum must have cosigned a checkpoint.
+        approvers: Your own list of the passkeys that may sign votes, as `maf-audit key approvers` prints it.
     """
     if isinstance(checkpoints, str | os.PathLike):
         checkpoints = [checkpoints]
     trusted = None if key is None else read_key(Path(key))
     policy = None if witnesses is None else read_witnesses(Path(witnesses))
+    listed = None if approvers is None else read_approvers(Path(approvers))
     # Read before the log, so that one published meanwhile is not taken for a cut tail.
     given = [each for location in checkpoints for each in read_checkpoints(os.fspath(location))]
     with open_source(log) as source:
-        return verify(source, checkpoints=given, key=trusted, witnesses=policy, watch=watch)
+        return verify(source, checkpoints=given, key=trusted, witnesses=policy, approvers=listed, watch=watch)
 
 
 def verify(
@@ -77,6 +82,7 @@ def verify(
     checkpoints: Sequence[Checkpoint] = (),
     key: Verifier | None = None,
     witnesses: WitnessPolicy | None = None,
+    approvers: Collection[Passkey] | None = None,
     watch: Watch = iter,
     reader: Reader | None = None,
 ) -> Verification:
@@ -86,6 +92,7 @@ def verify(
         checkpoints: Checkpoints kept away from the log. Only they show a cut tail or a re-signed log.
         key: A verifier key of the log, past or current. Default: the one in `witnesses`, else the log's own.
         witnesses: Whose cosignatures a checkpoint must have.
+        approvers: The passkeys that may sign votes. Default: all that the log has enrolled.
         watch: Wraps the entries as they are read, to show progress.
         reader: Gets each record that is checked, or None for a pruned one.
     """
@@ -93,9 +100,9 @@ def verify(
         key = listed_key(witnesses, source, checkpoints)
     needs_quorum = witnesses is not None and witnesses.quorum != NO_QUORUM
     if isinstance(source, Proof):
-        result = verify_proof(source, checkpoints, key, needs_quorum)
+        result = verify_proof(source, checkpoints, key, needs_quorum, approvers)
     else:
-        result = _Verifier(source, checkpoints, key, reader).run(watch, needs_quorum)
+        result = _Verifier(source, checkpoints, key, reader, approvers).run(watch, needs_quorum)
     if witnesses and result.ok:  # 10
         check_quorum(witnesses, source, checkpoints, result)
     return result
@@ -103,7 +110,12 @@ def verify(
 
 class _Verifier:
     def __init__(
-        self, source: Source, given: Sequence[Checkpoint], key: Verifier | None, reader: Reader | None
+        self,
+        source: Source,
+        given: Sequence[Checkpoint],
+        key: Verifier | None,
+        reader: Reader | None,
+        approvers: Collection[Passkey] | None,
     ) -> None:
         self.source = source
         self.reader = reader
@@ -124,6 +136,7 @@ class _Verifier:
         self.prunings: list[tuple[int, Record, Checkpoint | None]] = []
         self.replay = Replay(self.fail_unless_pruned)
         self.controls = ControlsReplay(self.fail_unless_pruned)
+        self.passkeys = PasskeyChecks(self.key.name if self.key else None, approvers, self.result)
         self.deferred = SpillMap(Finding)
         """Findings that stand only if no pruning lists their record."""
         self.store = StoreChecks(source, self.result) if isinstance(source, StoreSource) else None
@@ -148,6 +161,7 @@ class _Verifier:
             self.result.note_unfinished(start.index, start.id, start.event)
         self.report_caveats(needs_quorum)
         self.controls.add_caveats(self.result)
+        self.passkeys.add_caveats()
         return self.result
 
     def read_records(self, entries: Iterable[Entry]) -> None:
@@ -226,6 +240,7 @@ class _Verifier:
         if self.reader:
             self.reader(entry, record)
         self.controls.read(index, record)
+        self.passkeys.read(index, record)  # 11
         return leaf
 
     def check_root(self, checkpoint: Checkpoint, given: bool) -> None:

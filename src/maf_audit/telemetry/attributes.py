@@ -65,6 +65,8 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
     if approval := facts.approval:
         found["maf_audit.request.id"] = approval.request_id
         found["maf_audit.approval.approver"] = approval.approver
+    if passkey := facts.passkey:
+        found["maf_audit.approval.approver"] = passkey.approver
     if host := facts.host:
         found["maf_audit.host.tenant"] = host.tenant
         found["maf_audit.host.user"] = host.user

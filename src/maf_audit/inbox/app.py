@@ -1,0 +1,115 @@
+"""Puts the inbox together: its guards, its sign-in and its pages."""
+
+import hmac
+import logging
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.sessions import SessionMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from maf_audit.evidence.errors import AuditError
+from maf_audit.inbox.guards import Forms, Guard, Site
+from maf_audit.inbox.pages import Pages, Visit
+from maf_audit.inbox.sign_in import OIDC, Authenticate, Links, SignIn, ask_host
+
+if TYPE_CHECKING:
+    from maf_audit.governance import Governance
+
+logger = logging.getLogger("maf_audit")
+
+_Page = Callable[[Visit], Awaitable[Response]]
+_TITLES = {
+    401: "You are not signed in",
+    403: "Not allowed",
+    404: "Not found",
+    503: "The inbox is unavailable",
+}
+
+
+def create_app(
+    governance: "Governance",
+    authenticate: Authenticate | OIDC | Links,
+    *,
+    url: str | None = None,
+    trace_url: str | None = None,
+) -> ASGIApp:
+    """The inbox, to mount under any path. Any number of workers can serve it, with the log's keys.
+
+    Args:
+        governance: Any on the agents' log. Those that ask need `inbox=True`.
+        authenticate: `OIDC`, or a plain or async function from a `Request` to an `Approver` or None.
+        url: Where browsers reach it, such as `https://claims.example`. Any other Host is refused.
+            Default: localhost, at any port.
+        trace_url: A trace's page in your viewer, such as `https://jaeger.example/trace/{trace_id}`.
+    """
+    site = Site(url)
+    sign_in = authenticate if isinstance(authenticate, SignIn) else None
+    if not (sign_in or callable(authenticate)):
+        raise TypeError("The inbox never serves without a sign-in: authenticate must be a function, or OIDC")
+    if isinstance(sign_in, Links) and not site.is_local:
+        raise ValueError("A link signs in on loopback only")
+    if trace_url is not None and not (
+        trace_url.startswith(("https://", "http://")) and "{trace_id}" in trace_url
+    ):
+        raise ValueError("The trace URL must start with https:// or http://, and hold {trace_id}")
+
+    realm = f"inbox:{url}:{sign_in.realm if sign_in else ''}"
+    secret = hmac.digest(governance.audit._journal.keys.secret, realm.encode(), "sha256")
+    forms, pages = Forms(secret), Pages(governance, trace_url, can_sign_out=sign_in is not None)
+
+    def route(path: str, page: _Page, method: str = "GET") -> Route:
+        """Every page is reached through here, so none sees a stranger or an unchecked form."""
+
+        async def endpoint(request: Request) -> Response:
+            if isinstance(authenticate, SignIn):
+                me = authenticate.approver(request)
+                if me is None and method == "GET" and "x-refresh" not in request.headers:
+                    return await authenticate.begin(request)
+            else:
+                me = await ask_host(authenticate, request)
+            if me is None:
+                raise HTTPException(401, "Sign in, and come back. Nothing was recorded.")
+            form = await forms.read(request, me.name, me.tenant) if method == "POST" else {}
+            return await page(Visit(request, me, forms.token(me.name, me.tenant), form))
+
+        return Route(path, endpoint, methods=[method])
+
+    def refuse(request: Request, error: Exception) -> Response:
+        if not isinstance(error, HTTPException):
+            logger.error("The inbox cannot use the audit log: %s", error)
+            error = HTTPException(
+                503, "The audit log does not answer. Reload the page to see what is on record."
+            )
+        title = _TITLES.get(error.status_code) or HTTPStatus(error.status_code).phrase
+        response = pages.message(request, title, error.detail, error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+    routes = [
+        route("/", pages.waiting),
+        route("/history", pages.history),
+        route("/requests/{id:path}", pages.request),
+        route("/requests/{id:path}", pages.answer, "POST"),
+        route("/passkeys", pages.passkeys),
+        route("/passkeys", pages.enrol, "POST"),
+        Mount("/static", StaticFiles(packages=[("maf_audit.inbox", "static")])),
+    ]
+    middleware = []
+    if sign_in:
+        routes += [Route("/sign-in", sign_in.admit), route("/sign-out", pages.sign_out, "POST")]
+        # The prefix keeps a neighbouring subdomain from planting a cookie of its own.
+        cookie = "__Host-" * site.is_secure + "maf_audit_inbox"
+        middleware.append(
+            Middleware(SessionMiddleware, secret.hex(), cookie, sign_in.seconds, https_only=site.is_secure)
+        )
+    handlers = {HTTPException: refuse, AuditError: refuse}
+    return Guard(Starlette(routes=routes, middleware=middleware, exception_handlers=handlers), site)

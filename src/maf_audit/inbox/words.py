@@ -1,0 +1,134 @@
+"""The templates, and the words that they use: for an approver, where `review.phrases` is for an auditor."""
+
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+import jinja2
+
+from maf_audit.approvals.listing import ApprovalRequest
+from maf_audit.approvals.passkeys import key_fingerprint
+from maf_audit.approvals.refusals import REFUSALS, Refusal
+from maf_audit.approvals.sealed import MAX_REASON
+from maf_audit.approvals.table import State
+from maf_audit.evidence.record import python_values
+from maf_audit.inbox.text import excerpt, visible
+from maf_audit.review.phrases import ASKERS, Tone, count_text, plain, terms_text
+
+STATES: dict[State, tuple[str, Tone]] = {
+    State.PENDING: ("Waiting", "warning"),
+    State.GRANTED: ("Approved, not yet run", "good"),
+    State.SPENT: ("Approved", "good"),
+    State.REJECTED: ("Rejected", "bad"),
+    State.REVOKED: ("Withdrawn", "neutral"),
+    State.DENIED: ("Denied by the policy", "bad"),
+    State.EXPIRED: ("Expired", "neutral"),
+    State.VOIDED: ("Policy changed", "neutral"),
+    State.AMBIGUOUS: ("Cannot be answered", "neutral"),
+}
+
+_RAN: dict[str, tuple[str, str, Tone]] = {
+    "ran": ("The call ran", "The agent used this approval, and it cannot be used again.", "good"),
+    "failed": (
+        "The call ran, and failed",
+        "The tool raised an error. It may have done part of its work.",
+        "bad",
+    ),
+    "unknown": (
+        "Whether the call ran is not known",
+        "It may still be running, or its worker died.",
+        "warning",
+    ),
+    "forwarded": (
+        "Sent to the provider",
+        "The model's provider runs this tool, out of our sight.",
+        "neutral",
+    ),
+    "observed": ("The provider ran the call", "It cannot be approved again.", "good"),
+    "approved": ("The call has not run yet", "It will when the application resumes the agent.", "warning"),
+    "incomplete": ("Whether the call ran is not known", "Its records are pruned or damaged.", "warning"),
+}
+
+_REFUSALS = {
+    Refusal.ROLE_REQUIRED: "You lack the role that this request needs.",
+    Refusal.OWN_REQUEST: "You made this request, so someone else must answer it.",
+    Refusal.ALREADY_VOTED: "You have approved it. It now waits for someone else.",
+    Refusal.NOT_NEEDED: "Enough people with your role have approved it. It waits for another role.",
+    Refusal.NOT_SHOWN: "Its arguments cannot be shown, so it cannot be approved here.",
+    Refusal.STALE: "The agent has asked again since you opened this page. Read the new request.",
+    Refusal.PASSKEY_REQUIRED: "This request needs your passkey, which takes JavaScript.",
+    Refusal.PASSKEY_INVALID: "Your passkey's signature is not valid for this answer.",
+}
+_NOT_FOR_ME = {
+    Refusal.OWN_REQUEST: "Your own request",
+    Refusal.ALREADY_VOTED: "You approved",
+    Refusal.NOT_NEEDED: "Waits for another role",
+}
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
+
+
+def refusal_text(refusal: Refusal) -> str:
+    general = REFUSALS[refusal].partition(". ")[0]  # the rest is advice to a programmer
+    return _REFUSALS.get(refusal) or f"{general[0].upper()}{general[1:]}."
+
+
+def outcome_text(outcome: str) -> tuple[str, str, Tone]:
+    """Whether the call ran, from one of `review.calls.OUTCOMES`."""
+    return _RAN.get(outcome) or ("The call did not run", "This request can no longer run it.", "neutral")
+
+
+def needs_passkey(request: ApprovalRequest) -> bool:
+    return request._row.tally.needs_passkey
+
+
+def _known_arguments(request: ApprovalRequest) -> dict[str, object]:
+    """All of them while they are kept, and after that those that the policy records in clear."""
+    return python_values(request._row.asked.data.recorded) if request.arguments is None else request.arguments
+
+
+def from_now(moment: datetime) -> str:
+    """How far `moment` is from now, in two units at most, such as "3 h 59 min"."""
+    left = int(abs((moment - datetime.now(UTC)).total_seconds()))
+    parts: list[str] = []
+    for unit, seconds in _UNITS:
+        count, left = divmod(left, seconds)
+        if count or parts:
+            parts.append(f"{count} {unit}" if count else "")
+    return " ".join(parts[:2]).strip() or "under a minute"
+
+
+def _clock(moment: datetime | str) -> str:
+    moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+    return f"{moment.day} {moment:%b %Y, %H:%M} UTC"
+
+
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("maf_audit.inbox", "page"),
+        autoescape=True,
+        # Where `visible` cannot be used, as in a title, hidden characters are still spelt out.
+        finalize=lambda value: value if hasattr(value, "__html__") else plain(value),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= {
+        "visible": visible,
+        "needs_passkey": needs_passkey,
+        "known_arguments": _known_arguments,
+        "clock": _clock,
+        "from_now": from_now,
+        "count": count_text,
+        "excerpt": excerpt,
+        "terms": terms_text,
+        "refusal": refusal_text,
+        "key_fingerprint": key_fingerprint,
+        "quote": lambda text: quote(text, safe=""),
+    }
+    environment.globals |= {
+        "STATES": STATES,
+        "ASKERS": ASKERS,
+        "NOT_FOR_ME": _NOT_FOR_ME,
+        "MAX_REASON": MAX_REASON,
+    }
+    return environment

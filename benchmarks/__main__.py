@@ -16,6 +16,7 @@ PARTS = (
     "verify",
     "calls",
     "growth",
+    "listing",
     "recording",
     "inbox",
     "writers",

@@ -1,67 +1,91 @@
-"""An approval service whose queue delivers one job to four workers. The refund is paid once.
+"""A claims service in which two managers approve a payment. It has no table of its own.
 
-Each role is a process of its own, and they share the log alone. Across machines, set MAF_AUDIT_LOG to a
-postgresql:// URL and give every process the same MAF_AUDIT_KEYS.
+Each step is a process of its own, and they share only the log and MAF's store of sessions. Across machines,
+set MAF_AUDIT_LOG to a postgresql:// URL and give every process the same MAF_AUDIT_KEYS.
 
-    python examples/approval_service.py
-    maf-audit explain order-8
+    python examples/approval_service.py ask
+    python examples/approval_service.py approve anna    # refused: she asked
+    python examples/approval_service.py approve mia
+    python examples/approval_service.py approve max     # or: reject max "No invoice"
+    python examples/approval_service.py work            # pays, once
+    maf-audit list
 """
 
+import argparse
 import asyncio
-import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-from agent_framework import Agent, AgentSession, Content, Message
+from agent_framework import Agent, AgentSession, Content, FileSessionStore
 
-from maf_audit import Governance, Rules
+from maf_audit import ApprovalError, Governance, Rules
 from maf_audit.testing import ScriptedClient, call
 
-POLICY = Path(__file__).with_name("policy.yaml")
-TENANT = "shop-1"
+POLICY = Rules("""
+default: deny
+rules:
+  - id: two-managers
+    tools: pay_claim
+    decision: require_approval
+    approvers: {role: manager, count: 2, not_requester: true}
+    expires: 4h
+""")
+SESSIONS = FileSessionStore(".maf-audit/sessions")
+TENANT = "insurer-1"
 
 
-def refund(order: str, amount: int) -> str:
-    print(f"Refunded {amount} on order {order}", flush=True)
-    return "Refunded"
+def pay_claim(claim: str, amount: int) -> str:
+    print(f"Paid {amount} on claim {claim}")
+    return "Paid"
 
 
-async def ask(_: str) -> str:
-    """Run the agent until it pauses. The job holds its session and its request."""
-    with Governance(Rules.load(POLICY)) as governance, governance.scope(tenant=TENANT, user="customer-3"):
-        client = ScriptedClient([call("refund", order="8", amount=900)])
-        agent = Agent(client=client, tools=[refund], middleware=[governance])
-        session = AgentSession(session_id="order-8")
-        [request] = (await agent.run("Refund order 8", session=session)).user_input_requests
-    return json.dumps({"session": session.to_dict(), "request": request.to_dict()})
+def clerk(governance: Governance, *script: Content) -> Agent:
+    return Agent(client=ScriptedClient(script), tools=[pay_claim], middleware=[governance])
 
 
-async def review(text: str) -> str:
-    """The reviewer's desk needs no agent and no policy. Take the name from your own sign-in."""
-    job = json.loads(text)
-    with Governance() as governance, governance.scope(tenant=TENANT):
-        answer = await governance.approve(Content.from_dict(job["request"]), approver="reviewer@example.com")
-    return json.dumps(job | {"answer": answer.to_dict()})
+async def ask(governance: Governance) -> None:
+    """Run the agent until it pauses, and keep its session."""
+    agent, session = clerk(governance, call("pay_claim", claim="C-17", amount=12_000)), AgentSession()
+    with governance.scope(tenant=TENANT, user="anna"):
+        await agent.run("Pay claim C-17", session=session)
+    await SESSIONS.set(session.session_id, session)
 
 
-async def work(text: str) -> str:
-    """Resume a copy of the session, and return what the model is told of the call."""
-    job, client = json.loads(text), ScriptedClient()
-    with Governance(Rules.load(POLICY)) as governance, governance.scope(tenant=TENANT):
-        agent = Agent(client=client, tools=[refund], middleware=[governance])
-        answer = Message("user", [Content.from_dict(job["answer"])])
-        await agent.run(answer, session=AgentSession.from_dict(job["session"]))
-    return str(client.heard[-1].contents[0].result)
+async def answer(governance: Governance, verdict: str, name: str, reason: str | None) -> None:
+    """A manager's desk. Take the name, the roles and the tenant from your own sign-in."""
+    give = governance.approve if verdict == "approve" else governance.reject
+    with governance.scope(tenant=TENANT):
+        for request in await governance.requests(role="manager"):
+            print(f"{request.user} asks for {request.tool} {request.arguments}")
+            try:
+                await give(request.id, approver=name, roles=["manager"], reason=reason)
+            except ApprovalError as error:
+                print(error)
 
 
-def play(role, job: str = "") -> str:
-    return asyncio.run(role(job))
+async def work(governance: Governance) -> None:
+    """Wake each session that has all its answers. A service does this every few seconds."""
+    for request in await governance.requests(state="answered"):
+        session = await SESSIONS.get(request.session_id)
+        with governance.scope(tenant=request.tenant):
+            if session and (message := await governance.answers(session)):
+                agent = clerk(governance)
+                await agent.run(message, session=session)
+                await SESSIONS.set(session.session_id, session)
+                print("The model is told:", agent.client.heard[-1].contents[0].result)
+
+
+async def main(step: str, name: str, reason: str | None) -> None:
+    with Governance(POLICY, inbox=True) as governance:
+        if step == "ask":
+            await ask(governance)
+        elif step == "work":
+            await work(governance)
+        else:
+            await answer(governance, step, name, reason)
 
 
 if __name__ == "__main__":
-    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        job = pool.submit(play, ask).result()
-        job = pool.submit(play, review, job).result()
-        for number, told in enumerate(list(pool.map(play, [work] * 4, [job] * 4)), 1):
-            print(f"Worker {number}: {told}")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("step", choices=["ask", "approve", "reject", "work"])
+    parser.add_argument("name", nargs="?", default="mia")
+    parser.add_argument("reason", nargs="?")
+    asyncio.run(main(**vars(parser.parse_args())))

@@ -23,7 +23,7 @@ from maf_audit.gate import host
 from maf_audit.gate.in_force import InForce, judges
 from maf_audit.gate.run import Mode, OnCallIdGap, OnPolicyChange, PlainApprovals, Services, Settings
 from maf_audit.log.journal import AuditLog
-from maf_audit.maf import hooks, resuming
+from maf_audit.maf import ag_ui, hooks, resuming
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
@@ -277,6 +277,9 @@ class Governance(AgentMiddleware):
 
     def _bypassed_by(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:
         self._runs.note_bypass(agent, session, chosen=chosen)
+
+    async def _rejected_outside_a_run(self, rejection: ag_ui.Rejection) -> None:
+        await ag_ui.record(self._approvals, rejection)
 
     async def _answer(
         self,

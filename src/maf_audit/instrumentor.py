@@ -20,6 +20,7 @@ from maf_audit.evidence.errors import MafAuditError, PolicyError
 if TYPE_CHECKING:
     from maf_audit.gate.run import Mode
     from maf_audit.governance import Governance
+    from maf_audit.maf.ag_ui import Rejection
     from maf_audit.policy.judge import Policy
 
 __all__ = ["MafAuditInstrumentor"]
@@ -94,6 +95,10 @@ class _Fallback(AgentMiddleware):
             "agent_framework._workflows"
         ):
             (self._given or self._open())._runs.note_bypass(agent, session, chosen=chosen)
+
+    async def _rejected_outside_a_run(self, rejection: "Rejection") -> None:
+        governance = self._given or self._opened or await asyncio.to_thread(self._open)
+        await governance._rejected_outside_a_run(rejection)
 
     def close(self) -> None:
         if self._opened:

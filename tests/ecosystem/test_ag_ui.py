@@ -87,8 +87,8 @@ async def test_a_yes_runs_the_tool_once_and_names_nobody(open_bank):
         (lambda question: Decision.deny("no"), YES, ["tool.denied"]),
         (review_all, YES, ["approval.refused"]),
         (None, EDITED, ["approval.refused"]),
-        (None, NO, []),
-        (None, CANCEL, []),
+        (None, NO, ["approval.rejected"]),
+        (None, CANCEL, ["approval.rejected"]),
     ],
 )
 async def test_no_other_answer_runs_it(open_bank, policy, payload, events):
@@ -96,6 +96,17 @@ async def test_no_other_answer_runs_it(open_bank, policy, payload, events):
     browser = Browser(bank, named=False)
     await browser.answer(await browser.ask(call("wire", amount=8)), payload)
     assert (bank.effects, bank.events()) == ([], ["approval.requested", *events])
+
+
+@pytest.mark.parametrize("payload", [NO, CANCEL])
+async def test_a_no_closes_each_request_with_no_help_from_the_endpoint(open_bank, payload):
+    bank = open_bank(review_all, resolver=lambda _: {"tenant": "north"})
+    browser = Browser(bank, named=False)
+    await browser.answer(await browser.ask(call("pay", amount=1), call("pay", amount=2)), payload)
+    assert [each["gaps"] for each in bank.data("approval.rejected")] == [
+        {"approver": {"reason": "plain_response"}}
+    ] * 2
+    assert await bank.governance.requests() == await bank.governance.requests(state="answered") == []
 
 
 @pytest.mark.parametrize(("name", "policy"), [("wire", None), ("pay", review_all)])

@@ -141,6 +141,19 @@ async def test_a_hosted_rejection_reaches_the_provider(open_bank, provider):
     assert (provider.hosted_runs, bank.events()) == ([], ["approval.requested", "approval.rejected"])
 
 
+async def test_hosted_requests_are_answered_by_id_and_a_reason_reaches_the_provider(open_bank, provider):
+    bank = open_bank(inbox=True)
+    await bank.run([mcp_request("erase"), mcp_request("lookup")])
+    erase, lookup = await bank.governance.requests()
+    await bank.governance.reject(erase.id, approver="mia", reason="Keep the files")
+    await bank.approve(lookup.id)
+    await bank.run(message=await bank.governance.answers(bank.session))
+    assert (provider.hosted_runs, str(provider.requests[-1]["input"]).count("Keep the files")) == (
+        ["lookup"],
+        1,
+    )
+
+
 async def test_the_policy_does_not_judge_a_hosted_approval(open_bank, provider):
     bank = open_bank(deny_all)
     await bank.send(await bank.approve(await bank.ask(mcp_request("erase"))))

@@ -45,12 +45,16 @@ def test_the_named_endpoint_gets_the_key_and_the_terminal_decides(example, monke
     assert (provider.keys, provider.requests[0]["model"]) == (["Bearer key-1"] * 2, "model-1")
 
 
-def test_one_of_the_services_workers_pays(example):
-    paid, *workers = example("approval_service.py")
-    assert paid == "Refunded 900 on order 8"
-    assert sorted(line.split(": ", 1)[1] for line in workers) == [
-        *["Not run: its approval has already been used."] * 3,
-        "Refunded",
+def test_the_service_pays_once_two_managers_agree(example):
+    steps = ["ask", "approve anna", "approve mia", "approve max", "work"]
+    printed = [example("approval_service.py", *step.split()) for step in steps]
+    shown = "anna asks for pay_claim {'claim': 'C-17', 'amount': 12000}"
+    assert printed == [
+        [],
+        [shown, "The answer was refused: whoever made the request may not answer it."],
+        [shown],
+        [shown],
+        ["Paid 12000 on claim C-17", "The model is told: Paid"],
     ]
 
 
@@ -59,7 +63,7 @@ def workflow(request, example):
     return lambda step: example("checkpointed_workflow.py", step, *request.param)
 
 
-def test_a_checkpoint_that_is_resumed_twice_pays_once(workflow):
+def test_a_workflow_goes_on_from_its_checkpoint_and_pays_once(workflow):
     printed = [workflow(step) for step in ("start", "approve", "resume", "resume")]
     assert printed == [[], [], ["Refunded 900 on order 9"], []]
 
@@ -68,10 +72,11 @@ def test_a_checkpoint_that_is_resumed_twice_pays_once(workflow):
     assert start.span.links == (request.link, grant.link)
     assert (request.data.host.checkpoint_id, start.data.host.workflow_id) == (None, "refund-9")
     assert start.data.host.checkpoint_id
-    assert [record.data.reason for record in found("approval.refused")] == ["replayed"]
+    assert [record.data.reason for record in found("approval.refused")] == []
 
 
 def test_the_rejected_branch_has_no_side_effect(workflow):
     assert [workflow(step) for step in ("start", "reject", "resume")] == [[], [], []]
     assert found("tool.started") == []
-    assert [record.data.reason for record in found("approval.refused")] == ["rejected"]
+    assert (len(found("approval.rejected")), found("approval.refused")) == (1, [])
+    assert [record.data.status for record in found("run.finished")] == ["paused", "completed"]

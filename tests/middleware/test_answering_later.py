@@ -1,16 +1,21 @@
 """Listing requests, answering them by ID, and resuming from the log alone."""
 
 import asyncio
+import json
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
+from agent_framework import InMemoryCheckpointStorage, ToolApprovalMiddleware, WorkflowBuilder
 
 from maf_audit import Decision, Governance
 from maf_audit.admin.revocation import revoke
+from maf_audit.review.verify import verify_log
 from maf_audit.testing import call
-from tests.middleware.bank import halve, review_all
-from tests.middleware.test_votes import TWO_MANAGERS, ask, refusal
+from tests.middleware.bank import halve, review_all, yes
+from tests.middleware.test_votes import TWO_MANAGERS, ask, refusal, vote
+from tests.support.cli import maf_audit
 from tests.support.stores import bodies, write_lock
 
 
@@ -159,3 +164,113 @@ async def test_answers_makes_up_no_yes_for_another_log_or_tenant(open_bank):
         assert await refusal(other.answers(bank.session)) == "unknown"
     with bank.governance.scope(tenant="south"):
         assert await refusal(bank.governance.answers(bank.session)) == "wrong_tenant"
+
+
+async def test_a_workflow_pauses_again_for_votes_and_its_checkpoint_pays_once(open_bank):
+    bank, storage = open_bank(TWO_MANAGERS, inbox=True), InMemoryCheckpointStorage()
+
+    async def run(*message, **options):
+        agent = bank.agent(name="clerk")
+        workflow = WorkflowBuilder(name="claims", start_executor=agent, checkpoint_storage=storage).build()
+        with bank.governance.scope(user="anna"):
+            running = workflow.run(*message, stream=bank.streamed, **options)
+            result = await (running.get_final_response() if bank.streamed else running)
+        return result.get_request_info_events(), await storage.get_latest(workflow_name="claims")
+
+    bank.model.turns.append(call("pay", amount=900))
+    [event], checkpoint = await run("Pay it")
+    await vote(bank, event.request_id, "mia")
+    assert await bank.governance.answers(checkpoint) is None
+    _, checkpoint = await run(
+        responses={event.request_id: yes(event.data)}, checkpoint_id=checkpoint.checkpoint_id
+    )
+    assert (list(checkpoint.pending_request_info_events), bank.effects) == ([event.request_id], [])
+    await vote(bank, event.request_id, "max")
+    for _ in range(2):
+        await run(responses=await bank.governance.answers(checkpoint), checkpoint_id=checkpoint.checkpoint_id)
+    assert (bank.effects, bank.refusals) == ([("pay", 900)], ["replayed"])
+
+
+async def test_the_answers_get_through_mafs_own_approval_middleware(open_bank):
+    bank = open_bank(review_all, inbox=True)
+    agent = bank.agent(before=[ToolApprovalMiddleware()])
+    await bank.run([call("pay", amount=1), call("pay", amount=2)], agent=agent)
+    for request in await bank.governance.requests():
+        await bank.approve(request.id)
+    for _ in range(2):  # it shows the requests of a batch one run at a time
+        await resume(bank, agent=agent)
+    assert sorted(bank.effects) == [("pay", 1), ("pay", 2)]
+
+
+@pytest.mark.parametrize("streamed", [False])
+async def test_the_command_shows_and_answers_and_a_proof_carries_the_votes(open_bank):
+    def note(text: str, amount: int) -> str:
+        return "noted"
+
+    async def command(*arguments):
+        return await asyncio.to_thread(maf_audit, *arguments, "--log", "audit.db")
+
+    bank = open_bank(TWO_MANAGERS, inbox=True)
+    bank.tools.append(note)
+    request = await ask(bank, call("note", text="\x1b[2J\u202eé\nstate", amount=900))
+    approve = ("approvals", "approve", request.id, "--role", "manager", "--approver")
+    first = await command(*approve, "mia", "--reason", "Checked")
+    assert (first.code, "still needs 1 person with the role manager" in first.out) == (0, True)
+    shown = (await command("approvals", "show", request.id)).out
+    assert r'"text": "\u001b[2J\u202eé\nstate"' in shown and "UTC: Checked" in shown
+    fields = json.loads((await command("approvals", "show", request.id, "--json")).out)
+    assert (fields["arguments"]["amount"], fields["votes"][0]["approver"]) == (900, "mia")
+    assert "with a yes from mia" in (await command("approvals")).out
+
+    refused = [
+        await command(*approve, "Mia"),
+        await command(*approve, " "),
+        await command("approvals", "show", "x"),
+    ]
+    assert [each.code for each in refused] == [1, 2, 1] and "already approved" in refused[0].err
+    assert (await command(*approve, "max")).out == "The request is granted.\n"
+    await resume(bank)
+
+    assert "approved by mia and max" in (await command("explain", request.id)).out
+    assert (await command("prove", request.id, "--output", "proof.json")).code == 0
+    proof = json.loads(Path("proof.json").read_text())
+    votes = [each for each in proof["records"] if json.loads(each["record"])["event"] == "approval.voted"]
+    assert len(votes) == 2 and verify_log("proof.json").ok
+    proof["records"].remove(votes[0])
+    Path("proof.json").write_text(json.dumps(proof))
+    assert "without the votes" in verify_log("proof.json").findings[0].message
+
+    second = await ask(bank, call("pay", amount=901))
+    rejected = await command(
+        "approvals", "reject", second.id, "--actor", "mia", "--role", "manager", "--reason", "No"
+    )
+    await resume(bank)
+    assert (rejected.out, bank.told[-1][-4:]) == ("The request is rejected.\n", ": No")
+
+
+@pytest.mark.parametrize("streamed", [False])
+@pytest.mark.parametrize("closer", ["command", "list"])
+async def test_what_expired_after_its_worker_left_gets_one_record(open_bank, any_store, closer):
+    bank = open_bank(review_all, any_store, approval_ttl=timedelta(milliseconds=50))
+    bank.governance._services.expiry.stop()
+    await bank.run([call("pay", amount=1), call("wire", amount=2), call("wire", amount=3)])
+    await asyncio.sleep(0.06)
+    assert bank.data("approval.expired") == []
+    if closer == "command":
+        assert maf_audit("approvals", "expire", "--log", any_store).out == "Closed 2 overdue requests.\n"
+    else:
+        with Governance(audit=any_store) as one, Governance(audit=any_store) as other:
+            assert await asyncio.gather(one.requests(), other.requests()) == [[], []]
+    assert len(bank.data("approval.expired")) == 2
+
+
+@pytest.mark.parametrize("streamed", [False])
+@pytest.mark.parametrize(
+    "wrong", [{"reason": "x" * 2001}, {"reason": 7}, {"roles": "manager"}, {"roles": None}]
+)
+async def test_a_bad_answer_is_named_and_changes_nothing(open_bank, wrong):
+    bank = open_bank(review_all, inbox=True)
+    request = await bank.ask(call("pay", amount=1))
+    with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
+        await bank.governance.approve(request.id, approver="mia", **wrong)
+    assert bank.events() == ["approval.requested"]

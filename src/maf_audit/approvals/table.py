@@ -199,7 +199,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         if record.event == Event.APPROVAL_VOTED:
             return replace(self, votes=(*self.votes, record))
         is_answer = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
-        unheard = state not in TRANSITIONS and record.run_id is None
+        # A run, or the plain response of a session, brings its own news.
+        unheard = state not in TRANSITIONS and record.run_id is None and "approver" not in record.data.gaps
         return replace(self, state=state, answer=record if is_answer else self.answer, unheard=unheard)
 
     @property

@@ -1,19 +1,40 @@
-"""`maf-audit approvals`: the requests that can still be used, and revoking them."""
+"""`maf-audit approvals`: the requests that can still be used, and answering or revoking them."""
 
+import dataclasses
 import json
-from collections.abc import Iterable
-from typing import Annotated
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
 from maf_audit.admin.revocation import revoke as revoke_in
-from maf_audit.approvals.table import Request
-from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain
+from maf_audit.approvals.table import Request, State
+from maf_audit.cli.app import CHECK_FAILED, KeyFileOption, LogOption, app, fail, plain
+from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import require_name
 from maf_audit.log.change import Table
 from maf_audit.log.store import read_store
-from maf_audit.review.phrases import clock
+from maf_audit.review.phrases import clock, count_text, terms_text
+
+if TYPE_CHECKING:
+    from maf_audit.approvals.listing import ApprovalRequest
+    from maf_audit.log.journal import Journal
+    from maf_audit.telemetry.live import Telemetry
+
+RequestId = Annotated[str, typer.Argument(metavar="REQUEST_ID", show_default=False)]
+Approver = Annotated[
+    str, typer.Option("--approver", "--actor", metavar="NAME", help="Who answers. It goes on record.")
+]
+Roles = Annotated[
+    list[str] | None, typer.Option("--role", metavar="ROLE", help="A role of theirs. May be repeated.")
+]
+Reason = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="It is sealed. A rejection's goes to the model.")
+]
 
 approvals = typer.Typer(rich_markup_mode=None)
 app.add_typer(approvals, name="approvals")
@@ -41,6 +62,62 @@ def list_open(
 
 
 @approvals.command()
+def show(
+    context: typer.Context,
+    request_id: RequestId,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    log: LogOption = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Show a request whole: its arguments, its terms and its votes."""
+    request = _find(log or context.obj, key_file, request_id)
+    if request.id != request_id:
+        print("That request was replaced by this one.", file=sys.stderr)
+    for line in [json.dumps(_fields(request))] if as_json else map(plain, _lines(request)):
+        print(line)
+
+
+@approvals.command()
+def approve(
+    context: typer.Context,
+    request_id: RequestId,
+    approver: Approver,
+    roles: Roles = None,
+    reason: Reason = None,
+    log: LogOption = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Say yes to a request that `show` can show. Names and roles are taken on trust."""
+    _answer(log or context.obj, key_file, request_id, approver, roles or [], reason, approved=True)
+
+
+@approvals.command()
+def reject(
+    context: typer.Context,
+    request_id: RequestId,
+    approver: Approver,
+    roles: Roles = None,
+    reason: Reason = None,
+    log: LogOption = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Say no to a request, which ends it."""
+    _answer(log or context.obj, key_file, request_id, approver, roles or [], reason, approved=False)
+
+
+@approvals.command()
+def expire(context: typer.Context, log: LogOption = None, key_file: KeyFileOption = None) -> None:
+    """Record the end of each overdue request. Workers do this by themselves while they run."""
+    from maf_audit.approvals.expiry import Expiry
+
+    with _writing(log or context.obj, key_file) as (journal, telemetry):
+        expiry = Expiry(journal, telemetry)
+        count = expiry.sweep()
+        expiry.stop()
+    print(f"Closed {count_text(count, 'overdue request')}.")
+
+
+@approvals.command()
 def revoke(
     context: typer.Context,
     actor: Annotated[str, typer.Option(metavar="NAME", help="Who revokes. It goes on record.")],
@@ -59,6 +136,108 @@ def revoke(
     if not (count or every):
         fail("No open request has that ID. `maf-audit approvals` lists them.", CHECK_FAILED)
     print(f"Revoked {count} request{'' if count == 1 else 's'}.")
+
+
+def _find(log: str | None, key_file: Path | None, request_id: str) -> "ApprovalRequest":
+    from maf_audit.approvals.listing import find_one
+    from maf_audit.log.signing import load_keys
+
+    with read_store(log) as store:
+        request = find_one(store, load_keys(store, key_file), request_id, None)
+    return request or fail("No request has that ID. `maf-audit approvals` lists the open ones.", CHECK_FAILED)
+
+
+@contextmanager
+def _writing(log: str | None, key_file: Path | None) -> Iterator[tuple["Journal", "Telemetry"]]:
+    from maf_audit.log.journal import Journal
+    from maf_audit.telemetry.live import Telemetry
+
+    with read_store(log) as store:
+        if store.head().format == 1:  # a writer would upgrade it, and so lock its workers out
+            fail("This log has not been upgraded yet. Start a worker of this version on it first.")
+    journal = Journal(log, key_file, create=False)
+    try:
+        yield journal, Telemetry(None, None, ())
+    finally:
+        journal.close()
+
+
+def _answer(
+    log: str | None,
+    key_file: Path | None,
+    request_id: str,
+    approver: str,
+    roles: list[str],
+    reason: str | None,
+    *,
+    approved: bool,
+) -> None:
+    import asyncio
+
+    from maf_audit.approvals.sealed import checked_reason
+    from maf_audit.approvals.service import Approvals
+    from maf_audit.telemetry.live import Step
+
+    try:
+        approver, reason = require_name("--approver", approver), checked_reason(reason)
+    except ValueError as error:
+        fail(error)
+    _find(log, key_file, request_id)  # a typing error needs no record
+    with _writing(log, key_file) as (journal, telemetry):
+        service = Approvals(journal, journal.keys, lambda: Step(telemetry, None))
+        try:
+            asyncio.run(
+                service.answer(
+                    request_id,
+                    None,
+                    approved=approved,
+                    approver=approver,
+                    roles=roles,
+                    reason=reason,
+                    host=None,
+                    tenant=None,
+                    gaps={},
+                )
+            )
+        except ApprovalError as error:
+            fail(error, CHECK_FAILED)
+    request = _find(log, key_file, request_id)
+    if request.state is State.PENDING:
+        print(plain(f"The vote is counted. The request still needs {terms_text(request.missing)}."))
+    else:
+        print(f"The request is {request.state}.")
+
+
+def _fields(request: "ApprovalRequest") -> dict[str, Any]:
+    names = (each.name for each in dataclasses.fields(request) if each.name not in ("cursor", "_row"))
+    fields = msgspec.to_builtins({name: getattr(request, name) for name in names if name != "arguments"})
+    return {**fields, "arguments": request.arguments}
+
+
+def _lines(request: "ApprovalRequest") -> Iterator[str]:
+    facts = {
+        "request": request.id,
+        "state": request.state,
+        "tool": request.tool,
+        "asked by": request.user,
+        "tenant": request.tenant,
+        "session": request.session_id,
+        "rule": request.rule,
+        "reason": request.reason,
+        "needs": terms_text(request.approvers),
+        "asked": f"{request.asked_at:%F %T} UTC",
+        "expires": request.expires_at and f"{request.expires_at:%F %T} UTC",
+        "trace": request.trace_id,
+    }
+    yield from (f"{label:10} {value}" for label, value in facts.items() if value)
+    for vote in request.votes:
+        reason = f": {vote.reason}" if vote.reason else ""
+        yield f"{'yes' if vote.approved else 'no':10} {vote.approver}, {vote.time:%F %T} UTC{reason}"
+    if request.arguments is None:
+        yield f"{'arguments':10} not shown: {request.not_shown}"
+    else:
+        yield "arguments"
+        yield from json.dumps(request.arguments, indent=2, ensure_ascii=False).split("\n")
 
 
 def _asked(pending: Request) -> str:
@@ -80,7 +259,12 @@ def _table(found: list[Request]) -> Iterable[str]:
     rows = [["REQUEST", "TOOL", "KIND", "STATE", "SESSION", "TENANT", "ASKED (UTC)", "EXPIRES (UTC)"]]
     for pending in found:
         request, host = pending.asked, pending.asked.data.host
-        state = f"granted by {pending.approver}" if pending.approver else pending.state
+        names = " and ".join(pending.tally.voters) or pending.approver
+        state = (
+            f"{'granted by' if pending.answer else 'pending, with a yes from'} {names}"
+            if names
+            else pending.state
+        )
         cells = (
             _id(pending),
             request.data.tool,

@@ -14,7 +14,7 @@ from agent_framework import (
     FunctionTool,
 )
 
-from maf_audit.maf import invocation, undocumented
+from maf_audit.maf import ag_ui, invocation, undocumented
 from maf_audit.maf.middleware import first_among, listed
 
 
@@ -35,6 +35,7 @@ def install() -> None:
     _wrap_everywhere(BaseAgent, "run", _run)
     _wrap(FunctionTool, "__call__", invocation.call)
     _wrap(FunctionInvocationLayer, "get_response", _get_response)
+    ag_ui.install(for_every_agent)
     undocumented.improve_tokens(lambda: invocation.position.get() is not None)
 
 

@@ -7,7 +7,15 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from agent_framework import AgentSession, Content, FunctionInvocationContext, FunctionTool, _tools
+from agent_framework import (
+    AgentSession,
+    Content,
+    FunctionInvocationContext,
+    FunctionTool,
+    _middleware,
+    _tools,
+)
+from wrapt import wrap_function_wrapper
 
 from maf_audit.evidence.digest import MAX_VALUES, Undigestible, canonical
 
@@ -132,6 +140,18 @@ def pending_requests(session: AgentSession) -> dict[str, Content]:
 def is_rejection(result: Content) -> bool:
     """Whether `result` is what MAF tells the model of a call that got a no. Its `id` is the call's."""
     return result.type == "function_result" and result.result == _REJECTED
+
+
+def on_rejection(hear: Callable[[str | None, AgentSession | None], None]) -> None:
+    """Tell `hear` the request's ID for each no or cancellation that MAF or AG-UI has bound to a request."""
+
+    def notify(original: Callable[..., None], _: object, args: Any, kwargs: dict[str, Any]) -> None:
+        for response in args[0]:
+            request_id = response.additional_properties.get(_tools._APPROVAL_REQUEST_ID_KEY)
+            hear(request_id or response.id, kwargs.get("session"))
+        original(*args, **kwargs)
+
+    wrap_function_wrapper(_middleware.FunctionMiddlewarePipeline, "_notify_approval_responses", notify)
 
 
 def is_left_to_the_application(call: Content) -> bool:

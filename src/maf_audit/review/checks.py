@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
 
 import msgspec
 
@@ -26,6 +27,7 @@ _START_OF: dict[str, str] = {
     Event.TOOL_FAILED: Event.TOOL_STARTED,
 }
 _NO_APPROVAL = Approval()
+_STALL = timedelta(minutes=1)
 
 _Call = tuple[str | None, str | None, Correlation | None, Approval | None]
 _Action = tuple[str | None, str | None]
@@ -185,6 +187,8 @@ class Replay:
             self._wrong(index, record, f"names another grant or approver than the request in {asked} got")
         elif request.action != _action(record, request.held):
             self._wrong(index, record, f"is another action than {asked} asked for")
+        elif request.expires and record.time > request.expires and _is_late(record.time, request.expires):
+            self._wrong(index, record, f"uses the request in {asked} after it expired")
         return request.indexes
 
     def _close(self, index: int, record: Record) -> None:
@@ -207,6 +211,14 @@ class Replay:
 
     def _wrong(self, index: int, record: Record, what: str) -> None:
         self._fail(f"record {index} ({record.event}) {what}", index)
+
+
+def _is_late(time: str, expires: str) -> bool:
+    """A worker reads its clock for the check, and again for the record. It may have stalled in between."""
+    try:
+        return datetime.fromisoformat(time) - datetime.fromisoformat(expires) > _STALL
+    except (ValueError, TypeError):
+        return True
 
 
 def _call(record: Record) -> _Call:

@@ -51,13 +51,19 @@ class Call:
         record = untraced(event, replace(self.facts, **{"approval": self.approval} | facts), session_id="s1")
         return replace(record, run_id=self.run_id)
 
-    def request(self, kind="policy", expires_days_ago=-1):
-        terms = Approval(self.occurrence_id, kind, expires=days_ago(expires_days_ago))
+    def request(self, kind="policy", expires_days_ago=-1, **terms):
+        terms = Approval(self.occurrence_id, kind, expires=days_ago(expires_days_ago), **terms)
         record = self.record("tool.held" if kind == "held" else "approval.requested", approval=terms)
         self.approval = Approval(self.occurrence_id, kind, request_record=record.id)
         return record
 
-    def grant(self, approver="alice@example.com"):
+    def vote(self, approver, role="manager"):
+        return self.record(
+            "approval.voted", approval=replace(self.approval, approver=approver, roles=(role,))
+        )
+
+    def grant(self, approver="alice@example.com", voters=()):
+        self.approval = replace(self.approval, voters=voters)
         record = self.record("approval.granted", approval=replace(self.approval, approver=approver))
         self.approval = replace(self.approval, approver=approver, grant_record=record.id)
         return record
@@ -74,8 +80,8 @@ class Call:
     def allowed(self):
         return [self.start(), self.end()]
 
-    def approved(self):
-        return [self.request(), self.grant(), self.start("require_approval"), self.end()]
+    def approved(self, **terms):
+        return [self.request(**terms), self.grant(), self.start("require_approval"), self.end()]
 
 
 def calls(count):

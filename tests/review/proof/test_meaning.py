@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from maf_audit.evidence.record import new_id
+from maf_audit.evidence.terms import Approvers
 from maf_audit.log import scratch
 from tests.review.proof.records import Call, again, changed
 
@@ -17,7 +18,38 @@ def naming(record, **approval):
     return changed(record, approval=replace(record.data.approval, **approval))
 
 
+def two(call, requester="anna"):
+    return call.request(approvers=(Approvers("manager", 2, not_requester=True),), requester=requester)
+
+
+def voted(call):
+    return [two(call), call.vote("mia"), call.vote("max")]
+
+
 FALSE = {
+    "a grant one vote short": (
+        lambda c: [two(c), c.vote("mia"), c.grant("mia", ("mia",))],
+        "without the votes",
+    ),
+    "a plain grant under terms": (lambda c: [two(c), c.grant(None)], "without the votes"),
+    "an execution on votes alone": (lambda c: [*voted(c), c.start()], "nobody granted"),
+    "one person's two votes": (lambda c: [two(c), c.vote("mia"), c.vote("MIA")], "does not count"),
+    "the requester's vote": (lambda c: [two(c), c.vote("Anna")], "does not count"),
+    "a vote with no requester known": (lambda c: [two(c, None), c.vote("mia")], "does not count"),
+    "a vote in another role": (lambda c: [two(c), c.vote("mia", "clerk")], "does not count"),
+    "a vote with no name": (lambda c: [two(c), c.vote(None)], "does not count"),
+    "a vote with no terms": (lambda c: [c.request(), c.vote("mia")], "does not count"),
+    "a vote for another tool": (lambda c: [two(c), changed(c.vote("mia"), tool="x")], "another action"),
+    "a vote after a no": (lambda c: [two(c), c.record("approval.rejected"), c.vote("mia")], "closed"),
+    "a grant by others": (lambda c: [*voted(c), c.grant("max", ("moe", "max"))], "other approvers"),
+    "an execution that names other voters": (
+        lambda c: [*voted(c), c.grant("max", ("mia", "max")), naming(c.start(), voters=("moe", "max"))],
+        "another grant or approver",
+    ),
+    "an execution after the expiry": (
+        lambda c: [c.request(expires_days_ago=1), c.grant(), c.start()],
+        "expired",
+    ),
     "an end with no start": (lambda c: c.allowed()[1:], "ends a start that is not on record"),
     "two ends": (lambda c: [*c.allowed(), c.end()], "has already ended"),
     "the end of another tool": (lambda c: [c.start(), changed(c.end(), tool="x")], "differs from its start"),

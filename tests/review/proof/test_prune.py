@@ -98,7 +98,7 @@ def test_what_is_open_stays_until_it_is_over(log):
 
 @pytest.mark.parametrize("wrong", range(4))
 def test_a_record_dated_in_the_future_stays_with_its_call_and_the_rest_is_pruned(sqlite_log, wrong):
-    call = dated(300, Call().approved())
+    call = dated(300, Call().approved(expires_days_ago=-4000))
     call[wrong] = dated(-3653, [call[wrong]])[0]
     sqlite_log.add(dated(300, calls(1)) + call + dated(299, calls(2)) + calls(1))
     for count in (6, 0):

@@ -1,0 +1,78 @@
+"""AG-UI answers a no or a cancellation by itself, and no middleware of the agent's sees that."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from contextvars import ContextVar
+from typing import Any, Protocol, runtime_checkable
+
+from agent_framework import AgentSession
+from wrapt import register_post_import_hook, wrap_function_wrapper
+
+from maf_audit.approvals.service import Approvals
+from maf_audit.approvals.table import State
+from maf_audit.evidence.identity import fingerprint
+from maf_audit.evidence.record import Event
+from maf_audit.maf import invocation, undocumented
+
+Rejection = tuple[str | None, AgentSession | None]
+"""The ID of a request, and the session that AG-UI found it in."""
+
+_heard: ContextVar[list[Rejection] | None] = ContextVar("maf_audit.rejections", default=None)
+
+
+@runtime_checkable
+class RecordsRejections(Protocol):
+    async def _rejected_outside_a_run(self, rejection: Rejection) -> None: ...
+
+
+def install(for_every_agent: Sequence[object]) -> None:
+    """Takes effect when the application imports AG-UI, if it ever does."""
+
+    def run(original: Callable[..., Any], endpoint: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = (*(getattr(endpoint.agent, "middleware", None) or ()), *for_every_agent)
+        recorder = next((each for each in given if isinstance(each, RecordsRejections)), None)
+        events = original(*args, **kwargs)
+        return _recording(events, recorder) if recorder else events
+
+    def on_import(module: Any) -> None:
+        undocumented.on_rejection(_hear)
+        wrap_function_wrapper(module.AgentFrameworkAgent, "run", run)
+
+    register_post_import_hook(on_import, "agent_framework_ag_ui")
+
+
+async def record(approvals: Approvals, rejection: Rejection) -> None:
+    """Close the request with a plain no. No resolver can run here, so the session vouches for the tenant."""
+    request_id, session = rejection
+    while (request := await approvals.load(request_id)) and request.state is State.PENDING:
+        asked, gap = request.asked.session_id, request.asked.data.gaps.get("session_id")
+        digest = fingerprint(asked) if asked else gap and gap.sha256
+        if not session or fingerprint(session.session_id) != digest:
+            return
+        if request.is_held or request.refuses_id(request_id):
+            return
+        await approvals.move(request, Event.APPROVAL_REJECTED, request.plain_answer())
+
+
+def _hear(request_id: str | None, session: AgentSession | None) -> None:
+    if (heard := _heard.get()) is not None and invocation.position.get() is None:  # a run records its own
+        heard.append((request_id, session))
+
+
+async def _recording(
+    events: AsyncGenerator[Any, None], recorder: RecordsRejections
+) -> AsyncGenerator[Any, None]:
+    """MAF tells of a no where nothing can wait. It is recorded before the browser gets the next event."""
+    heard: list[Rejection] = []
+    async with aclosing(events):
+        while True:
+            token = _heard.set(heard)
+            try:
+                event = await anext(events, None)
+            finally:
+                _heard.reset(token)
+                while heard:
+                    await recorder._rejected_outside_a_run(heard.pop(0))
+            if event is None:
+                return
+            yield event

@@ -6,8 +6,10 @@ from contextlib import ExitStack
 import pytest
 
 from maf_audit import ApprovalError, Decision, Governance
+from maf_audit.evidence.record import now
 from maf_audit.testing import call
 from tests.middleware.bank import review_all
+from tests.support.cli import maf_audit
 from tests.support.stores import write_lock
 
 ROLES = {1: None, 2: {"role": "manager"}, 3: {"role": "legal"}, 4: [{"role": "manager"}, {"role": "legal"}]}
@@ -74,6 +76,28 @@ async def test_filters_and_pages(open_bank, any_store):
 async def test_a_bad_filter_is_named(open_bank, wrong):
     with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
         await open_bank(review_all).governance.requests(**wrong)
+
+
+async def test_a_damaged_row_hides_no_other_and_a_pruned_one_leaves_the_index(open_bank, caplog):
+    bank = open_bank(review_all)
+    await bank.run([call("pay", amount=1), call("pay", amount=2)])
+    first, second = await bank.governance.requests()
+    change = "UPDATE maf_audit_approvals SET body = ? WHERE key = ?"
+    with write_lock("audit.db") as database:
+        database.execute(change, (b"{", first._row.key))
+    assert await bank.governance.requests() == [second] and "damaged" in caplog.text
+    with write_lock("audit.db") as database:
+        database.execute(change, (first._row.stored, first._row.key))
+
+    for request in (first, second):
+        await bank.governance.reject(request.id, approver="mia", reason="No")
+    assert maf_audit("prune", "--before", now(), "--force", "--actor", "ops", "--log", "audit.db").code == 0
+    assert await bank.governance.request(first.id) is None
+    with write_lock("audit.db") as database:
+        assert (
+            database.execute("SELECT key FROM maf_audit_requests UNION SELECT key FROM maf_audit_sealed")
+            == []
+        )
 
 
 @pytest.mark.parametrize("last", ["approve", "reject"])

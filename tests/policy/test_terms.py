@@ -10,6 +10,7 @@ from maf_audit import Decision, PolicyError, Rules, ToolCall, combine
 from maf_audit.approvals.votes import Tally
 from maf_audit.evidence.identity import person
 from maf_audit.evidence.terms import Approvers, asks_no_more, joined
+from tests.support.cli import maf_audit
 
 CALL = ToolCall(tool="pay", arguments={})
 
@@ -46,6 +47,12 @@ def test_a_rule_and_a_function_say_the_same():
 def test_bad_terms_are_refused_with_their_line(line, message):
     with pytest.raises(PolicyError, match=f"p.yaml:6: .*{message}"):
         rules(line)
+
+
+def test_policy_check_prints_the_terms(tmp_path):
+    (path := tmp_path / "p.yaml").write_text(rules("approvers: {role: legal, count: 2}", "expires: 4h").text)
+    printed = maf_audit("policy", "check", path, "--tool", "pay").out
+    assert "needs      2 people with the role legal\nexpires    after 4:00:00\n" in printed
 
 
 def test_terms_go_only_with_a_request():

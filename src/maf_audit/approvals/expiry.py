@@ -63,19 +63,30 @@ class Expiry:
     def sweep(self) -> int:
         """Close all that are overdue, and return how many this call closed. It blocks."""
         count = 0
-        while not self._stopped:
-            overdue, following = self._journal.query(_overdue)
-            if not overdue:
-                if following:
-                    self.watch(following)
-                break
+        while not self._stopped and (overdue := self._journal.query(self._overdue)):
             count += self._close(overdue)
         return count
 
     def read(self, find: Callable[Concatenate[Store, Keys, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """`find` in the log, once nothing there is overdue. It blocks."""
+
+        def found(store: Store) -> T:
+            return find(store, self._journal.keys, *args, **kwargs)
+
+        for result in self._journal.query(lambda store: [] if self._overdue(store) else [found(store)]):
+            return result  # as a rule nothing is, and one connection does for both
         self.sweep()
-        return self._journal.query(lambda store: find(store, self._journal.keys, *args, **kwargs))
+        return self._journal.query(found)
+
+    def _overdue(self, store: Store) -> list[Request]:
+        """Some of them. If there are none, watch for the next."""
+        at, first = now(), request_index.next_due(store.database, 1)
+        if first and first[0][0] <= at:
+            keys = [key for due, key in request_index.next_due(store.database, _BATCH) if due <= at]
+            return [row for row in rows_of(store, keys) if row.is_open and row.is_overdue]
+        if first:
+            self.watch(first[0][0])
+        return []
 
     def _close(self, overdue: list[Request]) -> int:
         """All or none: if another worker has moved one, it is likely closing the rest."""
@@ -101,15 +112,6 @@ class Expiry:
                 self._next = time.time() + INTERVAL
             try:
                 self.sweep()
-            except (AuditError, ValueError) as error:
+            except AuditError as error:
                 if not (self._stopped or self._journal.closed):
                     logger.warning("Overdue requests were not closed this time: %s", error)
-
-
-def _overdue(store: Store) -> tuple[list[Request], str | None]:
-    """Some overdue requests, and when the next of the others is due."""
-    at, [*first] = now(), request_index.next_due(store.database, 1)
-    if not first or first[0][0] > at:
-        return [], first[0][0] if first else None
-    rows = rows_of(store, [key for due, key in request_index.next_due(store.database, _BATCH) if due <= at])
-    return [row for row in rows if row.is_open and row.is_overdue], None

@@ -1,5 +1,6 @@
 """Requests as an approver sees them."""
 
+import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from maf_audit.log.request_index import NO_TENANT, Position, Selection, Stage
 from maf_audit.log.sealed import Opening
 from maf_audit.log.signing import Keys
 from maf_audit.log.store import Store, pages
+
+logger = logging.getLogger("maf_audit")
 
 _PAGE = 500
 _CURSOR = re.compile(r"([0-9T:.-]{26}Z)_([0-9a-f]{64})")
@@ -147,7 +150,13 @@ def rows_of(store: Store, keys: Sequence[str]) -> list[Request]:
         bodies.update(
             store.database.execute(f"SELECT key, body FROM {Table.APPROVALS} WHERE key IN ({marks})", some)
         )
-    return [Request.decode(bodies[key]) for key in keys if key in bodies]
+    rows = []
+    for key in filter(bodies.__contains__, keys):
+        try:
+            rows.append(Request.decode(bodies[key]))
+        except (ValueError, TypeError, RecursionError):  # one must not hide the others
+            logger.error("The row of a request is damaged, and is left out. Run `maf-audit verify`.")
+    return rows
 
 
 def _is_of(row: Request, tenant: str | None) -> bool:

@@ -21,7 +21,7 @@ from maf_audit.cli.app import (
     query,
 )
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
-from maf_audit.review.phrases import count_text
+from maf_audit.review.phrases import count_text, terms_text
 from maf_audit.review.shadow import Comparison, compare
 from maf_audit.review.sources import find_records, open_source
 
@@ -164,6 +164,10 @@ def _show(outcome: str, decision: Decision) -> None:
     print(f"rule       {plain(decision.rule or 'none matched')}")
     if decision.reason:
         print(f"reason     {plain(decision.reason)}")
+    if decision.approvers:
+        print(f"needs      {plain(terms_text(decision.approvers))}")
+    if decision.expires:
+        print(f"expires    after {decision.expires}")
     if decision.arguments is not None:
         print(f"arguments  {plain(json.dumps(decision.arguments, ensure_ascii=False, default=str))}")
 

@@ -3,7 +3,7 @@
 It only says where to look: nothing is allowed on its word. People, tenants and sessions are there as digests.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from enum import StrEnum
 from itertools import chain
 from typing import NamedTuple
@@ -108,9 +108,9 @@ def page(
     return sorted(found, reverse=newest_first)[:limit]
 
 
-def next_due(database: Database, limit: int) -> Iterator[tuple[str, str]]:
+def next_due(database: Database, limit: int) -> list[tuple[str, str]]:
     """The expiry and the key of the open requests that expire first."""
-    yield from database.execute(
+    return database.execute(
         f"SELECT due, key FROM {_TABLE} WHERE due IS NOT NULL ORDER BY due LIMIT {limit:d}"
     )
 

@@ -13,6 +13,7 @@ from maf_audit.approvals.table import State
 from maf_audit.evidence.identity import fingerprint
 from maf_audit.evidence.record import Event
 from maf_audit.maf import invocation, undocumented
+from maf_audit.maf.middleware import listed
 
 Rejection = tuple[str | None, AgentSession | None]
 """The ID of a request, and the session that AG-UI found it in."""
@@ -29,7 +30,7 @@ def install(for_every_agent: Sequence[object]) -> None:
     """Takes effect when the application imports AG-UI, if it ever does."""
 
     def run(original: Callable[..., Any], endpoint: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = (*(getattr(endpoint.agent, "middleware", None) or ()), *for_every_agent)
+        given = (*listed(getattr(endpoint.agent, "middleware", None)), *for_every_agent)
         recorder = next((each for each in given if isinstance(each, RecordsRejections)), None)
         events = original(*args, **kwargs)
         return _recording(events, recorder) if recorder else events

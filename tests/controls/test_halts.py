@@ -7,9 +7,10 @@ from contextlib import closing
 from unittest import mock
 
 import pytest
-from agent_framework import Agent, tool
+from agent_framework import Agent, Message, agent_middleware, tool
 
 from maf_audit import MafAuditError
+from maf_audit.admin import halting
 from maf_audit.controls.halts import covers
 from maf_audit.evidence import record
 from maf_audit.evidence.identity import Gap
@@ -125,6 +126,52 @@ async def test_an_approval_that_meets_a_halt_works_after_the_lift_in_the_same_se
     await bank.send(answer)
     assert (bank.effects, bank.refusals) == ([(gated, 5)], [])
     bank.assert_valid_history()
+
+
+async def test_in_a_halted_batch_the_approved_call_waits_and_the_held_one_is_denied(open_bank):
+    bank = open_bank()
+    answer = await bank.approve(await bank.ask([call("wire", amount=5), call("pay", amount=1)]))
+    halt_id = await bank.governance.halt(**WHO)
+    assert len((await bank.send(answer)).user_input_requests) == 1
+    await bank.governance.lift(halt_id, actor="ops")
+    await bank.send(answer)
+    assert bank.effects == [("wire", 5)]
+    bank.assert_valid_history()
+
+
+async def test_middleware_that_answers_every_pause_does_not_spin_under_a_halt(open_bank):
+    bank, pauses = open_bank(), []
+
+    @agent_middleware
+    async def eager(context, call_next):
+        await call_next()
+        while (requests := context.result.user_input_requests) and len(pauses) < 10:
+            pauses.append(requests)
+            context.messages = [Message("user", list(map(yes, requests)))]
+            await call_next()
+
+    await bank.governance.halt(**WHO)
+    await bank.run(call("wire", amount=5), agent=bank.agent(after=[eager]))
+    assert (len(pauses), bank.effects) == (2, [])
+
+
+async def test_nothing_starts_on_a_busy_worker_once_halt_has_returned(open_bank, any_store):
+    bank = open_bank(audit=any_store)
+
+    async def work():
+        for _ in range(200):
+            model = ScriptedClient([call("pay", amount=1)])
+            await Agent(client=model, tools=bank.tools, middleware=[bank.governance]).run("go")
+            if "halted" in str(model.heard[-1].contents[0].result):
+                return
+
+    workers = asyncio.gather(*(work() for _ in range(4)))
+    while not bank.effects:
+        await asyncio.sleep(0)
+    await asyncio.to_thread(halting.halt, any_store, Halt(), "ops", "incident")
+    await workers
+    events = bank.events("tool.started", "tool.denied", "log.halted")
+    assert events == ["tool.started"] * len(bank.effects) + ["log.halted"] + ["tool.denied"] * 4
 
 
 @pytest.mark.parametrize("how", ["by code", "by a guest agent"])

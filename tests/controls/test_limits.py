@@ -9,6 +9,7 @@ from agent_framework import AgentSession, tool
 
 from maf_audit import AuditError, Decision, Rules, combine
 from maf_audit.log import writer
+from maf_audit.log.change import Table
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import read_store
 from maf_audit.review.verify import verify_log
@@ -203,6 +204,14 @@ async def test_an_approval_that_did_not_name_the_limit_does_not_pass_it(open_ban
     assert reason == "Over the limit cap: at most 100 in 24h. A person reviews it"
     await bank.send(await bank.approve(again), session=other)
     assert paid(bank) == [60, 70]
+
+
+async def test_a_call_that_the_log_turns_away_keeps_its_sealed_values(open_bank):
+    bank = open_bank(Rules(capped().text + "\nrecord: [{tools: pay, sealed: amount}]"))
+    await bank.run(*pay(101))
+    commitment = bank.one("tool.denied")["sealed"].popitem()[1]
+    with read_store("audit.db") as store:
+        assert store.row(Table.SEALED, commitment)
 
 
 async def test_a_halted_call_takes_nothing(open_bank):

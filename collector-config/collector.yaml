@@ -76,7 +76,8 @@ processors:
         statements:
           - >-
             keep_keys(datapoint.attributes, ["maf_audit.event", "maf_audit.decision.outcome",
-            "maf_audit.decision.enforced", "maf_audit.decision.rule", "maf_audit.gap", "gen_ai.tool.name"])
+            "maf_audit.decision.enforced", "maf_audit.decision.rule", "maf_audit.decision.source",
+            "maf_audit.gap", "gen_ai.tool.name"])
             where scope.name == "maf_audit"
           # Agent Framework 1.6 to 1.22 labels its tool histogram with gen_ai.tool.call.id.
           - delete_matching_keys(datapoint.attributes, "(^|[._])(id|identity)$|^gen_ai\\.tool\\.call\\.")

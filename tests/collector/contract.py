@@ -72,7 +72,7 @@ def instruments(provider):
 
     def record():
         metrics.count(_HALTED, _HALTED)
-        metrics.count(_HALTED, msgspec.structs.replace(_RECORD, event="approval.granted"), _RECORD)
+        metrics.count(_ASKED, msgspec.structs.replace(_RECORD, event="approval.granted"), _RECORD)
         metrics.policy_refusals.add(1)
         metrics.policy_time.record(1)
         metrics.write_time.record(1)

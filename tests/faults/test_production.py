@@ -10,7 +10,8 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from maf_audit import AuditError, AuditLog
+from maf_audit import AuditError, AuditLog, Rules
+from maf_audit.testing import call
 from tests.faults import workers
 from tests.faults.ledger import check_promises, orders
 from tests.faults.shop import Shop
@@ -129,7 +130,11 @@ async def test_the_least_privileges_are_enough_and_allow_no_rewrite(postgres_url
         with Shop(f"{url}%20-crole%3D{worker}") as shop:
             await shop.resume(order := await shop.ask())
             await asyncio.gather(*(asyncio.to_thread(shop.audit.log, "app.note") for _ in range(520)))
-        assert orders("refund") == {order: 1}
+        limited = Rules("default: allow\nlimits: [{id: once, tools: ship, window: 1h, max: 1}]")
+        with Shop(f"{url}%20-crole%3D{worker}", policy=limited) as shop:
+            await shop.governance.lift(await shop.governance.halt(actor="ops", reason="a drill"), actor="ops")
+            await shop.agent(call("ship"), call("ship", order="1"), call("ship", order="2")).run("Ship it")
+        assert (orders("refund"), orders("ship")) == ({order: 1}, {"1": 1})
         result = verified(f"{url}%20-crole%3D{reader}")
         assert result.signed == result.records > 520
         with pytest.raises(AuditError, match="There is no audit log at"):

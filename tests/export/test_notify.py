@@ -7,7 +7,6 @@ import signal
 import sqlite3
 import subprocess
 from contextlib import closing
-from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -133,14 +132,18 @@ async def test_after_a_failure_it_goes_on_from_the_message_that_failed(desk, rec
     assert types(receiver) == ["requested", "granted", "granted"]
 
 
-@pytest.fixture
-async def overdue(isolated, monkeypatch):
-    """A request whose worker has gone, an hour after its time ran out."""
-    monkeypatch.setenv("MAF_AUDIT_WEBHOOK_SECRET", SECRET)
-    with capture(Rules(POLICY), "audit.db", approval_ttl=timedelta(hours=1), inbox=True) as evidence:
-        await Desk(evidence.governance).ask()
+def let_time_pass(monkeypatch):
     for module in ("approvals.table", "admin.revocation"):
         monkeypatch.setattr(f"maf_audit.{module}.now", lambda: "2999-01-01T00:00:00.000000Z")
+
+
+@pytest.fixture
+async def overdue(isolated, monkeypatch):
+    """A request whose time ran out after its worker had gone."""
+    monkeypatch.setenv("MAF_AUDIT_WEBHOOK_SECRET", SECRET)
+    with capture(Rules(POLICY), "audit.db", inbox=True) as evidence:
+        await Desk(evidence.governance).ask()
+    let_time_pass(monkeypatch)
 
 
 def test_an_expiry_is_recorded_and_posted_with_no_worker_and_no_key(overdue, receiver, isolated):
@@ -162,6 +165,14 @@ def test_with_no_right_to_write_it_says_so_and_posts_the_rest(overdue, receiver)
         ["requested"],
         True,
     )
+
+
+async def test_an_expiry_is_recorded_on_postgres_too(postgres_url, isolated, receiver, monkeypatch):
+    monkeypatch.setenv("MAF_AUDIT_WEBHOOK_SECRET", SECRET)
+    with capture(Rules(POLICY), postgres_url) as evidence:
+        await Desk(evidence.governance).ask()
+    let_time_pass(monkeypatch)
+    assert (notify(receiver, "--log", postgres_url).err, types(receiver)) == ("", ["requested", "expired"])
 
 
 async def test_it_follows_and_a_receiver_that_is_down_delays_no_agent(desk, receiver):

@@ -41,7 +41,8 @@ def edit(log, sql):
         database.execute(sql)
 
 
-def test_each_run_prints_what_is_new(log, monkeypatch):
+def test_each_run_prints_what_is_new(any_store, monkeypatch):
+    log = deny(any_store, 2)
     monkeypatch.setattr(feed, "PAGE", 2)
     assert fed(log) == (0, [2, 5], "")
     assert fed(log) == (0, [], "")

@@ -33,15 +33,15 @@ class CallFilter(Expression):
                 raise ValueError(f"CEL would round {literal[:40]}. Write a whole number, or up to 15 digits")
         self.variables = {read.path[0] for read in self.reads}
         # Most calls have the same names on record.
-        self._is_read = lru_cache(lambda path: any(_overlap(path, read.path) for read in self.reads))
+        self.path_of = lru_cache(self._path_of)
         self._lacks = lru_cache(self._find_lacks)
 
     def matches(self, known: Mapping[Path, Any]) -> bool:
         """`known` has values by their path, such as `("arguments", "amount")`. Raises `Unjudgeable`."""
         values, unfit = {}, None
-        for path in filter(self._is_read, known):
+        for path, value in known.items():
             try:
-                values[path] = ABSENT if known[path] is ABSENT else ForEngine().convert(known[path])
+                values[path] = value if value is ABSENT else ForEngine().convert(value)
             except Unjudgeable as error:
                 unfit = str(error)
         lacking, withheld = self._lacks(tuple(values))
@@ -57,6 +57,11 @@ class CallFilter(Expression):
         if not isinstance(result, bool):
             raise Unjudgeable("it gives neither true nor false")
         return result
+
+    def _path_of(self, argument: str) -> Path | None:
+        """The path of an argument with this dotted name, unless the condition has no use for it."""
+        path = ("arguments", *argument.split("."))
+        return path if any(_overlap(path, read.path) for read in self.reads) else None
 
     def _find_lacks(self, usable: tuple[Path, ...]) -> tuple[str | None, set[str]]:
         """The first read that `usable` cannot serve, in words, and the variables that CEL must not see."""

@@ -143,7 +143,7 @@ class CallList:
 
     def _passes(self, where: "CallFilter", call: Call, arguments: Arguments) -> bool:
         try:
-            return where.matches(_known(call, arguments, where.variables)) and not self.wanted.undecided
+            return where.matches(_known(call, arguments, where)) and not self.wanted.undecided
         except Unjudgeable as error:
             cause = f"of {call.tool or 'a tool with no name on record'}: {error}"
             has_room = cause in self._undecided or len(self._undecided) < _MOST_NAMES
@@ -206,15 +206,18 @@ def _tail(verification: Verification) -> Iterator[tuple[str, str]]:
         )
 
 
-def _known(call: Call, arguments: Arguments, variables: set[str]) -> dict[tuple[str, ...], Any]:
+def _known(call: Call, arguments: Arguments, where: "CallFilter") -> dict[tuple[str, ...], Any]:
     """What `--where` may rely on. A value that a gap stands for is left out."""
-    known: dict[tuple[str, ...], Any] = {("tool",): call.tool} if call.tool else {}
+    known: dict[tuple[str, ...], Any] = {}
     for name, text in arguments.values.items():
-        known["arguments", *name.split(".")] = python_value(text)
+        if path := where.path_of(name):
+            known[path] = python_value(text)
     for name, reason in arguments.missing.items():
-        if reason == "absent":
-            known["arguments", *name.split(".")] = ABSENT
-    if "identity" in variables:
+        if reason == "absent" and (path := where.path_of(name)):
+            known[path] = ABSENT
+    if "tool" in where.variables and call.tool:
+        known["tool",] = call.tool
+    if "identity" in where.variables:
         record, columns = call.steps[0].record, call.steps[0].columns
         agent, gaps = record.data.agent, record.data.gaps
         for name, value, gap in (

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import msgspec
 
 from maf_audit.approvals.table import State, next_state
-from maf_audit.evidence.record import ASKED, RECORDED, Event, Record, decode, lookup
+from maf_audit.evidence.record import ASKED, RECORDED, Event, Record, Values, decode, lookup
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.sealed import Unsealed
 from maf_audit.review.calls import Call
@@ -30,12 +30,14 @@ class CallJoiner:
     def __init__(self) -> None:
         self._open = SpillMap(_Stored, IN_MEMORY)
         """By the ID of the start or request that the call's next record will name."""
+        self._latest: LoggedRecord | None = None
+        """Most calls end before the next begins, and then their start need not be decoded again."""
 
     def add(self, position: int, record: Record, body: bytes) -> Call | None:
         """Take a record of a call. Returns a call of which no more can come."""
         if record.event in _WITHOUT_EFFECT:
             return None
-        approval = record.data.approval
+        step, approval = LoggedRecord(position, record, lookup(record), body), record.data.approval
         named = record.data.start_id or (approval and (approval.replaces or approval.request_record))
         earlier = (named and self._open.pop(named)) or []
         if record.event in _OPENING:
@@ -43,21 +45,29 @@ class CallJoiner:
         elif named and (record.event in _ANSWERING or (earlier and _leaves_open(record))):
             key = named
         else:
-            return Call([*_steps(earlier), LoggedRecord(position, record, lookup(record), body)])
+            return Call([*map(self._decoded, earlier), step])
         displaced = self._open.pop(key)  # only in a log that repeats an ID
         self._open.put(key, [*earlier, (position, body)])
-        return Call(_steps(displaced)) if displaced else None
+        self._latest = step
+        return Call([*map(self._decoded, displaced)]) if displaced else None
 
     def unfinished(self) -> Iterator[Call]:
-        return (Call(_steps(stored)) for stored in self._open.values())
+        return (Call([*map(self._decoded, stored)]) for stored in self._open.values())
+
+    def _decoded(self, stored: tuple[int, bytes]) -> LoggedRecord:
+        position, body = stored
+        if self._latest and self._latest.body is body:
+            return self._latest
+        record = decode(body)
+        return LoggedRecord(position, record, lookup(record), body)
 
 
 def _leaves_open(record: Record) -> bool:
     return next_state(State.GRANTED, record) is State.GRANTED
 
 
-def _steps(stored: _Stored) -> list[LoggedRecord]:
-    return [LoggedRecord(at, record := decode(body), lookup(record), body) for at, body in stored]
+def _texts(values: Values | None) -> dict[str, bytes]:
+    return {name: bytes(text) for name, text in values.items()} if values else {}
 
 
 class Arguments(msgspec.Struct, frozen=True, array_like=True):
@@ -71,13 +81,10 @@ class Arguments(msgspec.Struct, frozen=True, array_like=True):
     @staticmethod
     def of(record: Record, unsealed: Unsealed | None = None) -> "Arguments":
         facts = record.data
-        values = {name: bytes(text) for name, text in (facts.recorded or {}).items()}
-        before = {name: bytes(text) for name, text in (facts.asked or {}).items()}
-        missing = {
-            name.removeprefix(RECORDED): gap.reason
-            for name, gap in facts.gaps.items()
-            if name.startswith(RECORDED)
-        }
+        values, before, missing = _texts(facts.recorded), _texts(facts.asked), {}
+        for name, gap in facts.gaps.items():
+            if name.startswith(RECORDED):
+                missing[name.removeprefix(RECORDED)] = gap.reason
         for name in facts.sealed or ():
             opening = unsealed.get(name) if unsealed else None
             if name.startswith(RECORDED) and opening:

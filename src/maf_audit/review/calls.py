@@ -42,7 +42,7 @@ _STATES: dict[str, str] = {
 }
 _OPEN = ("pending", "held", "approved")
 _ENDS = (Event.TOOL_COMPLETED, Event.TOOL_FAILED)
-_PROPOSALS = (Event.TOOL_DENIED, Event.TOOL_HELD, Event.APPROVAL_REQUESTED)
+_PROPOSALS = ((Event.TOOL_STARTED,), (Event.TOOL_DENIED, Event.TOOL_HELD, Event.APPROVAL_REQUESTED))
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,14 @@ class Call:
         parts = [*filter(None, (self.user and f"by {self.user}", session and f"in session {session}"))]
         return " ".join(["asked", *parts]) if parts else None
 
-    @cached_property
+    @property
     def proposal(self) -> Record:
         """The record whose arguments count: the last release, else the last word on the call itself."""
-        records = self._records(Event.TOOL_STARTED) or self._records(*_PROPOSALS)
-        return records[-1] if records else self.steps[0].record
+        for events in _PROPOSALS:
+            for step in reversed(self.steps):
+                if step.record.event in events:
+                    return step.record
+        return self.steps[0].record
 
     @property
     def released_at(self) -> str | None:

@@ -172,3 +172,12 @@ async def test_the_policys_requests_may_be_answered_one_at_a_time(open_bank):
     await bank.send(await bank.approve(third, "carol"))
     assert (sorted(bank.effects), len(bank.told), bank.refusals) == ([("pay", 1), ("pay", 3)], 3, [])
     assert sorted(start["approval"]["approver"] for start in bank.data("tool.started")) == ["alice", "carol"]
+
+
+async def test_a_rejections_reason_reaches_the_provider_after_another_pause(open_bank, provider):
+    bank = open_bank(lambda _: Decision.require_approval("Two", approvers={"count": 2}))
+    first, second = (await bank.run([call("pay", amount=1), call("pay", amount=2)])).user_input_requests
+    rejection = await bank.governance.reject(first, approver="mia", reason="No invoice")
+    [again] = (await bank.send(rejection, await bank.approve(second))).user_input_requests
+    await bank.send(await bank.approve(again, "max"))
+    assert (bank.effects, str(provider.requests[-1]).count("No invoice")) == ([("pay", 2)], 1)

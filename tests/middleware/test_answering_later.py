@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from datetime import timedelta
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ from tests.middleware.bank import halve, review_all, yes
 from tests.middleware.test_votes import TWO_MANAGERS, ask, refusal, vote
 from tests.support.cli import maf_audit
 from tests.support.stores import bodies, write_lock
+
+REJECTED = "Not run: the approver rejected the call, and gave this reason: "
 
 
 def sealed_rows(bank):
@@ -75,7 +78,7 @@ async def test_a_rejections_reason_reaches_the_model(open_bank, tool):
 
     await resume(bank)
     assert bank.effects == [(tool, 2)]
-    assert bank.told[0] == "Not run: the approver rejected the call, and gave this reason: No invoice"
+    assert bank.told[0] == REJECTED + "No invoice"
     bank.assert_valid_history()
     assert await bank.governance.requests(state="answered") == []
     await bank.run("And then?")
@@ -274,3 +277,32 @@ async def test_a_bad_answer_is_named_and_changes_nothing(open_bank, wrong):
     with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
         await bank.governance.approve(request.id, approver="mia", **wrong)
     assert bank.events() == ["approval.requested"]
+
+
+async def test_a_batch_that_is_answered_early_pauses_whole_and_a_reason_outlasts_the_pause(open_bank):
+    bank = open_bank(TWO_MANAGERS, inbox=True)
+    with bank.governance.scope(user="anna"):
+        first, *others = (
+            await bank.run([call("pay", amount=n) for n in (101, 102, 103)])
+        ).user_input_requests
+    rejection = await bank.governance.reject(first, approver="mia", roles=["manager"], reason="No invoice")
+    again = (await bank.send(rejection, *map(yes, others))).user_input_requests
+    assert [each.id for each in again] == [each.id for each in others]
+    for request, name in product(again, ("mia", "max")):
+        await vote(bank, request.id, name)
+    await resume(bank)
+    assert sorted(bank.effects) == [("pay", 102), ("pay", 103)]
+    assert [told for told in bank.told if told != "paid"] == [REJECTED + "No invoice"]
+    bank.assert_valid_history()
+
+
+@pytest.mark.parametrize("streamed", [False])
+async def test_forgetting_the_requester_erases_the_call_and_the_reasons(open_bank):
+    bank = open_bank(TWO_MANAGERS, inbox=True)
+    await bank.approve(await ask(bank, call("wire", amount=900)))
+    with bank.governance.scope(user="a-worker"):
+        [again] = (await resume(bank)).user_input_requests
+    await bank.governance.approve(again.id, approver="mia", roles=["manager"], reason="Anna is right")
+    assert maf_audit("forget", "--user", "anna", "--actor", "ops", "--log", "audit.db").code == 0
+    [request] = await bank.governance.requests(user="anna")
+    assert (request.arguments, request.votes[0].reason, sealed_rows(bank)) == (None, None, 0)

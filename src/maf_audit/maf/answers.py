@@ -104,22 +104,22 @@ class Answers:
     async def tell_why_rejected(self, messages: Sequence[Message]) -> None:
         """MAF tells the model that a user said no, and no more. Add the reason, or what really happened."""
         for content in _new_contents(messages):
-            if undocumented.is_rejection(content):
-                if why := await self._why_rejected(content.id):
-                    content.result, content.items = why, [Content.from_text(why)]
-            elif content.type == _RESPONSE and not content.approved:  # a hosted tool's, for the provider
-                why = await self._why_rejected(content.id)
-                if why and not any(each.text == why for each in _new_contents(messages)):
-                    _replace(messages, content, [content, Content.from_text(why)])
-
-    async def _why_rejected(self, request_id: str | None) -> str | None:
-        request = await self._run.approvals.load(request_id) if request_id else None
-        if request is None or request.refuses_tenant(self._run.tenant):
-            return None
-        if request.state is not State.REJECTED:
-            return f"Not run: {REFUSALS[closed]}." if (closed := request.closed_because()) else None
-        reason = request.answer and await self._run.approvals.reason_of(request.answer)
-        return f"Not run: the approver rejected the call, and gave this reason: {reason}" if reason else None
+            is_hosted = content.type == _RESPONSE and not content.approved  # MAF passes that no on as it is
+            if not (content.id and (is_hosted or undocumented.is_rejection(content))):
+                continue
+            request = await self._run.approvals.load(content.id)
+            if request is None or request.refuses_tenant(self._run.tenant):
+                continue
+            if request.state is State.REJECTED and request.answer:
+                reason = await self._run.approvals.reason_of(request.answer)
+                why = reason and f"Not run: the approver rejected the call, and gave this reason: {reason}"
+            else:
+                closed = request.closed_because()
+                why = f"Not run: {REFUSALS[closed]}." if closed and not is_hosted else None
+            if why and not is_hosted:
+                content.result, content.items = why, [Content.from_text(why)]
+            elif why and not any(each.text == why for each in _new_contents(messages)):
+                _replace(messages, content, [content, Content.from_text(why)])
 
     async def forward_hosted(self, messages: Sequence[Message]) -> None:
         """Spend each approval that is on its way to the provider, or keep it from getting there.

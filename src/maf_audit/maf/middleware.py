@@ -85,10 +85,10 @@ class _Turns(ChatMiddleware):
             conversation.calls.record_skipped(self)
             conversation.asked_model, self.request_ids = True, []
             self._tools = (context.options or {}).get("tools") or ()
-            await conversation.answers.tell_why_rejected(context.messages)
             await conversation.answers.forward_hosted(context.messages)
             if context.session is conversation.unsent.session:
                 context.messages = conversation.unsent.added_to(context.messages)
+            await conversation.answers.tell_why_rejected(context.messages)
         try:
             await call_next()
         finally:  # other middleware may end the turn early, with a response

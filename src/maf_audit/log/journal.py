@@ -14,6 +14,7 @@ from decimal import Decimal
 from functools import partial
 from itertools import chain
 from typing import Any, Self, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -27,7 +28,8 @@ from maf_audit.log.drivers import open_database
 from maf_audit.log.signing import KeySource, open_for_writing
 from maf_audit.log.store import Store, read_store
 from maf_audit.log.transaction import Encoded, encoded, leaf_of, policy_row
-from maf_audit.log.writer import Job, Read, ReadTotals, Sign, Writer, no_fork, wake
+from maf_audit.log.waits import Waits
+from maf_audit.log.writer import Job, Read, ReadTotals, Sign, Writer, no_fork
 from maf_audit.tlog.note import Checkpoint
 
 MAX_BACKLOG = 100_000
@@ -66,6 +68,8 @@ class Journal:
             database.disconnect()
             raise
         self._timeout = timeout
+        self._waits: WeakValueDictionary[int, Waits] = WeakValueDictionary()
+        """By the `id` of their loop, whose timer keeps them alive."""
         self.closed = False
 
     def admit(self) -> None:
@@ -156,17 +160,18 @@ class Journal:
     async def _await(self, task: Encoded | Read | ReadTotals) -> object:
         self._require_open()
         loop = asyncio.get_running_loop()
-        woken = loop.create_future()
+        if (waits := self._waits.get(id(loop))) is None:
+            waits = self._waits[id(loop)] = Waits(loop, self._timeout, self._writer.hurry)
+        woken = waits.begin()
         job = Job(task, woken)
-        timer = loop.call_later(self._timeout, wake, woken)
-        self._writer.submit(job)
-        if not isinstance(task, Read | ReadTotals):
-            loop.call_soon(self._writer.hurry)  # after the tasks that are ready, so that they share one flush
         try:
+            self._writer.submit(job)
+            if isinstance(task, Encoded):
+                waits.hurry_soon()
             await woken
         finally:
-            timer.cancel()
             job.withdrawn = True
+            waits.end(woken)
         return self._outcome(job)
 
     def _block_on(self, task: Encoded | Sign) -> object:

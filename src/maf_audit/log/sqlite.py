@@ -9,6 +9,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -62,10 +63,9 @@ class SQLite:
 
     def insert(self, table: str, rows: Rows) -> None:
         # One statement for many rows: each statement gives up the GIL, and must win it back.
-        marks = "(" + ", ".join("?" * len(rows[0])) + ")"
         for offset in range(0, len(rows), _ROWS_PER_INSERT):
             some = rows[offset : offset + _ROWS_PER_INSERT]
-            self.execute(f"INSERT INTO {table} VALUES {', '.join([marks] * len(some))}", [*chain(*some)])
+            self.execute(_insert(table, len(some[0]), len(some)), [*chain(*some)])
 
     def tables(self) -> set[str]:
         return {name for (name,) in self.execute("SELECT name FROM sqlite_schema WHERE type = 'table'")}
@@ -83,20 +83,30 @@ class SQLite:
         with self._turn() as lock:
             with self._transaction("BEGIN IMMEDIATE"):
                 yield [self.execute(*query) for query in queries]
-            self._require(self._wal)
-            self._check_database(lock)
+            self._check_commit(lock)
 
     def insert_if(self, update: Statement, table: str, rows: Rows) -> bool:
-        moved = None
+        # `writing` spelt out, since a call waits for this and its four context managers would show.
+        moved, self._patient = False, False
         try:
-            with self._impatient(), self.writing():
-                self.execute(*update)
-                if moved := self._connection and self._connection.changes():
-                    self.insert(table, rows)
-        except _Busy:
-            if moved:  # it may have landed
-                raise
-        return bool(moved)
+            lock = self._take_turn()
+            assert self._connection
+            try:
+                self._connection.execute(f"BEGIN IMMEDIATE; {update[0]}", update[1])
+                if moved := self._connection.changes() > 0:
+                    sql = _insert(table, len(rows[0]), len(rows))
+                    self._connection.execute(f"{sql}; COMMIT", [*chain(*rows)])
+                    self._check_commit(lock)
+            finally:
+                self._roll_back()
+                lock.release()
+        except (apsw.Error, OSError, _Busy) as error:
+            failure = error if isinstance(error, _Busy) else self._explain(error)
+            if moved or not isinstance(failure, _Busy):  # with the head moved, it may have landed
+                raise failure from None
+        finally:
+            self._patient = True
+        return moved
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -182,7 +192,9 @@ class SQLite:
             connection.set_wal_hook(self._count_pages)  # in place of SQLite's own checkpoints
             connection.execute(
                 f"PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = {_WAL_BYTES};"
-                "PRAGMA cache_size = -8000; PRAGMA temp_store = MEMORY;"  # for indexing a block
+                # A reader passes through, which is fastest in a cache that fits the CPU's own.
+                f"PRAGMA cache_size = {-256 if self._access == 'read' else -8000};"
+                "PRAGMA temp_store = MEMORY;"  # for indexing a block
                 "PRAGMA secure_delete = ON;"  # an erased value must not live on in a free page
                 f"PRAGMA query_only = {self._access == 'read'}"
             ).fetchall()
@@ -201,24 +213,32 @@ class SQLite:
 
     @contextmanager
     def _turn(self) -> Iterator[WriterLock]:
-        """Hold the writers' lock, on files that are checked and a WAL that is short."""
         try:
-            lock, attempt = self._lock or self._start_writing(), 0
-            while not lock.try_acquire():
-                if not self._wait(attempt):
-                    raise apsw.BusyError
-                attempt += 1
+            lock = self._take_turn()
             try:
-                self._require(self._shm)  # with two of either, writers overwrite each other
-                self._require(self._lock_file)
-                file = self._check_database(lock)
-                if self._wal_pages >= _CHECKPOINT_PAGES:
-                    self._checkpoint(lock, file)
                 yield lock
             finally:
                 lock.release()
         except (apsw.Error, OSError) as error:
             raise self._explain(error) from None
+
+    def _take_turn(self) -> WriterLock:
+        """Take the writers' lock, on files that are checked and a WAL that is short."""
+        lock, attempt = self._lock or self._start_writing(), 0
+        while not lock.try_acquire():
+            if not self._wait(attempt):
+                raise apsw.BusyError
+            attempt += 1
+        try:
+            self._require(self._shm)  # with two of either, writers overwrite each other
+            self._require(self._lock_file)
+            file = self._check_database(lock)
+            if self._wal_pages >= _CHECKPOINT_PAGES:
+                self._checkpoint(lock, file)
+        except BaseException:
+            lock.release()
+            raise
+        return lock
 
     @contextmanager
     def _impatient(self) -> Iterator[None]:
@@ -255,10 +275,13 @@ class SQLite:
             yield
             self.execute("COMMIT")
         except BaseException:
-            if self._connection and self._connection.in_transaction:
-                with suppress(StoreError):
-                    self.execute("ROLLBACK")
+            self._roll_back()
             raise
+
+    def _roll_back(self) -> None:
+        if self._connection and self._connection.in_transaction:
+            with suppress(StoreError):
+                self.execute("ROLLBACK")
 
     def _wait(self, attempt: int) -> bool:
         # SQLite's own handler backs off to 100 ms, which starves a writer among busy ones.
@@ -294,6 +317,11 @@ class SQLite:
         return (Rejected if rejected else StoreError)(f"{self.name}: {error}")
 
     # What others do to the files.
+
+    def _check_commit(self, lock: WriterLock) -> None:
+        """A commit counts only if it went to the files that the next reader will open."""
+        self._require(self._wal)
+        self._check_database(lock)
 
     def _check_database(self, lock: WriterLock) -> os.stat_result:
         """Refuse a database file that was overwritten. The WAL and the page cache would hide that."""
@@ -358,6 +386,11 @@ class SQLite:
 
 class _Busy(StoreError):
     pass
+
+
+@cache
+def _insert(table: str, columns: int, rows: int) -> str:
+    return f"INSERT INTO {table} VALUES " + ", ".join([f"({', '.join('?' * columns)})"] * rows)
 
 
 def _inode(file: str) -> int | None:

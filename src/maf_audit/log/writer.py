@@ -31,6 +31,7 @@ from maf_audit.log.transaction import (
     fits_one_statement,
     transaction,
 )
+from maf_audit.log.waits import wake
 from maf_audit.tlog.merkle import Frontier
 
 logger = logging.getLogger("maf_audit")
@@ -219,6 +220,8 @@ class Writer:
         self.hurry()
 
     def _answer_reads(self) -> None:
+        if not self._reads:
+            return
         answered = []
         while self._reads:
             job = self._reads[0]
@@ -425,12 +428,6 @@ def _finish(jobs: Iterable[Job]) -> None:
     for loop, waiting in futures.items():
         with suppress(RuntimeError):  # the loop was closed while its jobs waited
             loop.call_soon_threadsafe(wake, *waiting)
-
-
-def wake(*futures: asyncio.Future[None]) -> None:
-    for future in futures:
-        if not future.done():
-            future.set_result(None)
 
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()

@@ -1,14 +1,16 @@
 """Checking the index of IDs against the records, in one pass over each and in constant memory."""
 
 import os
-from operator import attrgetter
 from typing import Any
 
+from maf_audit.evidence.record import Lookup
 from maf_audit.log.schema import BLOCK, ID_COLUMNS, RECORD_KEY
 from maf_audit.log.store import Store
 
-_OTHER_IDS = [attrgetter(column) for column in ID_COLUMNS if column != "id"]
-_PAGE = 2000
+_WIDTH = len(Lookup._fields)
+_ID_PLACES = [Lookup._fields.index(column) for column in ID_COLUMNS]
+_BLOCK_CELLS = BLOCK * _WIDTH
+_PAGE = 500
 
 
 class IndexCheck:
@@ -23,13 +25,14 @@ class IndexCheck:
         self._store = store
         # The hash of a string is SipHash, but PYTHONHASHSEED may have made its key public.
         self._salt = os.urandom(8).hex()
-        self._records: list[Any] = []
+        self._cells: list[Any] = []
+        """The block so far, end to end. As tuples, it would keep the garbage collector busy."""
         self._blocks = 0
         self._sum = 0
 
-    def read(self, columns: object) -> None:
-        self._records.append(columns)
-        if len(self._records) == BLOCK:
+    def read(self, columns: Lookup | None) -> None:
+        self._cells += columns or ()
+        if len(self._cells) == _BLOCK_CELLS:
             self._add_block()
 
     def first_hidden(self) -> int | None:
@@ -39,18 +42,17 @@ class IndexCheck:
         return self._store.first_unindexed()
 
     def _add_block(self) -> None:
-        keys = {record.id[:RECORD_KEY] for record in self._records if type(record.id) is str}
-        for column in _OTHER_IDS:
-            keys.update(map(column, self._records))
+        own, *others = (self._cells[place::_WIDTH] for place in _ID_PLACES)
+        keys = {each[:RECORD_KEY] for each in own if type(each) is str}.union(*others)
         prefix = f"{self._salt} {self._blocks} "
         self._sum += sum([hash(prefix + key) for key in keys if type(key) is str])
-        self._records, self._blocks = [], self._blocks + 1
+        self._cells, self._blocks = [], self._blocks + 1
 
     def _stored_sum(self) -> int:
         sql = f"SELECT key, block FROM maf_audit_ids WHERE (key, block) > (?, ?) ORDER BY 1, 2 LIMIT {_PAGE}"
         salt, total, after = self._salt, 0, ("", -1)
         while page := self._store.database.execute(sql, after):
             # SQLite lets an editor store any type in any column, and a lookup would not match it.
-            found = [f"{salt} {at} {key}" for key, at in page if type(key) is str and type(at) is int]
+            found = [f"{salt} {at!r} {key}" for key, at in page if type(key) is str]
             total, after = total + sum(map(hash, found)), page[-1]
         return total

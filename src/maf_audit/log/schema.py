@@ -79,27 +79,17 @@ ONLY_IN_1 = (
 )
 
 
+def index_block(block: int) -> str:
+    return f"INSERT INTO maf_audit_ids SELECT DISTINCT key, {block:d} FROM ({mentions(block)}) AS mentions"
+
+
 def mentions(block: int) -> str:
     """A query for the `idx` of each record in a block, with each `key` that should lead a lookup to it."""
-    return _keys_of(block, ", idx", "UNION ALL")
-
-
-def keys_in(block: int) -> str:
-    """A query for each `key` that the index should have for a block."""
-    return _keys_of(block, "", "UNION")
-
-
-def index_block(block: int) -> str:
-    return f"INSERT INTO maf_audit_ids SELECT key, {block:d} FROM ({keys_in(block)}) AS keys"
-
-
-def _keys_of(block: int, more_columns: str, union: str) -> str:
     # The limit keeps a planner that has no statistics from taking this for a large job.
     records = (
         f"SELECT idx, substr(id, 1, {RECORD_KEY}) AS id, {', '.join(ID_COLUMNS[1:])} FROM maf_audit_records"
         f" WHERE idx >= {block * BLOCK:d} AND idx < {(block + 1) * BLOCK:d} ORDER BY idx LIMIT {BLOCK}"
     )
-    return f"WITH records AS MATERIALIZED ({records}) " + f" {union} ".join(
-        f"SELECT {column} AS key{more_columns} FROM records WHERE {column} IS NOT NULL"
-        for column in ID_COLUMNS
+    return f"WITH records AS MATERIALIZED ({records}) " + " UNION ALL ".join(
+        f"SELECT {column} AS key, idx FROM records WHERE {column} IS NOT NULL" for column in ID_COLUMNS
     )

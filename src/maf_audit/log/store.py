@@ -127,7 +127,8 @@ class Store:
         indexed = head.tree.size // BLOCK if head.format > 1 else 0
         blocks = range(first // BLOCK, min(indexed, (end - 1) // BLOCK + 1))
         for block in blocks:  # each is indexed anew, so an ID leaves with the last record that has it
-            execute(f"DELETE FROM maf_audit_ids WHERE block = {block} AND key IN ({schema.keys_in(block)})")
+            keys = f"SELECT key FROM ({schema.mentions(block)}) AS mentions"
+            execute(f"DELETE FROM maf_audit_ids WHERE block = {block} AND key IN ({keys})")
         if head.format > 1:
             ids = "SELECT id FROM maf_audit_records WHERE idx >= ? AND idx < ?"
             execute(f"DELETE FROM {Table.SEALED} WHERE record_id IN ({ids})", (first, end))

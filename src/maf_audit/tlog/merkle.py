@@ -4,17 +4,22 @@ from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 
 EMPTY_ROOT = sha256().digest()
+_LEAF, _NODE = sha256(b"\x00"), sha256(b"\x01")  # OpenSSL copies a state faster than it starts one
 
 Subtrees = Callable[[int, int], bytes]
 """Given a level and an index, the hash of the complete subtree over 2**level leaves."""
 
 
 def leaf_hash(body: bytes) -> bytes:
-    return sha256(b"\x00" + body).digest()
+    state = _LEAF.copy()
+    state.update(body)
+    return state.digest()
 
 
 def node_hash(left: bytes, right: bytes) -> bytes:
-    return sha256(b"\x01" + left + right).digest()
+    state = _NODE.copy()
+    state.update(left + right)
+    return state.digest()
 
 
 class Frontier:

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from agent_framework import AgentSession, tool
 
-from maf_audit import AuditError, Decision, Rules, combine
+from maf_audit import AuditError, Decision, MafAuditError, Rules, combine
 from maf_audit.log import writer
 from maf_audit.log.change import Table
 from maf_audit.log.journal import Journal
@@ -181,6 +181,42 @@ async def test_approved_payments_that_resume_together_stop_at_the_cap_and_then_n
     assert paid(bank) == [9000, 9000]
     assert (await bank.run(*pay(9000))).user_input_requests == []
     assert (len(bank.data("approval.requested")), len(bank.data("tool.denied"))) == (4, 3)
+
+
+@pytest.mark.parametrize("name", ["pay", "wire"])
+@pytest.mark.parametrize(("asker", "per"), [("anna", "user"), (None, "user"), ("anna", "session_id")])
+async def test_a_call_counts_for_whoever_asked_and_not_for_whoever_resumes_it(open_bank, name, asker, per):
+    bank = open_bank(combine(capped(more=f"per: identity.{per}"), review_all))
+    waiting = []
+    for manager in ("mia", "noah"):
+        bank.session = AgentSession(session_id="claim")
+        with bank.governance.scope(user=asker):
+            answer = await bank.approve(await bank.ask(call(name, amount=60)))
+        copy = AgentSession.from_dict(bank.session.to_dict() | {"session_id": manager})
+        waiting.append((manager, answer, copy))
+    for manager, answer, copy in waiting:
+        with bank.governance.scope(user=manager):
+            await bank.send(answer, session=copy)
+    assert paid(bank) == [60]
+    assert bank.one("tool.denied")["decision"]["rule"] == "cap"
+
+
+async def test_a_task_that_outlives_its_run_cannot_spend_the_total_of_that_runs_user(open_bank):
+    async def later():
+        await go.wait()
+        await bank.tools[0].invoke(amount=5)
+
+    async def start() -> None:
+        tasks.append(asyncio.create_task(later()))
+
+    go, tasks = asyncio.Event(), []
+    bank = open_bank(Rules(capped(more="per: identity.user").text.replace("'*'", "pay")))
+    bank.tools.append(tool(start))
+    with bank.governance.scope(user="anna"):
+        await bank.run(call("start"))
+    go.set()
+    with pytest.raises(MafAuditError, match="Limit cap cannot be checked"):
+        await tasks[0]
 
 
 async def test_an_approval_lets_one_call_pass_and_it_still_counts(open_bank):

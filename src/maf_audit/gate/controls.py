@@ -12,13 +12,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from maf_audit.approvals.table import Request
+from maf_audit.approvals.votes import requester_of
 from maf_audit.controls.limits import measure, ruled
 from maf_audit.controls.totals import gives_back, marked, taken_by, takes
-from maf_audit.evidence.decision import ToolCall
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.record import Facts, Record, Verdict, now
-from maf_audit.gate.judgement import Judgement
-from maf_audit.gate.run import Run
+from maf_audit.gate.judgement import Judgement, question_about
+from maf_audit.gate.run import Run, dropped_in
 from maf_audit.log.change import Change
 from maf_audit.policy.judge import Ruling
 
@@ -54,16 +54,19 @@ async def looked_again(judgement: Judgement) -> Judgement:
     return await _with_totals(judgement)
 
 
-async def limited(judgement: Judgement) -> Judgement:
+async def limited(judgement: Judgement, request: Request | None) -> Judgement:
     """`judgement` with the call's shares, taken of the arguments that would run."""
     call, limits, final = judgement.proposed.call, judgement.policy.limits, judgement.enforced.final
     if judgement.outcome == "deny" or not any(limit.covers(call.tool) for limit in limits):
         return judgement
     run = call.run
     who = run.identity(run.budget.counters)
-    question = ToolCall(
-        tool=call.tool, arguments=final, call_id=call.call_id, occurrence_id=call.occurrence_id, **who
-    )
+    if request:  # or each approver who resumes a call would lend it a total of their own
+        user = requester_of(request.asked)
+        lost = set() if user else dropped_in(request.asked.data) & {"user"}
+        dropped = (who["dropped"] - {"user"}) | lost
+        who |= {"user": user, "session_id": request.asked.session_id, "dropped": dropped}
+    question = question_about(call, arguments=final, **who)
     digest, enforced = run.services.journal.keys.limit_key, run.services.settings.enforcing
     measured = await off_loop(final, partial(measure, limits, question, digest, enforced=enforced))
     ruling = ruled(judgement.ruling, limits, measured) if measured.denial else judgement.ruling

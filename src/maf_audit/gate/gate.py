@@ -51,7 +51,7 @@ async def govern(proposed: ProposedCall, tool: Tool) -> Outcome:
 
         # 3. Admit the call. One transaction checks the halts, takes its shares of the limits, spends its
         # approval and makes its start durable.
-        judgement = await controls.limited(judgement)
+        judgement = await controls.limited(judgement, request)
         controlled = await controls.at_first_sight(judgement)
         while (start := await _admit(step, controlled, request, tool)) is Stopped.LOOK_AGAIN:
             controlled = await controls.looked_again(judgement)

@@ -103,7 +103,7 @@ async def judge(proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, r
         ruling = Ruling.denial("identity", f"The call's ID is not valid ({gap.reason})")
         call.run.budget.settle(None, call.tool if counts(ruling) else None)
     else:
-        question = partial(_question, call, arguments=copy)
+        question = partial(question_about, call, arguments=copy)
         ruling, counters = await call.run.ask_and_count(policy.validating(validator.final), question, counts)
         if second := call.run.shadow():
             own_copy = await off_loop(arguments.final, detach, arguments.final)
@@ -125,7 +125,7 @@ async def judge(proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, r
     return await off_loop(changed, _transformed, judgement, validator, dict(changed))
 
 
-def _question(call: Call, **fields: Any) -> ToolCall:
+def question_about(call: Call, **fields: Any) -> ToolCall:
     if "run" in call.gaps:  # a task that has outlived its run may be working for anyone by now
         fields |= {"user": None, "tenant": None, "facts": {}}
         fields["dropped"] |= {"user", "tenant", "facts"}

@@ -223,7 +223,7 @@ class Run:
             "user": facts.host and facts.host.user,
             "counters": kind(counters.calls, counters.denials, dict(counters.by_tool)),
             "facts": {name: detach(value) for name, value in self.host_facts.items()},
-            "dropped": _dropped(facts),
+            "dropped": dropped_in(facts),
         }
 
     async def ask(self, policy: Snapshot, question: ToolCall | RunInput) -> Ruling:
@@ -343,7 +343,7 @@ def with_engine(correlation: Correlation | None, ruling: Ruling, gaps: Gaps) -> 
     return replace(correlation, **checked)
 
 
-def _dropped(facts: Facts) -> frozenset[str]:
+def dropped_in(facts: Facts) -> frozenset[str]:
     """The names that the run has and we cannot give. A rule must not take them for absent."""
     if not (gaps := facts.gaps):
         return frozenset()

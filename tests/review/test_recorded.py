@@ -266,6 +266,27 @@ async def test_an_approvers_reason_and_an_inboxs_call_go_with_the_user_who_asked
     assert desk.rows("SELECT * FROM maf_audit_sealed") == []
 
 
+@pytest.mark.parametrize("resumers", [(MIA, BEN), (None, None)])
+async def test_what_others_resume_ask_again_or_replay_is_forgotten_with_the_user_who_asked(
+    isolated, resumers
+):
+    with (desk := Desk("audit.db", inbox=True, on_policy_change="rejudge")).governance:
+        request = await ask(desk, session := AgentSession())
+        stricter = "approvers: {role: cfo}, decision: require_approval"
+        desk.governance.use(Rules(POLICY.text.replace("decision: require_approval", stricter)))
+        answer = Message("user", [await desk.governance.approve(request, approver=MIA)])
+        [again] = (await desk.run(resumers[0], session, message=answer)).user_input_requests
+        approved = await desk.governance.approve(again, approver=MIA, roles=["cfo"], reason="Geprüft")
+        for copy in [AgentSession.from_dict(json.loads(json.dumps(session.to_dict()))) for _ in range(2)]:
+            await desk.run(resumers[1], copy, message=Message("user", [approved]))
+        await desk.pay(BEN, "his-own")
+    assert desk.paid == [5, Decimal("12000.10")]
+    assert desk.rows("SELECT count(*) FROM maf_audit_records WHERE event = 'approval.refused'") == [(1,)]
+    assert desk.command("forget", "--user", ANNA, "--actor", "ops").code == 0
+    assert desk.rows("SELECT count(*) FROM maf_audit_sealed") == [(2,)]
+    assert "IBAN-his-own" in desk.command("calls", "--unseal", "--format", "jsonl").out
+
+
 async def test_pruning_leaves_of_an_approval_only_what_keeps_it_spent(desk):
     request = await ask(desk, session := AgentSession(session_id="annas-session"))
     saved = session.to_dict()

@@ -20,6 +20,8 @@ class Recorder:
 
     def __init__(self) -> None:
         self.unwritten: dict[str, Opening] = {}
+        self.requests: dict[str | None, Facts] = {}
+        """Those that the run has tried to use, by their record's ID. Who asked owns what is said of them."""
 
     def fields(self, names: Mapping[str, bool], final: object, asked: object, gaps: Gaps) -> dict[str, Any]:
         """`recorded`, `asked` and `sealed` of a call's facts. `asked` is `final` if nothing changed it."""
@@ -39,13 +41,16 @@ class Recorder:
     def with_rows(self, change: Change, keys: Keys, around: Sequence[Facts]) -> Change:
         """`change` with the rows that its records commit to.
 
-        `around` are the facts of the runs that this one is inside, whose users and sessions own them too.
+        `around` are the facts of the runs that this one is inside or goes on for. Those own them too.
         """
         rows: dict[str, SealedRow] = {}
         for record in change.records:
             for name, commitment in (record.data.sealed or {}).items():
                 if commitment not in rows and (opening := self.unwritten.get(commitment)):
-                    owners = [Owner.of(facts) for facts in (record.data, *around)]
+                    approval = record.data.approval
+                    asked = self.requests.get(approval.request_record) if approval else None
+                    sources = filter(None, (record.data, asked, *around))
+                    owners = [owner for facts in sources for owner in Owner.all_of(facts)]
                     rows[commitment] = row_of(keys, record, name, opening, owners)
         otherwise = change.otherwise and self.with_rows(change.otherwise, keys, around)
         return replace(change, sealed=[*change.sealed, *rows.values()], otherwise=otherwise)

@@ -223,6 +223,7 @@ def _with_salt_of(request: Request, call: Call) -> Call:
 
 async def refusal(run: Run, request: Request, shown: Shown, policy_version: str | None) -> Refusal | None:
     """Why the call that the session holds may not use `request`."""
+    run.recorder.requests[request.asked.id] = request.asked.data
     return (
         request.refuses_tenant(run.tenant)
         or await run.approvals.refuses_copy(request, shown)

@@ -192,6 +192,7 @@ class Run:
         """Go on for the run that asked: with its counters, and for its user unless this run has one."""
         self.budget.take_over(request.counters)
         mine, asked = self.facts, request.asked.data
+        self._around += (asked,)
         if (mine.host and mine.host.user) or "host.user" in mine.gaps:
             return
         if asked.host and asked.host.user:

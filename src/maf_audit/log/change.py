@@ -32,7 +32,7 @@ class SealedRow(NamedTuple):
     record_id: str
     user_digest: str | None
     session_digest: str | None
-    """Like `user_digest`, it is several with spaces between them if a sub-agent made the record."""
+    """Like `user_digest`, it is several with spaces between them if the call was made for several."""
     body: bytes
 
 

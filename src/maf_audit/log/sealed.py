@@ -55,7 +55,9 @@ class Owner(NamedTuple):
     session: str | None
 
     @classmethod
-    def of(cls, facts: Facts, session_id: str | None = None) -> Self:
+    def all_of(cls, facts: Facts, session_id: str | None = None) -> list[Self]:
+        """The user and session of `facts`, and whoever first asked, if someone else has asked again."""
+
         def known_as(name: str | None, field: str) -> str | None:
             if name is not None:
                 return fingerprint(name)
@@ -63,7 +65,9 @@ class Owner(NamedTuple):
 
         user = facts.host.user if facts.host else None
         session_id = facts.correlation.session_id if facts.correlation else session_id
-        return cls(known_as(user, "host.user"), known_as(session_id, "session_id"))
+        own = cls(known_as(user, "host.user"), known_as(session_id, "session_id"))
+        requester = facts.approval and facts.approval.requester
+        return [own, cls(fingerprint(requester), None)] if requester else [own]
 
 
 class _Box(msgspec.Struct, frozen=True, array_like=True):
@@ -84,7 +88,7 @@ def seal(
     `forget` finds them by the user and session of `about`, which is `record` itself unless given.
     """
     about = about or record
-    owners = [Owner.of(about.data, about.session_id)]
+    owners = Owner.all_of(about.data, about.session_id)
     rows = {name: row_of(keys, record, name, Opening.of(text), owners) for name, text in values.items()}
     sealed = {**(record.data.sealed or {}), **{name: row.key for name, row in rows.items()}}
     return replace(record, data=replace(record.data, sealed=sealed or None)), list(rows.values())

@@ -196,6 +196,22 @@ async def test_a_halt_lists_the_running_call_and_stops_what_that_calls(open_bank
     assert (bank.one("tool.denied")["tool"], bank.one("tool.denied")["halt_id"]) == ("pay", halts[0])
 
 
+@pytest.mark.parametrize("settings", [{}, {"policy": review_all, "mode": "observe"}])
+async def test_a_halt_denies_a_call_from_code_whose_arguments_have_no_digest(open_bank, settings):
+    def write(connection: object) -> None:
+        bank.effects.append("written")
+
+    async def outer() -> None:
+        await tool(write).invoke(connection=object())
+
+    bank = open_bank(**settings)
+    bank.tools.append(tool(outer))
+    halt_id = await bank.governance.halt(tools="write", **WHO)
+    await asyncio.wait_for(bank.run(call("outer")), 10)
+    denied = bank.one("tool.denied")
+    assert (bank.effects, denied["halt_id"], denied["decision"]["enforced"]) == ([], halt_id, True)
+
+
 async def test_the_commands_list_warn_and_explain(open_bank, any_store):
     bank, entered, go_on = open_bank(audit=any_store), asyncio.Event(), asyncio.Event()
 

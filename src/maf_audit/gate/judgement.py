@@ -40,6 +40,8 @@ class Judgement:
 
     @property
     def binds(self) -> bool:
+        if self.halt_id:
+            return True
         services = self.proposed.call.run.services
         if self.identity is None and self.proposed.shown is None:  # code may pass objects that have no digest
             return services.settings.enforcing and services.judge.has_policy

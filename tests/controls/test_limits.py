@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 from agent_framework import AgentSession, tool
+from pydantic import SecretStr
 
 from maf_audit import AuditError, Decision, MafAuditError, Rules, combine
 from maf_audit.log import writer
@@ -114,6 +115,18 @@ async def test_a_bad_amount_denies_and_frees_nothing(open_bank):
         "the amount is negative",
         "the amount is missing",
     ]
+
+
+@pytest.mark.parametrize("summed", ["arguments.pin", "int(arguments.pin) + 1"])
+async def test_a_secret_is_no_amount_since_the_record_would_have_it(open_bank, summed):
+    def unlock(pin: SecretStr) -> None:
+        bank.effects.append(pin)
+
+    bank = open_bank(capped(10_000, summed=summed))
+    bank.tools.append(unlock)
+    await bank.run(call("unlock", pin="4711"))
+    assert (bank.effects, bank.one("tool.denied").get("limits", [])) == ([], [])
+    assert bank.told[0].endswith("the amount reads a secret, which is never recorded")
 
 
 async def test_what_would_run_is_what_counts(open_bank):

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -45,6 +45,17 @@ def value_at(arguments: object, name: str, limit: int) -> bytes | Gap:
     except Exception:  # such as text that is no Unicode. No argument may keep a call from its record
         return Gap("unsupported")
     return text if len(text) <= limit else Gap("too_large")
+
+
+def is_secret(arguments: object, path: Sequence[str]) -> bool:
+    """Whether the argument at `path` is a secret, or lies inside one."""
+    try:
+        value = _unwrapped(arguments)
+        for part in path:
+            value = _unwrapped(value.get(part)) if isinstance(value, Mapping) else None
+    except _Unfit as unfit:
+        return unfit.args == ("secret",)
+    return False
 
 
 def double_or_text(number: str) -> float | str:

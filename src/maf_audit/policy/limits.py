@@ -13,6 +13,7 @@ from maf_audit.evidence.decision import Decision, ToolCall
 from maf_audit.evidence.digest import Undigestible, canonical
 from maf_audit.evidence.errors import PolicyError
 from maf_audit.evidence.share import Share, digits, exact, length_of, zone_of
+from maf_audit.evidence.values import is_secret
 from maf_audit.policy import approvers
 from maf_audit.policy.parts import read_expression, read_id, read_reason, read_tools
 from maf_audit.policy.values import Converter, Unjudgeable, Wanted
@@ -149,6 +150,9 @@ class _Exact(Converter):
 
 
 def _amount(expression: "Expression", call: ToolCall) -> Decimal:
+    roots = {"arguments": call.arguments, "facts": call.facts}
+    if any(is_secret(roots, read.path) for read in expression.reads):
+        raise Unjudgeable("the amount reads a secret, which is never recorded")
     try:
         if expression.path[:1] == ("arguments",):
             value = _argument(call.arguments, expression.path[1:])

@@ -7,6 +7,7 @@ import time
 from decimal import Decimal
 
 import pytest
+from pydantic import SecretBytes, SecretStr
 
 from maf_audit import Decision, Rules, RunInput, ToolCall, combine
 from maf_audit.evidence.identity import Gap, fingerprint
@@ -40,6 +41,9 @@ class Plan(enum.Enum):
         ("line\nbreak", "'line\\nbreak'"),
         ([{"to": {"Jane Roe"}}], "Jane roe"),
         (Plan.A, "Gold Card"),
+        (SecretStr("hunter2"), "hunter2"),
+        ({"key": SecretBytes(b"hunter2")}, "b'hunter2'"),
+        ({"key": SecretBytes(b"hunter2")}, "hunter2"),
     ],
 )
 async def test_a_reason_that_quotes_an_argument_in_another_form_is_left_out(value, quoted):

@@ -16,7 +16,7 @@ from maf_audit.evidence.identity import Gap
 MAX_CLEAR_BYTES = 1024
 MAX_SEALED_BYTES = 64 * 1024
 
-_SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
+SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
 
 _MAX_DEPTH = 32
 _MAX_EXPONENT = 300  # past it, most readers of JSON give up on the whole record
@@ -68,7 +68,7 @@ def _unwrapped(value: object) -> object:
     """An object as the mapping of its fields, and a wrapper as what it holds."""
     if isinstance(value, Gap):
         raise _Unfit(value.reason)
-    if isinstance(value, _SECRETS):
+    if isinstance(value, SECRETS):
         raise _Unfit("secret")
     if isinstance(value, enum.Enum):
         return _unwrapped(value.value)

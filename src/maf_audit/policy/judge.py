@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall
 from maf_audit.evidence.identity import Gap, Gaps, checked_name, fingerprint, is_name
 from maf_audit.evidence.record import PolicyText, Source, Verdict
+from maf_audit.evidence.values import SECRETS
 from maf_audit.policy.asking import Asking, BadAnswer
 from maf_audit.policy.asking import Policy as Policy
 from maf_audit.policy.combine import Combined, Validate, judges_input, members, run_finished, version_of
@@ -203,6 +204,11 @@ def _spellings(value: object, numbers: bool) -> Iterator[str]:
             yield from _spellings(item, numbers)
     elif isinstance(value, enum.Enum):
         yield from (str(value), *_spellings(value.value, numbers))
+    elif isinstance(value, SECRETS):
+        secret = value.get_secret_value()
+        yield from _spellings(
+            secret.decode(errors="replace") if isinstance(secret, bytes) else secret, numbers
+        )
     elif value is None or isinstance(value, bool):
         return
     elif not isinstance(value, int | float | Decimal):

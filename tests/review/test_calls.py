@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Approval, Host, decode, encode
+from maf_audit.evidence.share import Share
 from maf_audit.log.source import Entry
 from maf_audit.review import call_list, call_rows
 from tests.review.proof.logs import Log
@@ -174,6 +175,18 @@ def test_pruned_ranges_count_unless_they_came_before_the_period(history, written
     labels, text = statement(log, *log.pin())
     assert (labels, "records 0 to 3" in text) == (["UNPROVEN", "pruned", "verified"], True)
     assert statement(log, "--since", "2026-03-01T09:05", *log.pin())[0] == ["COMPLETE", "verified", "note"]
+
+
+def test_what_pruning_leaves_open_of_a_limit_neither_spoils_the_list_nor_hides_its_tail(history, written):
+    history.execute(pay(history, 1))
+    history.run()
+    history.execute(pay(history, 2, limits=(Share("cap", "key", "2", "10", "24h"),)))
+    log, period = written(), ("--since", "2026-03-01T09:05")
+    assert log.run("prune", "--before", "2026-03-01T09:04", "--actor", "ops", "--force").code == 0
+    labels, text = statement(log, *period, *(pinned := log.pin()))
+    assert (labels, "Limits were added up" in text) == (["COMPLETE", "verified", "note", "note"], True)
+    assert log.run("forget", "--user", "anna", "--actor", "ops").code == 0  # signs one more record
+    assert statement(log, *period, *pinned)[0][:2] == ["UNPROVEN", "tail"]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ from maf_audit.review.calls import OUTCOMES
 from maf_audit.review.phrases import clock, count_text
 from maf_audit.review.proof import Proof
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
-from maf_audit.review.verification import Verification, records_text
+from maf_audit.review.verification import Verification, asides, records_text
 from maf_audit.review.verify import verify
 
 if TYPE_CHECKING:
@@ -178,6 +178,8 @@ def _statement(found: CallList, verification: Verification) -> Iterator[tuple[st
         )
     for note in found.notes():
         yield "note", note
+    for aside in asides(verification):
+        yield "note", f"From `verify`: {aside}"
 
 
 def _never_seen(tool: str, known: set[str]) -> str:

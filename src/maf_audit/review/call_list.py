@@ -14,7 +14,7 @@ from maf_audit.policy.values import ABSENT, Unjudgeable
 from maf_audit.review.call_rows import IN_MEMORY, Arguments, CallJoiner, CallRow
 from maf_audit.review.calls import Call, is_of_a_call
 from maf_audit.review.phrases import clock, count_text, record_text
-from maf_audit.review.verification import Verification, records_text
+from maf_audit.review.verification import Verification, asides, records_text
 from maf_audit.tlog.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ class CallList:
             yield "problem", finding.message
         if (more := verification.finding_count - len(verification.findings)) > 0:
             yield "problem", f"and {more:,} more"
-        for caveat in verification.caveats:
+        for caveat in _doubts(verification):
             yield "trust", caveat
         if verification.ok:
             yield from _tail(verification)
@@ -195,9 +195,13 @@ def vouched_for(verification: Verification) -> int:
     return max(verification.witnessed, verification.cosigned.size if verification.cosigned else 0)
 
 
+def _doubts(verification: Verification) -> list[str]:
+    return [caveat for caveat in verification.caveats if caveat not in asides(verification)]
+
+
 def _tail(verification: Verification) -> Iterator[tuple[str, str]]:
     outside, signed, size = vouched_for(verification), verification.signed, verification.records
-    if outside < signed and not verification.caveats:
+    if outside < signed and not _doubts(verification):
         yield "tail", f"{records_text(outside, signed)}: only checkpoints from beside the log cover them"
     if signed < size:
         yield (

@@ -9,7 +9,7 @@ from maf_audit.evidence.record import TERMINALS, Event, Record
 from maf_audit.evidence.share import EXACT, digits
 from maf_audit.log.change import HALTS_KEY, Table
 from maf_audit.log.store import Store
-from maf_audit.review.verification import Verification
+from maf_audit.review.verification import Verification, add_aside
 
 _HALTING = frozenset({Event.LOG_HALTED, Event.LOG_LIFTED})
 _LIMITS_KEY = re.compile(r"\blimits\W?\s*:")
@@ -58,9 +58,10 @@ class ControlsReplay:
 
     def add_caveats(self, result: Verification) -> None:
         if self._has_limits and result.pruned and result.prunings:
-            result.caveats.append(
+            add_aside(
+                result,
                 "Limits were added up without the pruned records, so a total could have been exceeded unseen "
-                f"in a window that began before {max(each.before for each in result.prunings)}."
+                f"in a window that began before {max(each.before for each in result.prunings)}.",
             )
 
     def check_store(self, store: Store, result: Verification) -> None:

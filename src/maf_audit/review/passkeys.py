@@ -20,7 +20,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import person
 from maf_audit.evidence.record import Event, Passkey, Record
 from maf_audit.log.scratch import SpillMap
-from maf_audit.review.verification import Verification
+from maf_audit.review.verification import Verification, add_aside
 
 _MAX_LIST = 32 * 2**20
 _GRANTED = Event.APPROVAL_GRANTED  # an enum's lookup would show in `verify`'s rate
@@ -57,14 +57,16 @@ class PasskeyChecks:
 
     def add_caveats(self) -> None:
         if self._listed is None and self._result.passkey_votes:
-            self._result.caveats.append(
+            add_aside(
+                self._result,
                 "The approvers' keys came from the log itself, where its operator can enrol one under any "
-                "name. Give your own list with --approvers."
+                "name. Give your own list with --approvers.",
             )
         if self._listed is not None and self._unsigned:
-            self._result.caveats.append(
+            add_aside(
+                self._result,
                 f"Grants that no passkey signed, and that your list cannot vouch for: {self._unsigned:,}. "
-                f"The first is record {self._first_unsigned}."
+                f"The first is record {self._first_unsigned}.",
             )
 
     def _problem(self, index: int, record: Record) -> str | None:

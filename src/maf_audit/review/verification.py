@@ -124,6 +124,7 @@ class Verification:
     """Set if witnesses were given, and their quorum holds."""
     passkey_votes: int = 0
     """How many votes have their approver's valid signature."""
+    _asides: list[str] = field(default_factory=list, init=False, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -151,7 +152,18 @@ class Verification:
 
     def as_json(self) -> dict[str, object]:
         fields = json.loads(msgspec.json.encode(self), parse_float=double_or_text)
+        del fields["_asides"]
         return {"verdict": self.verdict, **fields, "unsigned": self.unsigned}
+
+
+def add_aside(result: Verification, caveat: str) -> None:
+    """Add a caveat that is about a control, and leaves no doubt that the records are whole."""
+    result.caveats.append(caveat)
+    result._asides.append(caveat)
+
+
+def asides(result: Verification) -> list[str]:
+    return result._asides
 
 
 def records_text(first: int, end: int) -> str:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from maf_audit.approvals.table import SEALED_CALL, Request, Shown
 from maf_audit.evidence.digest import Undigestible
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import Host, Record
+from maf_audit.evidence.record import Record
 from maf_audit.log.change import SealedRow
 from maf_audit.log.sealed import Opening, seal, unseal_all
 from maf_audit.log.signing import Contradiction, Keys
@@ -26,7 +26,7 @@ def with_call(keys: Keys, request: Record, shown: Shown) -> tuple[Record, list[S
     with suppress(TypeError, ValueError, RecursionError, Undigestible):
         text = json.dumps(shown._asdict()).encode()
         if Shown(**json.loads(text)).digests(salt) == shown.digests(salt):
-            return seal(keys, request, {SEALED_CALL: text}, _of_its_requester(request))
+            return seal(keys, request, {SEALED_CALL: text})
     gaps = request.data.gaps | {SEALED_CALL: Gap("not_json")}
     return replace(request, data=replace(request.data, gaps=gaps)), []
 
@@ -53,20 +53,7 @@ def with_reason(
     """A reason speaks of the request, so it is forgotten with that request's user and session."""
     if reason is None:
         return answer, []
-    return seal(
-        keys,
-        answer,
-        {REASON: json.dumps(reason, ensure_ascii=False).encode()},
-        _of_its_requester(request.asked),
-    )
-
-
-def _of_its_requester(request: Record) -> Record:
-    """`request` as if made for whoever first asked, since it is their data that `forget` must find."""
-    facts = request.data
-    if not (facts.approval and facts.approval.requester):
-        return request
-    return replace(request, data=replace(facts, host=Host("host", user=facts.approval.requester)))
+    return seal(keys, answer, {REASON: json.dumps(reason, ensure_ascii=False).encode()}, about=request.asked)
 
 
 def opened(keys: Keys, store: Store, records: Sequence[Record], name: str) -> dict[str, Opening | None]:

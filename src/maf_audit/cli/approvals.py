@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +13,7 @@ import typer
 
 from maf_audit.admin.revocation import revoke as revoke_in
 from maf_audit.approvals.table import Request, State
-from maf_audit.cli.app import CHECK_FAILED, KeyFileOption, LogOption, app, fail, plain
+from maf_audit.cli.app import CHECK_FAILED, KeyFileOption, LogOption, app, fail, plain, warn
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import require_name
 from maf_audit.log.change import Table
@@ -149,17 +149,15 @@ def _find(log: str | None, key_file: Path | None, request_id: str) -> "ApprovalR
 
 @contextmanager
 def _writing(log: str | None, key_file: Path | None) -> Iterator[tuple["Journal", "Telemetry"]]:
+    from maf_audit.export.live_spans import sending_spans
     from maf_audit.log.journal import Journal
     from maf_audit.telemetry.live import Telemetry
 
     with read_store(log) as store:
         if store.head().format == 1:  # a writer would upgrade it, and so lock its workers out
             fail("This log has not been upgraded yet. Start a worker of this version on it first.")
-    journal = Journal(log, key_file, create=False)
-    try:
-        yield journal, Telemetry(None, None, ())
-    finally:
-        journal.close()
+    with sending_spans(warn) as provider, closing(Journal(log, key_file, create=False)) as journal:
+        yield journal, Telemetry(provider, None, ())
 
 
 def _answer(

@@ -20,7 +20,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from maf_audit.approvals.table import Request, State
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import nanoseconds
-from maf_audit.export.otlp import Settings, read_settings, send
+from maf_audit.export.otlp import Settings, Signal, read_settings, send
 from maf_audit.export.spans import OWN_SERVICE
 from maf_audit.log.change import Table
 from maf_audit.log.database import Location
@@ -52,6 +52,17 @@ def add_request_gauges(provider: MeterProvider, location: Location) -> None:
     meter.create_observable_gauge("maf_audit.approval.oldest.age", [age], "s", "Age of the oldest that waits")
 
 
+def is_wanted(signal: Signal, *, has_collector: bool = False) -> bool:
+    """Whether a command has somewhere to send its own telemetry, and was not told to send none."""
+    setting, name = os.environ.get, signal.upper()
+    named = setting(f"OTEL_EXPORTER_OTLP_{name}_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")
+    return bool(has_collector or named) and setting(f"OTEL_{name}_EXPORTER", "").strip().lower() != "none"
+
+
+def own_resource() -> Resource:
+    return Resource.create({"service.name": OWN_SERVICE}).merge(OTELResourceDetector().detect())
+
+
 @contextmanager
 def sending_gauges(
     add: Callable[[MeterProvider], None],
@@ -61,14 +72,11 @@ def sending_gauges(
     has_collector: bool = False,
 ) -> Iterator[None]:
     """Send them every OTEL_METRIC_EXPORT_INTERVAL and at the end, if there is a Collector to send to."""
-    setting = os.environ.get
-    named = setting("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")
-    if not (has_collector or named) or setting("OTEL_METRICS_EXPORTER", "").strip().lower() == "none":
+    if not is_wanted("metrics", has_collector=has_collector):
         yield
         return
     reader = PeriodicExportingMetricReader(_MetricExporter(read_settings("metrics", endpoint), report))
-    resource = Resource.create({"service.name": OWN_SERVICE}).merge(OTELResourceDetector().detect())
-    provider = MeterProvider([reader], resource, shutdown_on_exit=False)
+    provider = MeterProvider([reader], own_resource(), shutdown_on_exit=False)
     add(provider)
     try:
         yield

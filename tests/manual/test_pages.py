@@ -15,6 +15,8 @@ from tests.support.cli import demo
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WALKTHROUGH = ROOT / "docs/walkthrough.md"
+"""It needs servers, and has a test of its own."""
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -37,7 +39,9 @@ def after_the_demo(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code(page) and page != WALKTHROUGH], ids=lambda page: page.name
+)
 def test_the_code_runs_in_order_after_the_demo(page, after_the_demo, isolated, monkeypatch):
     """A `console` block needs a server or a checkout, and has its test elsewhere."""
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

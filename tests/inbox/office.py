@@ -51,6 +51,8 @@ class Office:
         @tool
         def pay(amount: int, note: object = None) -> str:
             self.paid.append(amount)
+            if note == "fail":
+                raise ConnectionError
             return "paid"
 
         self._agent = Agent(client=self.model, name="claims", tools=[pay], middleware=[self.governance])
@@ -70,7 +72,7 @@ class Office:
 
     async def resume(self, request_id):
         with self.governance.scope(user="anna", tenant="acme"):
-            session = self._sessions[request_id]
+            session = AgentSession.from_dict(self._sessions[request_id].to_dict())  # as saved at the pause
             await self._agent.run(await self.governance.answers(session), session=session)
 
     def events(self):

@@ -235,10 +235,22 @@ async def test_the_command_signs_in_at_the_provider(desk, office, provider, monk
     monkeypatch.setenv("MAF_AUDIT_OIDC_SECRET", "secret")
     await office.ask(5, tenant=None)
     oidc = ("--issuer", provider.issuer, "--client-id", "inbox", "--tenant-claim", "", "--name-claim", "sub")
-    _, home = await desk.command("--log", "audit.db", *oidc)
+    process, home = await desk.command("--log", "audit.db", *oidc)
     page = await sign_in(desk, home, "4")
     await expect(page.locator("li.row")).to_have_count(1)
     await expect(page.locator(".me p")).to_have_text("4manager")
+    await page.click(".rows a")
+    await page.click("#approve")
+    await expect(page.locator("#answer")).to_contain_text("has not run yet")
+    process.terminate()
+    assert await asyncio.wait_for(process.wait(), 30) == 0 and verified("audit.db").unsigned == 0
+
+
+async def test_a_provider_that_is_down_admits_nobody(office):
+    stopped = OpenIDProvider()
+    stopped.close()
+    response = await office.visitor(app=office.mounted(OIDC(stopped.issuer, "inbox"))).get("/")
+    assert response.status_code == 502 and "does not answer" in response.text
 
 
 async def test_the_demos_payments_really_resume(desk):

@@ -33,6 +33,17 @@ async def test_two_managers_approve_and_the_page_says_whether_the_call_ran(offic
     assert (listed(await mia.get("/")), listed(await mia.get("/history"))) == ([], [request])
 
 
+async def test_a_halted_call_may_yet_run_and_a_failed_one_did(office):
+    request, mia = await office.ask(5, note="fail"), office.visitor("mia")
+    await mia.answer(request)
+    halt = await office.governance.halt(actor="ops", reason="incident")
+    await office.resume(request)
+    assert "The call has not run yet" in (await mia.get(page_of(request))).text
+    await office.governance.lift(halt, actor="ops")
+    await office.resume(request)
+    assert "The call ran, and failed" in (await mia.get(page_of(request))).text
+
+
 async def test_a_rejection_needs_a_reason_which_the_model_gets(office):
     request, mia = await office.ask(5), office.visitor("mia")
     assert (await mia.answer(request, "reject", reason=" ")).status_code == 400

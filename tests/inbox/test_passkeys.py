@@ -40,7 +40,7 @@ async def log(isolated):
     return log
 
 
-async def test_signed_votes_verify_in_the_log_its_export_and_a_proof(any_store, isolated):
+async def test_signed_votes_verify_in_the_log_an_export_a_sink_and_a_proof(any_store, isolated):
     with capture(policy, any_store, inbox=True) as evidence:
         request = await pay_signed(Office(evidence.governance))
     enrolled = (span.attributes for span in evidence.spans if span.name == "key.enrolled")
@@ -53,7 +53,7 @@ async def test_signed_votes_verify_in_the_log_its_export_and_a_proof(any_store, 
     ]
     log = Log(any_store, isolated)
     keys = log.save("keys.jsonl", "key", "approvers")
-    for form in (any_store, log.export(), log.save("proof.json", "prove", request)):
+    for form in (any_store, log.export(), log.ship(), log.save("proof.json", "prove", request)):
         own, listed = verified(form), verified(form, "--approvers", keys)
         assert (own.verdict != "failed", own.passkey_votes, listed.found, listed.passkey_votes) == (
             True,
@@ -100,6 +100,10 @@ async def test_no_vote_counts_from_python_or_the_command_line(office):
         with pytest.raises(ApprovalError) as raised:
             await answer(request, approver="mia", roles=["manager"])
         assert raised.value.reason == "passkey_required"
+    for verdict in ("approve", "reject"):
+        options = ("--approver", "mia", "--role", "manager", "--log", "audit.db")
+        code, _, error = maf_audit("approvals", verdict, request, *options)
+        assert code == 1 and "passkey signs" in error
     assert (await office.governance.request(request)).votes == ()
 
 

@@ -41,7 +41,7 @@ def inbox(
     open_it: Annotated[bool, typer.Option("--open", help="Open the page in a browser.")] = False,
 ) -> None:
     """Serve the page on which people approve and reject requests."""
-    # These load MAF and the web stack, and the first names the extra if that is missing.
+    # These load MAF and the web stack, and name the extra if that is missing.
     from maf_audit import AuditLog, Governance, Rules
     from maf_audit.inbox import OIDC, Approver, create_app, server
     from maf_audit.inbox import demo as claims
@@ -75,12 +75,10 @@ def inbox(
                 names = {"name_claim": name_claim, "roles_claim": roles_claim}
                 secret = os.environ.get(_SECRET)
                 sign_in = OIDC(issuer, client_id, secret, tenant_claim=tenant_claim or None, **names)
+            elif approver is not None:
+                sign_in = Links(Approver(approver, role or (), tenant))
             else:
-                sign_in = (
-                    Links(*claims.PEOPLE)
-                    if approver is None
-                    else Links(Approver(approver, role or (), tenant))
-                )
+                sign_in = Links(*claims.PEOPLE)
             page = create_app(governance, sign_in, url=url, trace_url=trace_url)
         except ValueError as error:
             fail(f"{error}.")

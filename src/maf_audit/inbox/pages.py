@@ -76,9 +76,8 @@ class Pages:
             raise HTTPException(400, f"This address is not valid: {error}.") from None
 
         def address(after: str | None) -> str:
-            return f"{visit.root}{section}?{urlencode(filters | ({'after': after} if after else {}))}".rstrip(
-                "?"
-            )
+            fields = urlencode(filters | ({"after": after} if after else {}))
+            return visit.root + section + (fields and f"?{fields}")
 
         return await self._render(
             visit,
@@ -113,9 +112,8 @@ class Pages:
             with self._governance.scope(tenant=me.tenant):
                 await self._governance._answer(seen, me.name, me.roles, reason, approved=approved, sign=sign)
         except ApprovalError as error:
-            return await self._show(
-                visit, await self._find(visit), words.refusal_text(Refusal(error.reason)), 409
-            )
+            problem = words.refusal_text(Refusal(error.reason))
+            return await self._show(visit, await self._find(visit), problem, 409)
         except ValueError as error:
             return await self._show(visit, found, f"The {error}.", 400)
         return RedirectResponse(_address(visit, found), 303)
@@ -147,10 +145,10 @@ class Pages:
             source=_address(visit, found),
             request=found,
             trace_id=found._row.asked.trace_id,  # if no tracer saw it, `ship` makes the trace under this ID
-            no_yes=found.refuses(me.name, me.roles),
-            no_no=found.refuses(me.name, me.roles, approved=False),
+            yes_refused=found.refuses(me.name, me.roles),
+            no_refused=found.refuses(me.name, me.roles, approved=False),
             signing=signing,
-            outcome=outcome and words.outcome_text(outcome),
+            outcome=outcome and words.outcome_text(outcome, found.state),
             problem=problem,
             typed=visit.form.get("reason", ""),
         )
@@ -185,9 +183,8 @@ class Pages:
     async def _render(self, visit: Visit, name: str, status: int = 200, **values: Any) -> Response:
         """On a thread, since agents may share this event loop, and arguments may be large."""
         context = {"root": visit.root, "me": visit.me, "csrf": visit.token, "source": None, **values}
-        return HTMLResponse(
-            await asyncio.to_thread(self._templates.get_template(name).render, context), status
-        )
+        page = await asyncio.to_thread(self._templates.get_template(name).render, context)
+        return HTMLResponse(page, status)
 
 
 def _address(visit: Visit, found: ApprovalRequest) -> str:

@@ -1,6 +1,7 @@
 """Running the inbox alone."""
 
 import asyncio
+import signal
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -17,7 +18,7 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(
     app: ASGIApp, listener: socket.socket, beside: Callable[[], Coroutine[None, None, None]] | None
 ) -> None:
-    """Serve until Ctrl-C, with `beside` running on the same loop."""
+    """Serve until Ctrl-C or SIGTERM, with `beside` running on the same loop."""
     # An access log would keep the links' tokens. A proxy's headers would let a client choose its address.
     config = uvicorn.Config(
         app, log_level="warning", access_log=False, proxy_headers=False, server_header=False
@@ -30,5 +31,7 @@ def serve(
             if other:
                 other.cancel()
 
+    # Uvicorn raises the signal again once it has stopped, and by default that would leave the log unsigned.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         asyncio.run(both())

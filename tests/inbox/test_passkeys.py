@@ -1,5 +1,6 @@
 """Signed votes: what counts on the page, and what an auditor finds in a log that its operator rewrote."""
 
+import asyncio
 import hashlib
 import json
 import sys
@@ -102,7 +103,7 @@ async def test_no_vote_counts_from_python_or_the_command_line(office):
         assert raised.value.reason == "passkey_required"
     for verdict in ("approve", "reject"):
         options = ("--approver", "mia", "--role", "manager", "--log", "audit.db")
-        code, _, error = maf_audit("approvals", verdict, request, *options)
+        code, _, error = await asyncio.to_thread(maf_audit, "approvals", verdict, request, *options)
         assert code == 1 and "passkey signs" in error
     assert (await office.governance.request(request)).votes == ()
 

@@ -57,6 +57,14 @@ async def test_a_reason_that_quotes_nothing_is_kept(value):
     assert (await judged(lambda _: Decision.deny(reason), call(x=value)))[0].reason == reason
 
 
+@pytest.mark.parametrize(("kind", "kept"), [("sealed", False), ("clear", True)])
+async def test_a_reason_may_not_quote_what_its_transform_sets_if_that_is_sealed(kind, kept):
+    rules = Rules(f"default: allow\nrecord: [{{tools: '*', {kind}: [payee.iban]}}]")
+    answer = Decision.transform({"payee": {"iban": "DE8937040044"}}, reason="Now DE8937040044", rule="swap")
+    verdict, _ = await judged(combine(lambda _: answer, rules), call(payee={"iban": "old"}))
+    assert (verdict.rule, verdict.reason) == ("swap", answer.reason if kept else None)
+
+
 async def test_looking_for_quotes_in_huge_arguments_is_quick():
     question = call(text="ü" * 16_000_000, names=[f"name {n}" for n in range(50_000)], n=list(range(50_000)))
     began = time.process_time()

@@ -18,7 +18,7 @@ from maf_audit.policy.asking import Asking, BadAnswer
 from maf_audit.policy.asking import Policy as Policy
 from maf_audit.policy.combine import Combined, Validate, judges_input, members, run_finished, version_of
 from maf_audit.policy.limits import Limit, limits_of
-from maf_audit.policy.recording import Recording
+from maf_audit.policy.recording import Recording, names_for
 from maf_audit.policy.rules import RuleError, Rules, is_fixed_reason, recording_of
 
 logger = logging.getLogger("maf_audit")
@@ -159,7 +159,14 @@ class Snapshot:
         said = (
             [question.arguments] if isinstance(question, ToolCall) else [question.text, question.user_message]
         )
-        return quotes(reason, [said, question.facts])
+        return quotes(reason, [said, question.facts, self._sealed_by(decision, question)])
+
+    def _sealed_by(self, decision: Decision, question: ToolCall | RunInput) -> list[object]:
+        """The arguments of a transform that are to be sealed, in whole or in part."""
+        if not (decision.arguments and isinstance(question, ToolCall)):
+            return []
+        names = (name for name, sealed in names_for(self.recording, question.tool).items() if sealed)
+        return [decision.arguments.get(name.partition(".")[0]) for name in names]
 
 
 def _failed(error: BaseException) -> Ruling:

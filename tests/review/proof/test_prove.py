@@ -207,7 +207,7 @@ def test_a_proof_is_made_from_a_database(sqlite_log, proof):
     assert output.code == 2 and "from the log's database" in output.err
 
 
-def test_a_hundred_times_the_records_take_no_more_work_to_prove(tmp_path, monkeypatch):
+def test_25_times_the_records_take_no_more_work_to_prove(tmp_path, monkeypatch):
     """Work is counted in steps of SQLite's machine, so a query that walks the log shows."""
     connect, steps = SQLite._connect, []
 
@@ -225,4 +225,4 @@ def test_a_hundred_times_the_records_take_no_more_work_to_prove(tmp_path, monkey
             assert log.run("prove", "wanted").code == 0
         return len(steps)
 
-    assert 0 < work(6398) < 1.5 * work(62)
+    assert 0 < work(6398) < 1.5 * work(254)  # 25 blocks and one: a lookup reads the whole of a block

@@ -74,6 +74,12 @@ async def test_a_vote_that_does_not_count_raises_and_is_on_record(open_bank):
     assert reasons == bank.refusals == expected
 
 
+async def test_an_invisible_name_is_nobodys(open_bank):
+    bank = open_bank(TWO_MANAGERS)
+    with pytest.raises(ValueError, match="must name someone"):
+        await vote(bank, await ask(bank), "\u3164")
+
+
 @pytest.mark.parametrize("named", [True, False])
 async def test_one_no_ends_it(open_bank, named):
     bank = open_bank(TWO_MANAGERS)

@@ -89,6 +89,9 @@ def test_a_combination_keeps_all_terms_and_the_shortest_time():
         ("mia", "\uff2dia"),
         ("a b", " a\u00a0 b"),
         ("mia", "mi\u200da\ufe0f"),
+        ("mia", "mia\u2800"),
+        ("Y\u0131lmaz", "YILMAZ"),
+        ("ipek", "\u0130PEK"),
     ],
 )
 def test_spellings_of_one_name_are_one_person(names):

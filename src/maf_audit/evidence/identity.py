@@ -14,8 +14,8 @@ MAX_LONG_CALL_ID = 64 * 1024
 _BLANKS_IN_NAMES = re.compile(r"[\u00a0\u061c\u1680\u180e\u2000-\u200a\u200c-\u200f\u202f\u205f\u3000]")
 # The joiners, marks, fillers and variation selectors that a valid name may hold.
 _INVISIBLE = re.compile(
-    r"[\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200c-\u200f\u3164\ufe00-\ufe0f\uffa0"
-    r"\U000e0100-\U000e01ef]"
+    r"[\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200c-\u200f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
+    r"\U0001d159\U000e0100-\U000e01ef]"
 )
 _TOOL_PATTERN = re.compile(r"[\w.:/@*?\[\]!-]+")
 
@@ -93,7 +93,7 @@ def checked_person(field: str, value: object, gaps: Gaps) -> str | None:
 
 def require_name(field: str, value: str) -> str:
     """Refuse to attribute an act to nobody."""
-    if not is_persons_name(value) or not _BLANKS_IN_NAMES.sub("", value).strip():
+    if not is_persons_name(value) or not person(value):
         raise ValueError(f"{field} must name someone, in 1 to {MAX_ID} printable characters")
     return str.__str__(value)
 
@@ -102,6 +102,7 @@ def person(name: str) -> str:
     """What tells people apart. Names that differ only in case, Unicode form or spacing are one person's."""
     visible = _INVISIBLE.sub("", name)
     folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", visible).casefold()).casefold()
+    folded = folded.replace("\u0131", "i").replace("i\u0307", "i")  # Turkish pairs the cases of i otherwise
     return " ".join(unicodedata.normalize("NFC", folded).split())
 
 

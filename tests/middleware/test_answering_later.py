@@ -149,6 +149,28 @@ async def test_a_request_that_is_asked_again_shows_the_new_arguments_under_a_new
     assert bank.effects == [("wire", 4)]
 
 
+async def test_the_requester_cannot_approve_the_call_after_one_that_was_asked_again(open_bank):
+    bank = open_bank(TWO_MANAGERS, inbox=True)
+    await vote(bank, await ask(bank, call("wire", amount=900)), "mia")
+    with bank.governance.scope(user="mia"):
+        [again] = (await resume(bank)).user_input_requests
+    for name in ("mia", "max"):
+        await vote(bank, again, name)
+    bank.model.turns.append(call("pay", amount=800))
+    [following] = (await resume(bank)).user_input_requests
+    assert await refusal(vote(bank, following, "anna")) == "own_request"
+
+
+async def test_an_answer_stays_its_tenants_in_a_scope_that_names_none(open_bank):
+    bank = open_bank(TWO_MANAGERS)
+    with bank.governance.scope(tenant="north"):
+        request = await ask(bank)
+    for name in ("mia", "max"):
+        with bank.governance.scope(user=name):
+            await vote(bank, request, name)
+    assert [data["host"].get("tenant") for data in bank.data("approval.")] == ["north"] * 4
+
+
 async def test_answers_waits_for_as_long_as_it_is_told(open_bank):
     bank = open_bank(review_all, inbox=True)
     request = await bank.ask(call("pay", amount=1))

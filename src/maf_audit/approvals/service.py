@@ -124,7 +124,8 @@ class Approvals:
                     refusal = Refusal.PASSKEY_INVALID if sign else Refusal.PASSKEY_REQUIRED
                     facts = replace(facts, reason=refusal.value)
             if host and not facts.assertion:  # a signed vote keeps the request's tenant, which is its key's
-                facts = replace(facts, host=host, gaps=facts.gaps | gaps)
+                kept = facts.host.tenant if facts.host and tenant is None else host.tenant
+                facts = replace(facts, host=replace(host, tenant=kept), gaps=facts.gaps | gaps)
             if refusal:
                 await self._record_refusal(facts, request.links)
                 if repeats or (not approved and refusal in _LAPSED):

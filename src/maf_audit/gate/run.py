@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from maf_audit.approvals.expiry import Expiry
 from maf_audit.approvals.service import Approvals
 from maf_audit.approvals.table import Request
+from maf_audit.approvals.votes import requester_of
 from maf_audit.controls.service import Halts
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
 from maf_audit.evidence.digest import detach
@@ -195,8 +196,8 @@ class Run:
         self._around += (asked,)
         if (mine.host and mine.host.user) or "host.user" in mine.gaps:
             return
-        if asked.host and asked.host.user:
-            self.facts = replace(mine, host=replace(mine.host or Host("host"), user=asked.host.user))
+        if user := requester_of(request.asked):  # not whoever resumed the run in which it was asked again
+            self.facts = replace(mine, host=replace(mine.host or Host("host"), user=user))
         elif gap := asked.gaps.get("host.user"):
             self.facts = replace(mine, gaps=mine.gaps | {"host.user": gap})
 

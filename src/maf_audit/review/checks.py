@@ -11,6 +11,7 @@ import msgspec
 
 from maf_audit.approvals.table import TRANSITIONS, Request, State, next_state
 from maf_audit.approvals.votes import Tally
+from maf_audit.evidence.identity import fingerprint
 from maf_audit.evidence.record import Approval, Correlation, Event, Record, decode
 from maf_audit.log.id_index import IndexCheck
 from maf_audit.log.schema import STORED_LEVEL
@@ -54,6 +55,7 @@ class OpenRequest(msgspec.Struct, array_like=True, gc=False):
     action: _Action
     expires: str | None
     tally: Tally
+    tenant: str | None
     state: State = State.PENDING
     grant: str | None = None
     approver: str | None = None
@@ -124,9 +126,8 @@ class Replay:
         if self.requests.pop(record.id):
             self._wrong(index, record, "repeats the ID of an earlier request")
         held = record.event == Event.TOOL_HELD
-        request = OpenRequest(
-            record.id, (index,), held, _action(record, held), approval.expires, Tally.of(record)
-        )
+        action, tally = _action(record, held), Tally.of(record)
+        request = OpenRequest(record.id, (index,), held, action, approval.expires, tally, _tenant(record))
         self.requests.put(record.id, request)
 
     def _vote(self, index: int, record: Record) -> None:
@@ -141,6 +142,8 @@ class Replay:
             self._wrong(index, record, f"has a passkey's signature, which {asked} did not ask for")
         elif request.action != _action(record, request.held):
             self._wrong(index, record, f"is a vote for another action than {asked} asked for")
+        elif request.tenant != _tenant(record):
+            self._wrong(index, record, f"is a vote in another tenant than that of {asked}")
         else:
             request.indexes += (index,)
             request.tally = request.tally.after(record)
@@ -187,6 +190,8 @@ class Replay:
             self._wrong(index, record, f"names another grant or approver than the request in {asked} got")
         elif request.action != _action(record, request.held):
             self._wrong(index, record, f"is another action than {asked} asked for")
+        elif request.tenant != _tenant(record):
+            self._wrong(index, record, f"uses the request in {asked}, which is another tenant's")
         elif request.expires and record.time > request.expires and _is_late(record.time, request.expires):
             self._wrong(index, record, f"uses the request in {asked} after it expired")
         return request.indexes
@@ -236,6 +241,12 @@ def _action(record: Record, held: bool) -> _Action:
     if held:
         return facts.tool, facts.salt_id
     return facts.tool, facts.correlation.enforced_identity if facts.correlation else None
+
+
+def _tenant(record: Record) -> str | None:
+    """Its digest, which is there even if the name was not fit for a record."""
+    host, gap = record.data.host, record.data.gaps.get("host.tenant")
+    return fingerprint(host.tenant) if host and host.tenant else gap.sha256 if gap else None
 
 
 class _Row(msgspec.Struct):

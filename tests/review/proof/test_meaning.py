@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import new_id
+from maf_audit.evidence.identity import Gap, fingerprint
+from maf_audit.evidence.record import Host, new_id
 from maf_audit.evidence.terms import Approvers
 from maf_audit.log import scratch
 from tests.review.proof.records import Call, again, changed
@@ -20,6 +21,10 @@ def naming(record, **approval):
 
 def two(call, requester="anna"):
     return call.request(approvers=(Approvers("manager", 2, not_requester=True),), requester=requester)
+
+
+def of(tenant, record):
+    return changed(record, host=Host("host", tenant=tenant))
 
 
 def voted(call):
@@ -40,6 +45,11 @@ FALSE = {
     "a vote with no name": (lambda c: [two(c), c.vote(None)], "does not count"),
     "a vote with no terms": (lambda c: [c.request(), c.vote("mia")], "does not count"),
     "a vote for another tool": (lambda c: [two(c), changed(c.vote("mia"), tool="x")], "another action"),
+    "another tenant's vote": (lambda c: [of("a", two(c)), of("b", c.vote("mia"))], "another tenant"),
+    "another tenant's execution": (
+        lambda c: [of("a", c.request()), c.grant(), of("b", c.start())],
+        "another tenant's",
+    ),
     "a vote after a no": (lambda c: [two(c), c.record("approval.rejected"), c.vote("mia")], "closed"),
     "a grant by others": (lambda c: [*voted(c), c.grant("max", ("moe", "max"))], "other approvers"),
     "an execution that names other voters": (
@@ -104,6 +114,11 @@ TRUE = {
     "a plain approval": lambda c: [c.request("always_require"), c.grant(None), *c.allowed()],
     "a held call": lambda c: [c.request("held"), *c.allowed()],
     "a hosted approval": lambda c: [c.request("hosted"), c.grant(), c.record("approval.forwarded")],
+    "a tenant whose name an older worker left out": lambda c: [
+        changed(c.request(), gaps={"host.tenant": Gap("not_printable_ascii", fingerprint("Süd"))}),
+        c.grant(),
+        *(of("Süd", record) for record in c.allowed()),
+    ],
     "a retry": lambda c: [*c.allowed(), *(changed(record, attempt=2) for record in c.allowed())],
     "an observed denial": lambda c: [c.start("deny", enforced=False), c.end()],
     "an observed escalation": lambda c: [c.start("require_approval", enforced=False), c.end()],

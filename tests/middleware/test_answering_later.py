@@ -12,6 +12,7 @@ from agent_framework import InMemoryCheckpointStorage, ToolApprovalMiddleware, W
 
 from maf_audit import Decision, Governance
 from maf_audit.admin.revocation import revoke
+from maf_audit.approvals.table import Request
 from maf_audit.review.verify import verify_log
 from maf_audit.testing import call
 from tests.middleware.bank import halve, review_all, yes
@@ -275,10 +276,12 @@ async def test_the_command_shows_and_answers_and_a_proof_carries_the_votes(open_
 
 @pytest.mark.parametrize("streamed", [False])
 @pytest.mark.parametrize("closer", ["command", "list"])
-async def test_what_expired_after_its_worker_left_gets_one_record(open_bank, any_store, closer):
+async def test_what_expired_after_its_worker_left_gets_one_record(open_bank, any_store, closer, monkeypatch):
     bank = open_bank(review_all, any_store, approval_ttl=timedelta(milliseconds=50))
     bank.governance._services.expiry.stop()
-    await bank.run([call("pay", amount=1), call("wire", amount=2), call("wire", amount=3)])
+    with monkeypatch.context() as patch:  # or a slow run would close them itself
+        patch.setattr(Request, "is_overdue", False)
+        await bank.run([call("pay", amount=1), call("wire", amount=2), call("wire", amount=3)])
     await asyncio.sleep(0.06)
     assert bank.data("approval.expired") == []
     if closer == "command":

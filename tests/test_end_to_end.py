@@ -149,8 +149,9 @@ def test_prometheus_gets_the_decisions(day):
     for event, count in re.findall(r'^maf_audit_decisions_total.*_event="([\w.]+)".* (\S+)$', scraped, re.M):
         counts[event] += float(count)
     assert counts == {"tool.started": 4, "tool.denied": 1, "approval.requested": 1}
-    for name in contract.METRICS.keys() - {"maf_audit.gaps"}:
-        assert (name.replace(".", "_") in scraped) == (not name.startswith("maf_audit.ship."))
+    from_commands = ("maf_audit.ship.", "maf_audit.approval.open", "maf_audit.approval.oldest.age")
+    for name in contract.METRICS.keys() - {"maf_audit.gaps", "maf_audit.policy.refusals"}:
+        assert (name.replace(".", "_") in scraped) == (not name.startswith(from_commands))
     assert billing.DENIED_CALL not in scraped
 
 

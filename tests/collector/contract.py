@@ -74,6 +74,7 @@ def instruments(provider):
         metrics.count(_HALTED, _HALTED)
         metrics.count(_ASKED, msgspec.structs.replace(_RECORD, event="approval.granted"), _RECORD)
         metrics.policy_refusals.add(1)
+        shipper.events.update(["approval.expired", "log.dropped", "tool.observed"])  # one for each panel
         metrics.policy_time.record(1)
         metrics.write_time.record(1)
 
@@ -81,7 +82,8 @@ def instruments(provider):
         with AuditLog(path := Path(folder, "audit.db")) as log:
             log._journal.write_blocking(Change([_ASKED], [_WAITING.row()]))
         unused = Endpoint(read_settings("traces", "http://127.0.0.1:1"), 0, print)
-        add_gauges(provider, Shipper(path, unused))
+        shipper = Shipper(path, unused)
+        add_gauges(provider, shipper)
         yield record
 
 

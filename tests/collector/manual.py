@@ -22,6 +22,10 @@ def jaeger_searches():
     return [dict(pair.split("=", 1) for pair in line.split()) for line in _fenced("logfmt")]
 
 
+def alerts():
+    return _fenced("promql")
+
+
 def dashboard():
     return json.loads((CONFIGS / "grafana" / "dashboards" / "maf-audit.json").read_text())
 

@@ -9,6 +9,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.resources import Resource
 
 import maf_audit
+from maf_audit.evidence.record import Event
 from tests.collector import contract, manual
 from tests.collector.otlp import post
 from tests.support.servers import Prometheus, wait_for
@@ -94,9 +95,23 @@ def test_every_dashboard_query_finds_data_with_the_labels_of_its_legend(collecto
             assert value > 0, query
             assert set(labels) == set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"])), query
 
+        (alert,) = manual.alerts()
+        assert [labels for labels, _ in prometheus.query(alert)] == [{"maf_audit_event": "log.dropped"}]
+
         (service,) = manual.dashboard()["templating"]["list"]
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", service["query"]).groups()
         assert [labels[label] for labels, _ in prometheus.query(metric)] == ["billing"]
 
     queries = " ".join(target["expr"] for target in targets)
     assert [name for name in contract.METRICS if name.replace(".", "_") not in queries] == []
+
+
+def test_each_event_but_the_steps_of_a_judged_run_or_call_is_counted_on_a_panel():
+    queries = " ".join(target["expr"] for target in manual.dashboard_targets("prometheus"))
+    patterns = re.findall(r'maf_audit_event=~"([^"]+)"', queries)
+
+    left = {event for event in Event if not any(re.fullmatch(pattern, event) for pattern in patterns)}
+    assert left == {
+        *("run.started", "run.finished", "run.denied"),
+        *("tool.started", "tool.completed", "tool.failed", "tool.denied", "tool.held"),
+    }

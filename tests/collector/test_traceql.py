@@ -3,7 +3,11 @@
 import json
 import re
 import subprocess
+from typing import get_args
 
+import pytest
+
+from maf_audit.evidence.record import Event, Source
 from tests.collector import contract, manual
 from tests.support import programs
 
@@ -43,7 +47,18 @@ def test_queries_name_only_attributes_that_are_emitted():
     }
 
     assert "gen_ai.tool.call.id" in names
-    assert {
-        name for name in names if not name.startswith("maf_audit.argument.")
-    } <= contract.SPAN_ATTRIBUTES.keys()
+    ours = {name for name in names if not name.startswith(("maf_audit.argument.", "maf_audit.asked."))}
+    assert ours <= contract.SPAN_ATTRIBUTES.keys()
     assert set(re.findall(r"\bresource\.([\w.]+)", text)) <= contract.RESOURCE_ATTRIBUTES
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("maf_audit.event", set(Event)), ("maf_audit.decision.source", set(get_args(Source)))],
+)
+def test_queries_name_only_events_and_sources_that_exist(name, values):
+    compared = re.findall(rf'span\.{name} =~? "([^"]+)"', "\n".join(manual.traceql_queries()))
+    searched = [tags[name] for tags in manual.jaeger_searches() if name in tags]
+
+    assert compared and searched
+    assert {value for each in compared + searched for value in each.split("|")} <= values

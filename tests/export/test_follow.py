@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from maf_audit.evidence.record import Event
 from tests.export.logs import Log, bodies, reconcile
-from tests.support.cli import COMMAND
+from tests.support.cli import COMMAND, maf_audit
 from tests.support.process import free_address
 from tests.support.servers import wait_for
 
@@ -82,3 +83,22 @@ def test_it_outlasts_a_restart_of_postgres(postgres, postgres_url, receiver, tmp
         Log(postgres_url).calls(1).close()
 
         wait_for(lambda: receiver.records() == list(enumerate(bodies(postgres_url))))
+
+
+def test_it_counts_each_event_from_zero_whoever_wrote_it(log, collector, tmp_path):
+    def counts():
+        pattern = r'^maf_audit_ship_records_total\{.*maf_audit_event="([^"]+)".*\} (\S+)$'
+        return {event: float(count) for event, count in re.findall(pattern, collector.scrape(), re.MULTILINE)}
+
+    with following(log.calls(2).location, tmp_path, ENDPOINT=f"http://{collector.http}"):
+        wait_for(lambda: counts().get("tool.completed") == 2)
+        assert counts()["log.halted"] == 0
+        assert maf_audit("halt", "--actor", "ops", "--reason", "Drill", "--log", log.location).code == 0
+        wait_for(lambda: counts()["log.halted"] == 1)
+
+    assert counts().keys() == set(Event)
+    assert {event: count for event, count in counts().items() if count} == {
+        "tool.started": 2,
+        "tool.completed": 2,
+        "log.halted": 1,
+    }

@@ -1,7 +1,7 @@
 """Sending a log on from where the last acknowledgement left off, and the metrics of doing so."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
@@ -12,12 +12,13 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk.metrics import MeterProvider
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.record import nanoseconds
+from maf_audit.evidence.record import Event, nanoseconds
 from maf_audit.export.cursor import Bookmark, Cursor, default_file, whole_page
 from maf_audit.export.destinations import Destination
 from maf_audit.export.gauges import add_request_gauges
 from maf_audit.export.retry import keep_up
 from maf_audit.export.spans import (
+    Row,
     ShippedSpan,
     checkpoint_span,
     record_span,
@@ -28,6 +29,7 @@ from maf_audit.log.database import Location
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store, read_store
 from maf_audit.telemetry import SCOPE
+from maf_audit.telemetry.attributes import EVENT
 
 PAGE = 500
 _STILL_COSIGNED = 100
@@ -46,6 +48,8 @@ class Shipper:
     def __init__(self, location: Location, destination: Destination, cursor_file: Path | None = None) -> None:
         self.location = location
         self.destination = destination
+        self.events: Counter[str] = Counter()
+        """How many records of each of our events this process has had acknowledged."""
         with read_store(location) as store:
             self._bookmark = Bookmark(store, cursor_file or default_file(store, "ship", destination.address))
 
@@ -60,12 +64,13 @@ class Shipper:
     def ship(self, size: int) -> Iterator[int]:
         """Send the log up to `size` records, and their checkpoints. Yields each acknowledged index."""
         while True:
-            spans, after = self._gather(size)
+            spans, events, after = self._gather(size)
             if after == self.cursor:
                 return
             self.destination.deliver(spans)
             before = self.cursor
             self._bookmark.move(after)
+            self.events.update(events)
             yield from range(before.size, after.size)
 
     def follow(self) -> NoReturn:
@@ -73,20 +78,22 @@ class Shipper:
             lambda: deque(self.ship(self.size()), 0), self.destination.poll_seconds, self.destination.report
         )
 
-    def _gather(self, size: int) -> tuple[list[ShippedSpan], Cursor]:
+    def _gather(self, size: int) -> tuple[list[ShippedSpan], list[str], Cursor]:
         """One page, or as many as the destination likes to get at once."""
         spans: list[ShippedSpan] = []
+        events: list[str] = []
         at, gathered = self.cursor, 0
         with read_store(self.location) as store:
             self._bookmark.require_same_log(store)
             while True:
-                page, at = self._next_page(store, at, size)
+                page, rows, at = self._next_page(store, at, size)
                 spans += page
+                events += (row.record.event for row in rows if row.record and row.record.is_ours)
                 gathered += sum(shipped.span.ByteSize() for shipped in page)
                 if at.size >= size or gathered >= self.destination.least_bytes:
-                    return spans, at
+                    return spans, events, at
 
-    def _next_page(self, store: Store, at: Cursor, size: int) -> tuple[list[ShippedSpan], Cursor]:
+    def _next_page(self, store: Store, at: Cursor, size: int) -> tuple[list[ShippedSpan], list[Row], Cursor]:
         key = store.head().key
         end = max(at.size, min(at.size + PAGE, size))
         rows = list(map(row_of, whole_page(store, at.size, end)))
@@ -99,7 +106,7 @@ class Shipper:
         late = (note for digest, note in _cosigned(store, at.checkpoint).items() if digest not in at.cosigned)
         spans += (checkpoint_span(key, note) for note in late)
         last = notes[-1][0] if notes else at.checkpoint
-        return spans, Cursor(at.origin, end, last_hash, last, tuple(_cosigned(store, last)))
+        return spans, rows, Cursor(at.origin, end, last_hash, last, tuple(_cosigned(store, last)))
 
 
 def add_gauges(provider: MeterProvider, shipper: Shipper) -> None:
@@ -115,7 +122,12 @@ def add_gauges(provider: MeterProvider, shipper: Shipper) -> None:
             if last := store.last_checkpoint():
                 yield Observation(max(0, time.time_ns() - nanoseconds(last[1])) / 1e9)
 
+    def records(_: CallbackOptions) -> Iterator[Observation]:
+        # With the zeros, since Prometheus sees no increase in a series that begins at 1.
+        return (Observation(shipper.events[event], {EVENT: event.value}) for event in Event)
+
     meter = provider.get_meter(SCOPE)
+    meter.create_observable_counter("maf_audit.ship.records", [records], "{record}", "Records shipped")
     meter.create_observable_gauge("maf_audit.ship.lag", [lag], "{record}", "Records not yet acknowledged")
     meter.create_observable_gauge("maf_audit.ship.checkpoint.age", [age], "s", "Age of the last checkpoint")
     add_request_gauges(provider, shipper.location)

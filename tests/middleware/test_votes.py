@@ -70,7 +70,8 @@ async def test_a_vote_that_does_not_count_raises_and_is_on_record(open_bank):
     ]
     await vote(bank, request, "max")
     reasons += [await refusal(vote(bank, request, name)) for name in ("max", "moe")]
-    expected = ["own_request", "role_required", "already_voted", "role_required", "duplicate", "duplicate"]
+    expected = ["own_request", "role_required", "already_voted", "role_required"]
+    expected += ["already_voted", "duplicate"]
     assert reasons == bank.refusals == expected
 
 

@@ -186,6 +186,8 @@ def refuses_answer(
     closed = request.closed_because()
     if request.answer and closed in (None, Refusal.REPLAYED, Refusal.REJECTED):
         same = approved == (request.answer.event == Event.APPROVAL_GRANTED)
+        if same and request.tally.refuses(approver, roles, approved=approved) is Refusal.ALREADY_VOTED:
+            return Refusal.ALREADY_VOTED  # a second click, and not someone else's answer
         return request.tally.refuses(approver, roles, approved=False) or (
             Refusal.DUPLICATE if same else Refusal.CONFLICT
         )

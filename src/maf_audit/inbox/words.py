@@ -51,7 +51,7 @@ _RAN: dict[str, tuple[str, str, Tone]] = {
 _REFUSALS = {
     Refusal.ROLE_REQUIRED: "You lack the role that this request needs.",
     Refusal.OWN_REQUEST: "You made this request, so someone else must answer it.",
-    Refusal.ALREADY_VOTED: "You have approved it. It now waits for someone else.",
+    Refusal.ALREADY_VOTED: "You have approved it, and a yes counts once.",
     Refusal.NOT_NEEDED: "Enough people with your role have approved it. It waits for another role.",
     Refusal.NOT_SHOWN: "Its arguments cannot be shown, so it cannot be approved here.",
     Refusal.STALE: "The agent has asked again since you opened this page. Read the new request.",

@@ -11,6 +11,7 @@ from maf_audit.review import story
 from maf_audit.review.sources import open_source
 from tests.review.stories import ALLOW, ASK, DENY, History, events, explained
 from tests.support.cli import maf_audit
+from tests.support.ids import pace_ids
 
 ALICE = "alice@example.com"
 
@@ -262,7 +263,9 @@ def test_reading_never_creates_or_changes_a_log(history, tmp_path, monkeypatch, 
     assert {path: path.read_bytes() for path in log.parent.iterdir()} == before
 
 
-def test_the_work_does_not_grow_with_the_log_even_if_every_call_has_one_call_id(tmp_path):
+def test_the_work_does_not_grow_with_the_log_even_if_every_call_has_one_call_id(tmp_path, monkeypatch):
+    pace_ids(monkeypatch)
+
     def work(runs):
         history = History()
         for _ in range(runs):

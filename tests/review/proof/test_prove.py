@@ -13,6 +13,7 @@ from tests.review.proof.logs import Log, verified
 from tests.review.proof.records import Call, calls, changed, dated, days_ago
 from tests.review.proof.test_files import SAVED
 from tests.support.cli import maf_audit
+from tests.support.ids import pace_ids
 
 
 @pytest.fixture
@@ -210,6 +211,7 @@ def test_a_proof_is_made_from_a_database(sqlite_log, proof):
 def test_25_times_the_records_take_no_more_work_to_prove(tmp_path, monkeypatch):
     """Work is counted in steps of SQLite's machine, so a query that walks the log shows."""
     connect, steps = SQLite._connect, []
+    pace_ids(monkeypatch)
 
     def counting(database):
         connection = connect(database)

@@ -13,6 +13,7 @@ from playwright.async_api import expect
 
 from maf_audit.inbox import OIDC
 from maf_audit.inbox.server import listen
+from tests.export.receiver import Receiver
 from tests.inbox.office import SIGNED, TWO, page_of
 from tests.review.proof.logs import verified
 from tests.support.browser import chromium
@@ -231,7 +232,16 @@ async def test_the_provider_gives_name_roles_and_tenant(desk, office, provider):
     assert page.url.startswith(provider.issuer)
 
 
-async def test_the_command_signs_in_at_the_provider(desk, office, provider, monkeypatch):
+@pytest.fixture
+def receiver():
+    with Receiver() as server:
+        yield server
+
+
+async def test_the_command_signs_in_at_the_provider_and_sends_its_span(
+    desk, office, provider, receiver, monkeypatch
+):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
     monkeypatch.setenv("MAF_AUDIT_OIDC_SECRET", "secret")
     await office.ask(5, tenant=None)
     oidc = ("--issuer", provider.issuer, "--client-id", "inbox", "--tenant-claim", "", "--name-claim", "sub")
@@ -244,6 +254,7 @@ async def test_the_command_signs_in_at_the_provider(desk, office, provider, monk
     await expect(page.locator("#answer")).to_contain_text("has not run yet")
     process.terminate()
     assert await asyncio.wait_for(process.wait(), 30) == 0 and verified("audit.db").unsigned == 0
+    assert {said["maf_audit.approval.approver"] for _, said in receiver.spans()} == {"4"}
 
 
 async def test_a_provider_that_is_down_admits_nobody(office):

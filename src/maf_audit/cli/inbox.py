@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from maf_audit.cli.app import KeyFileOption, LogOption, app, fail, plain
+from maf_audit.cli.app import KeyFileOption, LogOption, app, fail, plain, warn
 
 _SECRET = "MAF_AUDIT_OIDC_SECRET"
 
@@ -43,6 +43,7 @@ def inbox(
     """Serve the page on which people approve and reject requests."""
     # These load MAF and the web stack, and name the extra if that is missing.
     from maf_audit import AuditLog, Governance, Rules
+    from maf_audit.export.live_spans import sending_spans
     from maf_audit.inbox import OIDC, Approver, create_app, server
     from maf_audit.inbox import demo as claims
     from maf_audit.inbox.guards import LOOPBACK
@@ -65,9 +66,10 @@ def inbox(
         if demo:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="maf-audit-demo-")))
             log, key_file = str(folder / "audit.db"), folder / "audit.keys"
+        provider = stack.enter_context(sending_spans(warn))
         audit = stack.enter_context(AuditLog(log, key_file=key_file, create=demo))
         governance = stack.enter_context(
-            Governance(Rules(claims.POLICY) if demo else None, audit, inbox=demo)
+            Governance(Rules(claims.POLICY) if demo else None, audit, inbox=demo, tracer_provider=provider)
         )
         try:
             sign_in: OIDC | Links

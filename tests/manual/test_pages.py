@@ -1,6 +1,7 @@
 """The README and the docs: their code runs, and their links lead somewhere."""
 
 import contextlib
+import inspect
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from maf_audit import AuditLog, Governance
 from maf_audit.approvals.table import REFUSALS
 from tests.support.cli import demo
 
@@ -76,3 +78,16 @@ def test_the_approvals_page_explains_every_refusal():
     table = prose(ROOT / "docs/approvals.md").split("## Refusals")[1].split("\n## ")[0]
     first_cells = " ".join(re.findall(r"^\|([^|]*)", table, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(REFUSALS)
+
+
+@pytest.mark.parametrize("kind", [Governance, AuditLog])
+def test_the_settings_page_has_every_argument_and_its_default(kind):
+    table = prose(ROOT / "docs/settings.md").split(f"## {kind.__name__}\n")[1].split("\n\n|")[1]
+    rows = re.findall(r"^\| (`.*?) \| (.*?) \|", table, re.MULTILINE)
+    listed = {name: default for names, default in rows for name in re.findall(r"`(\w+)`", names)}
+    parameters = inspect.signature(kind).parameters
+
+    assert listed.keys() == parameters.keys()
+    for name, parameter in parameters.items():
+        if isinstance(parameter.default, str | int):
+            assert listed[name] == f"`{parameter.default!r}`".replace("'", '"')

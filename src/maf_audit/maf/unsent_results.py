@@ -42,7 +42,7 @@ class UnsentResults:
             n for n, message in enumerate(messages, 1) if ids & _call_ids(message, "function_call").keys()
         )
         after = max(turns, default=0)
-        if not after and not (self.session and self.session.service_session_id):
+        if not after and not self._history_comes_later(messages):
             return messages  # the history has been cut, and a result without its call would be refused
         sent = sum(
             (_call_ids(message, "function_result") for message in messages[after:]), Counter[str | None]()
@@ -50,6 +50,12 @@ class UnsentResults:
         asked = _call_ids(messages[after - 1], "function_call") if after else dict.fromkeys(ids, 1)
         due = [result for result in results if sent[result.call_id] < asked.get(result.call_id, 0)]
         return [*messages[:after], Message("tool", due), *messages[after:]] if due else messages
+
+    def _history_comes_later(self, messages: Sequence[Message]) -> bool:
+        """The service adds it, or MAF 1.23 does after us. Then `messages` open with the paused call's result."""
+        if self.session and self.session.service_session_id:
+            return True
+        return any(_call_ids(message, "function_result") for message in messages[:1])
 
     def _take(self) -> list[dict[str, object]]:
         kept = self.session.state.pop(_KEY, None) if self.session else None

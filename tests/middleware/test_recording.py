@@ -185,10 +185,16 @@ async def test_a_run_that_maf_fails_for_a_tool_with_no_schema_is_on_record(open_
     class Job(BaseModel):
         work: Callable[[], None]
 
+    @chat_middleware
+    async def send_schemas(context, call_next):  # as a real client does. MAF 1.23 fails no sooner
+        for each in context.options["tools"]:
+            each.to_json_schema_spec()
+        await call_next()
+
     bank = open_bank()
     bank.tools.append(tool(lambda work: None, name="run_job", schema=Job))
     with pytest.raises(PydanticInvalidForJsonSchema):
-        await bank.run()
+        await bank.run(middleware=[send_schemas])
     assert bank.one("run.finished")["status"] == "failed"
 
 

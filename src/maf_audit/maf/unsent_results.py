@@ -52,7 +52,7 @@ class UnsentResults:
         return [*messages[:after], Message("tool", due), *messages[after:]] if due else messages
 
     def _history_comes_later(self, messages: Sequence[Message]) -> bool:
-        """The service adds it, or MAF 1.23 does after us. Then `messages` open with the paused call's result."""
+        """The service adds it, or MAF 1.23 does after us. `messages` then open with a result."""
         if self.session and self.session.service_session_id:
             return True
         return any(_call_ids(message, "function_result") for message in messages[:1])

@@ -293,3 +293,13 @@ def test_a_bad_place_is_named_and_no_secret_is_shown(log, clouds_at, tmp_path, m
     assert (result.code, cause in result.err, "hunter2" in result.err) == (2, True, False)
     assert ("Trying again" in result.err, clouds_at.requests) == (False, [])
     assert (tmp_path / "a file").read_text() == "kept"
+
+
+@pytest.mark.parametrize("place", ["folder", *BUCKETS], indirect=True)
+def test_publishing_to_a_published_checkpoint_does_not_replace_it(log, place):
+    assert maf_audit("checkpoint", "--log", log.calls(1).location, "--publish", place).code == 0
+    (name,) = before = contents(place)
+
+    refused = maf_audit("checkpoint", "--log", log.calls(1).location, "--publish", f"{place}/{name}")
+
+    assert (refused.code, refused.out, contents(place)) == (2, "", before)

@@ -207,6 +207,8 @@ class _Bucket:
         return io.BufferedReader(_Download(self._store, key, size, self.name), _Download.CHUNK)
 
     def write(self, name: str, data: bytes) -> None:
+        if self._is_object:  # every name stands for that object, which would be replaced
+            raise StorageError(f"{self.name} is an object. Name a prefix to write under.", transient=False)
         with _errors(self.name):
             self._store.put(self._key(name), data)
 

@@ -303,3 +303,14 @@ def test_publishing_to_a_published_checkpoint_does_not_replace_it(log, place):
     refused = maf_audit("checkpoint", "--log", log.calls(1).location, "--publish", f"{place}/{name}")
 
     assert (refused.code, refused.out, contents(place)) == (2, "", before)
+
+
+@pytest.mark.parametrize("url", ["s3:/audit/spans", "S3:audit", "az//audit", "gs:\\\\audit", "file:/sink"])
+@pytest.mark.parametrize("command", [("ship", "--to"), ("checkpoint", "--publish")])
+def test_a_mistyped_url_is_not_taken_for_a_folder(log, clouds_at, tmp_path, monkeypatch, command, url):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+
+    result = maf_audit(*command, url, "--log", log.calls(1).location)
+
+    assert (result.code, "Expected a folder, s3://" in result.err, list(here.iterdir())) == (2, True, [])

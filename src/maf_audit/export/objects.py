@@ -44,6 +44,8 @@ _CLOUDS = {
         "gs://BUCKET/PREFIX. GOOGLE_APPLICATION_CREDENTIALS names a file of credentials.",
     ),
 }
+# Taken for a folder, `s3:/audit` would keep on this machine what its user believes to be in a bucket.
+_MISTYPED_URL = re.compile(rf"(?:{'|'.join(_CLOUDS)}|file)(?::(?!///)|//)", re.IGNORECASE)
 _LASTING_ERRORS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG}
 
 
@@ -89,7 +91,7 @@ def open_objects(location: str | os.PathLike[str]) -> Objects:
     location = os.fspath(location).strip()
     if is_bucket(location):
         return _Bucket(location)
-    if path := local_path(location):
+    if (path := local_path(location)) and not _MISTYPED_URL.match(location):
         return _Folder(path)
     # The location is not repeated, as a URL may hold a password.
     raise MafAuditError("Expected a folder, s3://BUCKET/PREFIX, az://CONTAINER/PREFIX or gs://BUCKET/PREFIX.")

@@ -147,7 +147,8 @@ def _ask(witness: Witness, checkpoint: Checkpoint, log: str | None) -> _Cosigned
             return _read_cosignature(witness, checkpoint, text)
         known = int(text) if status == 409 and re.fullmatch(r"[0-9]{1,19}\n?", text) else None
         # Earlier versions of the protocol answer 409 to another root at the same size.
-        if status == 422 or known == old == checkpoint.size:
+        # Every log extends the empty one, so a refusal from size 0 has some other cause.
+        if old and (status == 422 or known == old == checkpoint.size):
             return _Failed(f"knows other records than the log's first {old:,}", fork=True)
         if known is None:
             return _Failed(_REFUSALS.get(status, f"it answered HTTP {status}"))

@@ -186,6 +186,7 @@ def test_a_cryptography_without_ml_dsa_says_so_and_still_checks_ed25519(log, mon
         (lambda _: Answer(body=b"x" * 2**17), "over 64 KiB"),
         (lambda _: Answer(409, b"many"), "HTTP 409"),
         (lambda _: Answer(409, b"2\n"), "Try again"),
+        (lambda _: Answer(422, b'{"detail": "field required"}'), "it answered HTTP 422"),
         (lambda _: Answer(404), "does not know this log"),
         (lambda _: Answer(307, headers=(("Location", "/elsewhere"),)), "HTTP 307"),
         (Cosigner("a").answer, "did not sign with the key"),

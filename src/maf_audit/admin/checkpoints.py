@@ -16,7 +16,7 @@ from maf_audit.log.store import Store, read_store
 from maf_audit.review.sources import CHECKPOINT_SUFFIX, read_checkpoint
 from maf_audit.tlog import merkle
 from maf_audit.tlog.note import Checkpoint, Signature, b64
-from maf_audit.tlog.witnesses import NO_QUORUM, BadCosignature, Witness, WitnessPolicy
+from maf_audit.tlog.witnesses import NO_QUORUM, BadCosignature, Witness, WitnessPolicy, is_dated
 
 WITNESS_SECONDS = 30.0
 """How long the witnesses have, all at once."""
@@ -191,4 +191,8 @@ def _read_cosignature(witness: Witness, checkpoint: Checkpoint, lines: str) -> _
         return _Failed(f"it sent {error}")
     except ValueError:
         return _Failed("its answer is no signature")
-    return _Cosigned(*found) if found else _Failed("it did not sign with the key in the witness file")
+    if not found:
+        return _Failed("it did not sign with the key in the witness file")
+    if not is_dated(found[0], time.time()):
+        return _Failed("it gave no time, or one that is over a day ahead of this machine's clock")
+    return _Cosigned(*found)

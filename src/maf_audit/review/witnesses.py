@@ -7,7 +7,7 @@ from itertools import chain
 from maf_audit.log.source import Source
 from maf_audit.review.verification import Cosigned, Verification, records_text
 from maf_audit.tlog.note import Checkpoint, Verifier
-from maf_audit.tlog.witnesses import NO_QUORUM, BadCosignature, WitnessPolicy
+from maf_audit.tlog.witnesses import NO_QUORUM, BadCosignature, WitnessPolicy, is_dated
 
 
 def listed_key(policy: WitnessPolicy, source: Source, given: Sequence[Checkpoint]) -> Verifier | None:
@@ -51,17 +51,26 @@ def check_quorum(
 def _find_quorum(policy: WitnessPolicy, checkpoints: Iterable[Checkpoint], result: Verification) -> None:
     best: tuple[int, int, list[str]] | None = None
     most: list[str] = []
+    undated: set[str] = set()
+    now = datetime.now(UTC).timestamp()
     for checkpoint in checkpoints:
         try:
-            times = policy.cosigning_times(checkpoint)
+            signed = policy.cosigning_times(checkpoint)
         except BadCosignature as error:
             result.fail("witness", f"the checkpoint of size {checkpoint.size} has {error}")
             continue
+        times = {name: time for name, time in signed.items() if is_dated(time, now)}
+        undated |= signed.keys() - times.keys()
         if checkpoint.size:  # every log starts with the empty tree
             most = max(most, list(times), key=len)
             if time := policy.quorum_time(times):
                 found = checkpoint.size, time, list(times)
                 best = max(best, found) if best else found
+    if undated:
+        result.caveats.append(
+            f"Cosignatures of {', '.join(sorted(undated))} were not counted: they have no time, "
+            "or one that is over a day ahead of this machine's clock."
+        )
     if not result.ok:
         return
     if best:

@@ -18,7 +18,7 @@ NO_QUORUM = "none"
 
 _ED25519, _ML_DSA_44 = 0x04, 0x06
 _KEY_BYTES = {_ED25519: 32, _ML_DSA_44: 1312}
-_LAST_TIME = 253_402_300_799  # the end of the year 9999: a later one cannot be printed
+_CLOCK_SKEW = 24 * 3600  # enough for a clock that was set in the wrong time zone
 _VKEY = re.compile(r"([^\s+]+)\+([0-9a-f]{8})\+((?:[A-Za-z0-9+/]{4})+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?)")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _FORMS = {
@@ -31,6 +31,15 @@ _FORMS = {
 
 class BadCosignature(ValueError):
     """A signature line names a known witness's key, and does not verify."""
+
+
+def is_dated(time: int, now: float) -> bool:
+    """Whether a cosignature of this time counts.
+
+    With time 0, a signer does not say that this was the newest head. With a time in the future, a log that
+    was cut back to this checkpoint would look freshly witnessed.
+    """
+    return 0 < time <= now + _CLOCK_SKEW
 
 
 @dataclass(frozen=True)
@@ -74,8 +83,7 @@ class Witness:
                 self._verify(data[12:], self._message(checkpoint, time))
             except (InvalidSignature, ValueError):
                 raise BadCosignature(f"a cosignature of {self.name} that does not verify") from None
-            if 0 < time <= _LAST_TIME:  # with time 0, a signer does not say that this was the newest head
-                found.append((time, (name, data)))
+            found.append((time, (name, data)))
         return max(found, default=None)
 
     def _message(self, checkpoint: Checkpoint, time: int) -> bytes:

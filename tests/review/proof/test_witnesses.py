@@ -4,6 +4,7 @@ import hashlib
 import struct
 import sys
 import threading
+from datetime import UTC, datetime
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -19,6 +20,7 @@ from tests.review.proof.logs import Log, verified
 from tests.review.proof.records import calls
 
 TIME = 1_767_225_600  # 2026-01-01
+NOW = int(datetime.now(UTC).timestamp())
 
 
 class Cosigner:
@@ -39,8 +41,8 @@ class Cosigner:
             message = b"subtree/v1\n\0" + name + stamp + origin + bytes(8) + note.size.to_bytes(8) + note.root
         return f"— {self.name} {b64(self.id + stamp + self.key.sign(message))}\n"
 
-    def answer(self, request):
-        return Answer(body=self.line(request.decode().partition("\n\n")[2]).encode())
+    def answer(self, request, time=TIME):
+        return Answer(body=self.line(request.decode().partition("\n\n")[2], time).encode())
 
 
 A, B, C, QUANTUM = Cosigner("a"), Cosigner("b"), Cosigner("c"), Cosigner("q", 6)
@@ -131,6 +133,18 @@ def test_too_few_or_unknown_or_undated_cosignatures_make_no_quorum(log):
     assert verify_log(log.location, witnesses=witnesses[1]).cosigned.witnesses == ["a", "b"]
 
 
+def test_a_time_in_the_future_does_not_make_a_log_look_freshly_witnessed(log):
+    witnesses = option(log, THREE + "group g any a b c\nquorum g")
+    cosign(log, B, time=NOW + 2 * 86_400)
+    assert log.verify(*witnesses).found == [("witness", None)]
+    cosign(log, A)
+    result = log.verify(*witnesses)
+    assert result.cosigned == {"size": 4, "time": "2026-01-01T00:00:00Z", "witnesses": ["a"]}
+    assert "Cosignatures of b were not counted" in "".join(result.caveats)
+    cosign(log, C, time=NOW + 14 * 3600)
+    assert log.verify(*witnesses).cosigned["witnesses"] == ["a", "c"]
+
+
 def test_a_cosigned_empty_tree_vouches_for_nothing(sqlite_log):
     sqlite_log.add([])
     cosign(sqlite_log, A)
@@ -190,6 +204,8 @@ def test_a_cryptography_without_ml_dsa_says_so_and_still_checks_ed25519(log, mon
         (lambda _: Answer(404), "does not know this log"),
         (lambda _: Answer(307, headers=(("Location", "/elsewhere"),)), "HTTP 307"),
         (Cosigner("a").answer, "did not sign with the key"),
+        (lambda request: A.answer(request, 0), "it gave no time"),
+        (lambda request: A.answer(request, NOW + 2 * 86_400), "over a day ahead"),
         (lambda request: A.answer(request.replace(b"\n4\n", b"\n5\n")), "does not verify"),
     ],
 )

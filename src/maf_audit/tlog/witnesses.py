@@ -166,8 +166,9 @@ class _Parser:
     def read(self, line: str) -> None:
         if _CONTROL.search(line):
             raise ValueError("it has a control character. Save the file as plain text, in UTF-8")
-        # Only space and tab part the items: all that is not ASCII is opaque.
-        match re.findall(r"[^ \t]+", line):
+        # Only space and tab part the items: all that is not ASCII is opaque. Bytes that are not UTF-8 are
+        # spelt out, so that a name with one can be printed and put in JSON.
+        match re.findall(r"[^ \t]+", line.encode(errors="surrogateescape").decode(errors="backslashreplace")):
             case []:
                 pass
             case [first, *_] if first.startswith("#"):

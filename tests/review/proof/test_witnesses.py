@@ -118,6 +118,12 @@ def test_a_file_as_people_save_it_reads_the_same(log):
     assert result.cosigned == {"size": 4, "time": "2026-01-01T00:00:00Z", "witnesses": ["K\u00a0ö"]}
 
 
+def test_a_name_that_is_not_utf_8_is_spelt_out(log):
+    cosign(log, A)
+    witnesses = option(log, f"witness jörg {A.vkey}\nquorum jörg".encode("latin-1"))
+    assert log.verify(*witnesses).cosigned["witnesses"] == [r"j\xf6rg"]
+
+
 def test_the_secret_keys_given_by_mistake_are_not_printed(log):
     output = log.run("verify", "--witnesses", log.key_file)
     assert output.code == 2 and "maf-audit-keys" not in output.err

@@ -39,6 +39,7 @@ def with_unknown_fields(line):
 
 WHOLE = {
     "unknown fields": lambda *lines: b"".join(map(with_unknown_fields, lines)),
+    "unknown fields after a mark": lambda a, b, c: b"\xef\xbb\xbf" + with_unknown_fields(a) + b + c,
     "an empty request": lambda a, b, c: a + b"{}\n" + b + c,
     "as written": lambda a, b, c: a + b + c,
     "byte-order mark": lambda a, b, c: b"\xef\xbb\xbf" + a + b + c,

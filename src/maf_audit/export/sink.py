@@ -303,7 +303,7 @@ def _lines(stream: io.BufferedReader, report: Callable[[str], None]) -> Iterator
 
 def _batches(line: bytes) -> Iterator[_Batch | bytes]:
     """The batches on a line, and the bytes that are none."""
-    if isinstance(whole := _batch(line), _Batch):
+    if isinstance(whole := _batch(line.removeprefix(codecs.BOM_UTF8)), _Batch):
         yield whole
         return
     # After a full disk, the next batch follows the torn one on the same line.

@@ -132,6 +132,8 @@ def test_a_start_is_sent_without_waiting_for_its_end_and_again_with_it(log, rece
             "400 Bad Request: unknown tenant",
         ),
         (Answer(403, b'{"code": 7, "message": "expired", "new": 1}', JSON), "403 Forbidden: expired"),
+        (Answer(401, b"no org id\n", (("Content-Type", "text/plain"),)), "401 Unauthorized: no org id\n"),
+        (Answer(400, b"no gzip", (("Content-Encoding", "gzip"),)), "400 Bad Request\n"),
         (Answer(500, b"\xff<html>"), "500 Internal Server Error\n"),
         (Answer(200, b'{"partialSuccess": {"rejectedSpans": 3, "new": 1}, "new": 1}', JSON), "rejected 3"),
         (Answer(200, b"[]", JSON), "not in OTLP"),
@@ -147,6 +149,12 @@ def test_what_is_no_acknowledgement_leaves_the_cursor_where_it_was(log, receiver
     assert cause in refused.err
     assert ship(log.location, receiver.url).code == 0
     assert receiver.records() == everything(log)
+
+
+def test_a_success_whose_body_cannot_be_read_is_sent_again(log, receiver, waits):
+    receiver.answers = [Answer(200, b"no gzip", (("Content-Encoding", "gzip"),))]
+
+    assert (ship(log.calls(1).location, receiver.url).code, len(receiver.requests)) == (0, 2)
 
 
 def test_a_warning_with_nothing_rejected_is_an_acknowledgement(log, receiver):

@@ -162,10 +162,7 @@ def _send_http(settings: Settings, body: bytes) -> Any:
             verify=settings.certificate or True,
             cert=(certificate, key) if certificate and key else certificate,
         ) as response:
-            content = b""
-            for chunk in response.iter_content(2**16):
-                if len(content := content + chunk) > _MAX_ANSWER:
-                    raise Refused(f"{settings.name} answered with more than {_MAX_ANSWER:,} bytes")
+            content = _read_body(response, settings.name)
     except requests.RequestException as error:
         raise Unavailable(f"{settings.name} did not answer: {root_cause(error)}") from None
 
@@ -177,9 +174,24 @@ def _send_http(settings: Settings, body: bytes) -> Any:
         return answer
     if (failure := _parse(content, kind, Status())) and failure.message:
         message += f": {_brief(failure.message)}"
+    elif kind.startswith("text/plain") and content.strip():  # as gateways answer
+        message += f": {_brief(content.decode(errors='replace'))}"
     if status in _HTTP_RETRYABLE:
         raise Unavailable(message, retry_after(response.headers.get("retry-after", "")))
     raise TooLarge(message) if status == 413 else Refused(message)
+
+
+def _read_body(response: requests.Response, name: str) -> bytes:
+    content = b""
+    try:
+        for chunk in response.iter_content(2**16):
+            if len(content := content + chunk) > _MAX_ANSWER:
+                raise Refused(f"{name} answered with more than {_MAX_ANSWER:,} bytes")
+    except requests.RequestException:
+        if response.status_code < 300:  # the lost part may have told of rejected spans
+            raise
+        return b""  # a failure's status alone says whether to retry
+    return content
 
 
 def _parse(content: bytes, kind: str, message: Any) -> Any:

@@ -68,3 +68,9 @@ def test_a_bad_setting_is_named_and_no_secret_is_shown(read, name, value):
         read(**{name: value})
 
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["CLIENT_CERTIFICATE", "CLIENT_KEY"])
+def test_grpc_takes_no_half_of_a_client_identity(read, name):
+    with pytest.raises(MafAuditError, match="needs both"):
+        read(PROTOCOL="grpc", **{name: __file__})

@@ -80,6 +80,10 @@ def read_settings(signal: Signal, endpoint: str | None = None) -> Settings:
     grpc = protocol == "grpc" if protocol else bool(re.search(r":4317/?$", url))
     if grpc and "://" not in url:
         url = f"{'http' if get('INSECURE').lower() == 'true' else 'https'}://{url}"
+    if grpc and bool(get("CLIENT_CERTIFICATE")) != bool(get("CLIENT_KEY")):  # gRPC would abort the process
+        raise MafAuditError(
+            f"gRPC needs both {_PREFIX}CLIENT_CERTIFICATE and {_PREFIX}CLIENT_KEY, or neither."
+        )
     is_base = not grpc and bool(endpoint or not own("ENDPOINT"))
     return Settings(
         signal,

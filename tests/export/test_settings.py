@@ -74,3 +74,10 @@ def test_a_bad_setting_is_named_and_no_secret_is_shown(read, name, value):
 def test_grpc_takes_no_half_of_a_client_identity(read, name):
     with pytest.raises(MafAuditError, match="needs both"):
         read(PROTOCOL="grpc", **{name: __file__})
+
+
+def test_an_empty_key_file_is_named(read, tmp_path):
+    (key := tmp_path / "key.pem").touch()
+
+    with pytest.raises(MafAuditError, match="CLIENT_KEY names an empty file"):
+        read(PROTOCOL="grpc", CLIENT_CERTIFICATE=__file__, CLIENT_KEY=str(key))

@@ -129,6 +129,8 @@ def _seconds(text: str) -> float:
 def _file(name: str, path: str) -> str | None:
     if path and not Path(path).is_file():
         raise MafAuditError(f"{_PREFIX}{name} names no file: {path}")
+    if path and not Path(path).stat().st_size:  # gRPC would abort the process
+        raise MafAuditError(f"{_PREFIX}{name} names an empty file: {path}")
     return path or None
 
 

@@ -15,6 +15,7 @@ import pytest
 from maf_audit import AuditError, AuditLog
 from maf_audit.evidence.record import Facts, untraced
 from maf_audit.log.change import Change
+from maf_audit.log.sqlite import SQLite
 from maf_audit.log.store import read_store
 from tests.faults import rounds, workers
 from tests.faults.ledger import check_promises, orders
@@ -120,6 +121,52 @@ async def test_no_tool_starts_after_the_file_is_overwritten(accident, commits):
     abandon(shop)
     assert (orders("refund"), orders("charge")) == ({order: 1}, {})
     assert Path(LOG).read_bytes() == left and WAL.stat().st_size
+
+
+@pytest.mark.parametrize("commits", [0, 130], ids=["small", "recycled"])
+@pytest.mark.parametrize("accident", [f": > {WAL}", f"cp older-wal {WAL}"])
+async def test_no_tool_starts_after_the_wal_is_overwritten(accident, commits):
+    AuditLog(LOG).close()
+    shop = Shop(LOG, checkpoint_interval=3600)
+    write_much(shop.audit, commits)
+    order = await shop.ask()
+    shutil.copy(WAL, "older-wal")
+    await shop.resume(order)
+    subprocess.run(accident, shell=True, check=True)
+    for _ in range(2):
+        await refused(shop.sell(), shop.resume(order), match="audit.db")
+    await refused(shop.sell(), match="until it is restarted|malformed|not a maf-audit")
+    abandon(shop)
+    assert (orders("refund"), orders("charge")) == ({order: 1}, {})
+
+
+@pytest.mark.parametrize(
+    ("moment", "message"),
+    [("_take_turn", "was emptied while in use"), ("_count_pages", "has lost records")],
+    ids=["before its writes", "after them"],
+)
+def test_a_commit_does_not_count_if_the_wal_is_emptied_during_it(monkeypatch, moment, message):
+    with AuditLog(LOG) as audit:
+        audit.log("in the file")
+    step, armed = getattr(SQLite, moment), []
+
+    def step_and_empty(*arguments):
+        result = step(*arguments)
+        if armed:
+            os.truncate(armed.pop(), 0)
+        return result
+
+    monkeypatch.setattr(SQLite, moment, step_and_empty)
+    audit = AuditLog(LOG)
+    for _ in range(2):
+        audit.log("in the WAL")
+    armed.append(WAL)
+    for act in (lambda: audit.log("next"), audit.close):
+        with pytest.raises(AuditError, match=message):
+            act()
+    for suffix in ("-wal", "-shm"):
+        Path(LOG + suffix).unlink(missing_ok=True)
+    assert verified(LOG).records == 1
 
 
 def test_an_older_copy_of_the_file_is_noticed_too():

@@ -29,6 +29,9 @@ _REJECTIONS = (
     apsw.SQLITE_TOOBIG,
 )
 
+_Stamp = tuple[int, int, int]
+"""A file's inode, size and time."""
+
 
 class SQLite:
     def __init__(self, path: Path, access: Access, timeout: float) -> None:
@@ -49,6 +52,8 @@ class SQLite:
         """The size and time of the database file when this connection last found it sound."""
         self._header = b""
         self._wal_pages = 0
+        self._wal_left: _Stamp | None = None
+        """The WAL as this connection's last commit left it."""
         self._busy_since = 0.0
         self._patient = True
 
@@ -233,6 +238,9 @@ class SQLite:
             self._require(self._shm)  # with two of either, writers overwrite each other
             self._require(self._lock_file)
             file = self._check_database(lock)
+            if _stamp(self._wal) != self._wal_left:  # cached pages would hide a WAL that was overwritten
+                assert self._connection
+                self._connection.release_memory()
             if self._wal_pages >= _CHECKPOINT_PAGES:
                 self._checkpoint(lock, file)
         except BaseException:
@@ -320,8 +328,18 @@ class SQLite:
 
     def _check_commit(self, lock: WriterLock) -> None:
         """A commit counts only if it went to the files that the next reader will open."""
-        self._require(self._wal)
+        self._wal_left = _stamp(self._wal)
+        if not self._wal_left or self._wal_left[0] != self._inodes[self._wal]:
+            raise StoreError(f"{self._wal} was deleted or replaced", transient=True)
         self._check_database(lock)
+        assert self._connection
+        if self._wal_pages and not self._wal_left[1]:  # the next connection sees what is left
+            raise StoreError(f"{self._wal} was emptied", transient=True)
+        if _wal_has_hole(self._connection):
+            raise Diverged(
+                f"{self._wal} was emptied while in use, and its records are lost. Stop the workers, move "
+                "the -wal and -shm files away, and treat the log as a restored backup."
+            )
 
     def _check_database(self, lock: WriterLock) -> os.stat_result:
         """Refuse a database file that was overwritten. The WAL and the page cache would hide that."""
@@ -380,7 +398,7 @@ class SQLite:
             # Only open connections can still read a deleted WAL. Save its commits, unless others went on.
             if not _size(self._wal) and not self._lost(self.name):
                 connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-        elif not self._lost(self._shm) and lock.explains(self._path.stat()):
+        elif not self._lost(self._shm) and lock.explains(self._path.stat()) and not _wal_has_hole(connection):
             connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0)
 
 
@@ -391,6 +409,20 @@ class _Busy(StoreError):
 @cache
 def _insert(table: str, columns: int, rows: int) -> str:
     return f"INSERT INTO {table} VALUES " + ", ".join([f"({', '.join('?' * columns)})"] * rows)
+
+
+def _wal_has_hole(connection: apsw.Connection) -> bool:
+    """SQLite goes on writing where an emptied WAL used to end. Recovery would discard all of that."""
+    complete, start = connection.read("main", 1, 0, 64)
+    return complete and not any(start)
+
+
+def _stamp(file: str) -> _Stamp | None:
+    try:
+        status = os.stat(file)  # noqa: PTH116 (on every commit)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _inode(file: str) -> int | None:

@@ -169,6 +169,21 @@ def test_a_commit_does_not_count_if_the_wal_is_emptied_during_it(monkeypatch, mo
     assert verified(LOG).records == 1
 
 
+def test_a_deleted_wal_is_not_saved_into_a_backup_that_took_the_files_place():
+    with AuditLog(LOG) as audit:
+        write_much(audit, 10)
+    assert maf_audit("backup", "backup.db", "--log", LOG).code == 0
+    with AuditLog(LOG) as audit:
+        write_much(audit, 1)
+    audit = AuditLog(LOG)
+    audit.log("in the WAL")
+    subprocess.run(f"rm {LOG}-*; cp backup.db {LOG}", shell=True, check=True)
+    for act in (lambda: audit.log("next"), audit.close):
+        with pytest.raises(AuditError, match="has lost records"):
+            act()
+    assert verified(LOG).records == 10
+
+
 def test_an_older_copy_of_the_file_is_noticed_too():
     with AuditLog(LOG) as audit:
         audit.log("first")

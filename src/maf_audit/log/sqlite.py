@@ -395,8 +395,9 @@ class SQLite:
         """The last connection to close folds the WAL into the database, which only suits files we know."""
         connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
         if self._lost(self._wal):
-            # Only open connections can still read a deleted WAL. Save its commits, unless others went on.
-            if not _size(self._wal) and not self._lost(self.name):
+            # Only open connections can still read a deleted WAL. Save its commits, unless others went on
+            # or the database is no longer the one that they build on.
+            if not _size(self._wal) and not self._lost(self.name) and lock.explains(self._path.stat()):
                 connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         elif not self._lost(self._shm) and lock.explains(self._path.stat()) and not _wal_has_hole(connection):
             connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0)

@@ -230,6 +230,25 @@ async def test_a_log_that_was_moved_without_its_wal_is_not_started_afresh(start)
     check_promises("old.db")
 
 
+async def test_a_log_that_was_renamed_without_its_wal_does_not_go_on_under_its_new_name(start):
+    with Shop(LOG) as shop:
+        order = await shop.ask()
+    AuditLog("logs/other.db").close()
+    Path("logs/other.db-lock").unlink()
+    start(workers.die_in_an_approved_tool, LOG, order).join(60)
+    for suffix in ("", ".key"):
+        Path(LOG + suffix).rename("logs/new.db" + suffix)
+    with pytest.raises(AuditError, match=r"audit\.db-wal holds its newest records.*to \S+new\.db-wal"):
+        AuditLog("logs/new.db")
+    assert maf_audit("verify", "--log", "logs/new.db").code == 2
+    AuditLog("logs/other.db").close()
+    WAL.rename("logs/new.db-wal")
+    with Shop("logs/new.db") as shop:
+        await shop.resume(order)
+    assert orders("refund") == {order: 1}
+    check_promises("logs/new.db")
+
+
 def test_a_worker_leaves_the_wal_of_a_moved_log_alone():
     audit = AuditLog(LOG, timeout=1)
     audit.log("in the WAL")

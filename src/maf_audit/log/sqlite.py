@@ -17,7 +17,7 @@ from typing import Any
 import apsw
 
 from maf_audit.log.database import Access, Diverged, Rejected, Rows, Statement, StoreError
-from maf_audit.log.sqlite_locks import InUse, WriterLock
+from maf_audit.log.sqlite_locks import InUse, WriterLock, former_name
 
 _ROWS_PER_INSERT = 64
 _CHECKPOINT_PAGES = 1000
@@ -167,12 +167,7 @@ class SQLite:
         if _size(self.name) == 1:  # SQLite would take it for empty
             raise apsw.NotADBError
         has_wal = _size(self._wal) > 0
-        if has_wal and not _size(self.name):  # SQLite would delete the WAL
-            raise StoreError(
-                f"There is no audit log at {self.name}, but {self._wal} holds the newest records of one. "
-                "If the log was moved, move it back, or rename the -wal file to match its new name. "
-                "If it is gone for good, stop its workers and move the -wal and -shm files away."
-            )
+        self._refuse_a_parted_wal(has_wal)
         if self._access == "create":
             self._path.parent.mkdir(parents=True, exist_ok=True)
             flags |= apsw.SQLITE_OPEN_CREATE
@@ -325,6 +320,21 @@ class SQLite:
         return (Rejected if rejected else StoreError)(f"{self.name}: {error}")
 
     # What others do to the files.
+
+    def _refuse_a_parted_wal(self, has_wal: bool) -> None:
+        """A log that was moved without its WAL lacks its newest records, and so what they spent."""
+        if not _size(self.name):
+            if has_wal:  # SQLite would delete the WAL
+                raise StoreError(
+                    f"There is no audit log at {self.name}, but {self._wal} holds the newest records of one. "
+                    "If the log was moved, move it back, or rename the -wal file to match its new name. "
+                    "If it is gone for good, stop its workers and move the -wal and -shm files away."
+                )
+        elif not has_wal and not _size(self._lock_file) and (former := former_name(self._path)):
+            raise StoreError(
+                f"{self.name} was renamed from {former}, and {former}-wal holds its newest records. "
+                f"Stop its workers, and rename that file to {self._wal}."
+            )
 
     def _check_commit(self, lock: WriterLock) -> None:
         """A commit counts only if it went to the files that the next reader will open."""

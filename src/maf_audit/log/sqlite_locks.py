@@ -22,6 +22,8 @@ logger = logging.getLogger("maf_audit")
 _DATABASE_IN_USE = (0x40000002, 510)
 _SHM_IN_USE = (128, 1)
 
+_NOTE = struct.Struct("<qq")  # the database file's size and time
+
 
 class WriterLock:
     """The `-lock` file. Writers take turns on it, and note there how they left the database file."""
@@ -49,16 +51,34 @@ class WriterLock:
     def note(self, file: os.stat_result, *, changing: bool = False) -> None:
         """`changing` comes before a checkpoint, which a kill may interrupt."""
         os.lseek(self._descriptor, 0, os.SEEK_SET)
-        os.write(self._descriptor, struct.pack("<qq", file.st_size, -1 if changing else file.st_mtime_ns))
+        os.write(self._descriptor, _NOTE.pack(file.st_size, -1 if changing else file.st_mtime_ns))
 
     def explains(self, file: os.stat_result) -> bool:
         """Whether the database file is as a writer left it."""
         os.lseek(self._descriptor, 0, os.SEEK_SET)
-        size, time = struct.unpack("<qq", os.read(self._descriptor, 16).ljust(16, b"\0"))
+        size, time = _NOTE.unpack(os.read(self._descriptor, _NOTE.size).ljust(_NOTE.size, b"\0"))
         return bool(file.st_size >= size if time == -1 else (file.st_size, file.st_mtime_ns) == (size, time))
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+def former_name(database: Path) -> str | None:
+    """What `database` was called, if it was renamed within its folder and left a WAL behind.
+
+    A rename keeps a file's size and time, so the old name's `-lock` file still describes it.
+    """
+    file = database.stat()
+    for lock in database.resolve().parent.glob("*-lock"):
+        name = str(lock).removesuffix("-lock")
+        with suppress(OSError):
+            if (
+                Path(f"{name}-wal").stat().st_size
+                and not (Path(name).exists() and Path(name).stat().st_size)
+                and lock.read_bytes() == _NOTE.pack(file.st_size, file.st_mtime_ns)
+            ):
+                return name
+    return None
 
 
 class InUse:

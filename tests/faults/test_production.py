@@ -48,7 +48,22 @@ async def test_a_restore_after_a_crash_lets_no_approval_run_again(start):
         await shop.sell()
     assert (orders("refund"), orders("sold").total()) == ({order: 1}, 1)
     verified(LOG)
-    assert "tool.started" in [record.event for record in records("damaged/audit.db")]
+    [damaged] = Path().glob("damaged-*/audit.db")
+    assert "tool.started" in [record.event for record in records(damaged)]
+
+
+def test_each_restore_goes_through_a_link_and_keeps_what_it_replaces():
+    Path("volume").mkdir()
+    Path("link.db").symlink_to("volume/audit.db")
+    AuditLog("link.db").close()
+    follow(blocks("Backups", "sh"), MAF_AUDIT_LOG="link.db")
+    for event in ("app.first", "app.second"):
+        with AuditLog("link.db") as audit:
+            audit.log(event)
+        follow(blocks("Restoring a backup", "sh"), MAF_AUDIT_LOG="link.db")
+        assert records("volume/audit.db") == []
+    kept = [record.event for log in Path().glob("damaged-*/audit.db") for record in records(log)]
+    assert sorted(kept) == ["app.first", "app.second"]
 
 
 async def test_a_restore_of_postgresql_lets_no_approval_run_again(postgres, postgres_url):

@@ -118,6 +118,18 @@ def test_a_backup_that_cannot_be_made_says_why_and_leaves_nothing(arguments, mes
     assert set(Path().rglob("*")) == before
 
 
+def test_a_damaged_log_does_not_pass_for_backed_up():
+    with AuditLog() as audit:
+        for _ in range(40):
+            audit.log("app.note", data={"text": "x" * 2000})
+    with Path(LOG).open("r+b") as file:
+        file.seek(-10 * 4096, os.SEEK_END)
+        file.write(bytes(4096))
+    code, _, error = maf_audit("backup", "copy.db")
+    assert code == 2 and "the file is damaged" in error
+    assert [path.name for path in Path().iterdir()] == [".maf-audit"]
+
+
 def test_a_worker_that_may_not_create_starts_no_log(any_store, isolated, monkeypatch):
     with pytest.raises(AuditError, match="There is no audit log at"):
         AuditLog(any_store, create=False)

@@ -141,8 +141,11 @@ class SQLite:
         """Write one snapshot of the database to a new file."""
         try:
             source = self._connection or self._connect()
-            with closing(apsw.Connection(str(path))) as copy, copy.backup("main", source, "main") as backup:
-                backup.step()
+            with closing(apsw.Connection(str(path))) as copy:
+                with copy.backup("main", source, "main") as backup:
+                    backup.step()
+                if copy.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:  # pages are copied unread
+                    raise apsw.CorruptError("the file is damaged. Keep the earlier backups.")
         except apsw.Error as error:
             raise StoreError(f"Cannot copy {self.name}: {error}") from None
 

@@ -37,7 +37,15 @@ def with_unknown_fields(line):
     return json.dumps(json.loads(line, object_hook=widen)).encode() + b"\n"
 
 
+def with_nulls(line):
+    batch = json.loads(line)
+    other = {"scope": None, "spans": [{"attributes": None}, {"attributes": [{"key": "a", "value": None}]}]}
+    batch["resourceSpans"] += {"scopeSpans": None}, {"scopeSpans": [other, {"spans": None}]}
+    return json.dumps(batch).encode() + b"\n"
+
+
 WHOLE = {
+    "null for what is empty": lambda *lines: b"".join(map(with_nulls, lines)),
     "unknown fields": lambda *lines: b"".join(map(with_unknown_fields, lines)),
     "unknown fields after a mark": lambda a, b, c: b"\xef\xbb\xbf" + with_unknown_fields(a) + b + c,
     "an empty request": lambda a, b, c: a + b"{}\n" + b + c,

@@ -210,7 +210,7 @@ def _bytes(body: Value) -> bytes | None:
 
 
 class _Json(msgspec.Struct, rename="camel", gc=False):
-    """As OTLP requires, unknown fields are ignored."""
+    """As OTLP requires, unknown fields are ignored. A list or an object that is null is empty."""
 
 
 class _AnyValue(_Json):
@@ -227,7 +227,7 @@ class _AnyValue(_Json):
 
 class _Attribute(_Json):
     key: str = ""
-    value: _AnyValue = msgspec.field(default_factory=_AnyValue)
+    value: _AnyValue | None = None
 
 
 class _Span(_Json):
@@ -235,7 +235,7 @@ class _Span(_Json):
     trace_id: str = ""
     span_id: str = ""
     end_time_unix_nano: int = 0
-    attributes: tuple[_Attribute, ...] = ()
+    attributes: tuple[_Attribute, ...] | None = None
 
 
 class _Scope(_Json):
@@ -243,12 +243,12 @@ class _Scope(_Json):
 
 
 class _ScopeSpans(_Json):
-    scope: _Scope = msgspec.field(default_factory=_Scope)
-    spans: tuple[_Span, ...] = ()
+    scope: _Scope | None = None
+    spans: tuple[_Span, ...] | None = None
 
 
 class _ResourceSpans(_Json):
-    scope_spans: tuple[_ScopeSpans, ...] = ()
+    scope_spans: tuple[_ScopeSpans, ...] | None = None
 
 
 class _Batch(_Json):
@@ -277,15 +277,19 @@ def _read_spans(stream: io.BufferedReader, report: Callable[[str], None]) -> Ite
                 more = f", as are {unread - 1:,} more after it" if unread > 1 else ""
                 report(f"line {first_unread} is torn or damaged{more}")
             any_batch = True
-            for resource in batch.resource_spans:
-                for scoped in resource.scope_spans:
-                    if scoped.scope.name == SCOPE:
-                        for span in scoped.spans:
-                            attributes = {item.key: item.value.get() for item in span.attributes}
-                            end = min(max(span.end_time_unix_nano, 0), _MAX_INT)
-                            yield SinkSpan(number, span.name, span.trace_id, span.span_id, end, attributes)
+            for span in _ours(batch):
+                attributes = {item.key: item.value and item.value.get() for item in span.attributes or ()}
+                end = min(max(span.end_time_unix_nano, 0), _MAX_INT)
+                yield SinkSpan(number, span.name, span.trace_id, span.span_id, end, attributes)
     if unread and not any_batch:
         report("is torn, or is not OTLP JSON in UTF-8 with one batch on each line")
+
+
+def _ours(batch: _Batch) -> Iterator[_Span]:
+    for resource in batch.resource_spans:
+        for scoped in resource.scope_spans or ():
+            if scoped.scope and scoped.scope.name == SCOPE:
+                yield from scoped.spans or ()
 
 
 def _lines(stream: io.BufferedReader, report: Callable[[str], None]) -> Iterator[tuple[int, bytes]]:

@@ -70,6 +70,12 @@ def test_a_bad_setting_is_named_and_no_secret_is_shown(read, name, value):
     assert "hunter2" not in str(caught.value)
 
 
+def test_grpc_takes_no_binary_header(read):
+    assert read(HEADERS="token-bin=a").headers == {"token-bin": "a"}
+    with pytest.raises(MafAuditError, match="-bin"):
+        read(PROTOCOL="grpc", HEADERS="token-bin=a")
+
+
 @pytest.mark.parametrize("name", ["CLIENT_CERTIFICATE", "CLIENT_KEY"])
 def test_grpc_takes_no_half_of_a_client_identity(read, name):
     with pytest.raises(MafAuditError, match="needs both"):

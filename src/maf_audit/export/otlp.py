@@ -84,12 +84,15 @@ def read_settings(signal: Signal, endpoint: str | None = None) -> Settings:
         raise MafAuditError(
             f"gRPC needs both {_PREFIX}CLIENT_CERTIFICATE and {_PREFIX}CLIENT_KEY, or neither."
         )
+    headers = _headers(get("HEADERS"))
+    if grpc and any(name.endswith("-bin") for name in headers):
+        raise MafAuditError(f"{_PREFIX}HEADERS holds text, and gRPC keeps names that end in -bin for bytes.")
     is_base = not grpc and bool(endpoint or not own("ENDPOINT"))
     return Settings(
         signal,
         grpc,
         _url(url, f"/v1/{signal}" if is_base else ""),
-        _headers(get("HEADERS")),
+        headers,
         _seconds(get("TIMEOUT") or "10"),
         compression,
         *(_file(name, get(name)) for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")),

@@ -278,7 +278,7 @@ def _read_spans(stream: io.BufferedReader, report: Callable[[str], None]) -> Ite
                 report(f"line {first_unread} is torn or damaged{more}")
             any_batch = True
             for span in _ours(batch):
-                attributes = {item.key: item.value and item.value.get() for item in span.attributes or ()}
+                attributes = {item.key: item.value.get() for item in span.attributes or () if item.value}
                 end = min(max(span.end_time_unix_nano, 0), _MAX_INT)
                 yield SinkSpan(number, span.name, span.trace_id, span.span_id, end, attributes)
     if unread and not any_batch:

@@ -324,7 +324,7 @@ class Run:
             self.fault = self.services.failure(self._cause)
         self.fault.tool_ran = self.tool_ran
         advice = "A tool may have run: check before a retry" if self.tool_ran else "No tool ran in this run"
-        self.fault.args = (f"{self._cause}. {advice}.",)
+        self.fault.args = (f"{self._cause.removesuffix('.')}. {advice}.",)
         return self.fault
 
 

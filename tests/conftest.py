@@ -19,6 +19,12 @@ def no_certificates_are_loaded(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_width_is_inherited(monkeypatch):
+    """Tables wrap to COLUMNS, which readline sets in the process that starts the workers."""
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+
+@pytest.fixture(autouse=True)
 def no_global_tracer_provider_is_left():
     """It would add MAF's own spans to every later test."""
     before = trace.get_tracer_provider()

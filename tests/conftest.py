@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 from opentelemetry import trace
@@ -18,10 +19,11 @@ def no_certificates_are_loaded(request, monkeypatch):
         monkeypatch.setenv("SSL_CERT_DIR", str(request.config.rootpath / "tests"))
 
 
-@pytest.fixture(autouse=True)
-def no_width_is_inherited(monkeypatch):
+@pytest.fixture(autouse=True, scope="session")
+def no_width_is_inherited():
     """Tables wrap to COLUMNS, which readline sets in the process that starts the workers."""
-    monkeypatch.delenv("COLUMNS", raising=False)
+    os.environ.pop("COLUMNS", None)
+    os.unsetenv("COLUMNS")  # in this process, readline goes round os.environ
 
 
 @pytest.fixture(autouse=True)

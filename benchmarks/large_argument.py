@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import time
 from functools import partial
 from statistics import median
 
 from agent_framework import Agent, AgentSession, Content, Message, tool
 from pydantic import BaseModel
 
-from benchmarks.measure import interleaved, require, table
+from benchmarks.measure import interleaved, longest_stall, require, table
 from benchmarks.workload import governed
 from maf_audit.testing import ScriptedClient
 
@@ -57,16 +56,6 @@ def _stall(arguments, governance=None, mode="never_require"):
                 yes = request.to_function_approval_response(True)
             await agent.run(Message("user", [yes]), session=session)
 
-    longest = asyncio.run(_longest_stall(converse()))
+    longest = asyncio.run(longest_stall(converse()))
     require(len(loaded) == 1, "the tool did not run once")
-    return longest
-
-
-async def _longest_stall(work):
-    task, longest = asyncio.ensure_future(work), 0
-    while not task.done():
-        began = time.perf_counter()
-        await asyncio.sleep(0.001)
-        longest = max(longest, time.perf_counter() - began - 0.001)
-    task.result()
     return longest

@@ -1,5 +1,6 @@
 """Comparing fairly on a noisy machine, and printing the result."""
 
+import asyncio
 import multiprocessing
 import random
 import resource
@@ -26,6 +27,16 @@ def seconds(function, *arguments):
     began = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - began
+
+
+async def longest_stall(work):
+    """The most seconds by which a task that wakes every millisecond is late, until `work` is done."""
+    task, longest, last = asyncio.ensure_future(work), 0, time.perf_counter()
+    while not task.done():
+        await asyncio.sleep(0.001)
+        longest, last = max(longest, time.perf_counter() - last - 0.001), time.perf_counter()
+    task.result()
+    return longest
 
 
 def percentile(values, share):

@@ -1,10 +1,12 @@
 """Milliseconds for a run of ten parallel calls, under a policy that takes 100 ms for each."""
 
 import asyncio
+import gc
 import time
 from statistics import median
 
-from benchmarks.measure import require, seconds, table
+from benchmarks.measure import table
+from benchmarks.overhead import sample
 from benchmarks.workload import Shop, tracing
 from maf_audit import Decision, Governance
 
@@ -30,11 +32,7 @@ def run(folder, *, tiny, alone):
             Governance(policy, folder / "slow policy.db", tracer_provider=provider) as governance,
         ):
             shop = Shop([governance], _CALLS)
-            times = [seconds(runner.run, _one_run(shop)) for _ in range(rounds)]
-        require(shop.refunds == _CALLS * rounds, "a call did not run")
+            times = [sample(runner, shop, _CALLS, 1, 1) * _CALLS for _ in range(rounds)]
         rows.append([name, f"{median(times) * 1e3:,.0f}"])
+    gc.unfreeze()
     table(["Policy", "Run"], rows)
-
-
-async def _one_run(shop):
-    await shop.run()

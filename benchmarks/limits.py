@@ -12,12 +12,12 @@ from benchmarks.logs import new_run
 from benchmarks.measure import interleaved, require, table
 from benchmarks.overhead import sample
 from benchmarks.workload import POLICY, Shop, governed
-from maf_audit.controls.totals import taken_by
 from maf_audit.evidence.record import Event, decode, now
 from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import read_store
 from maf_audit.review.verify import verify_log
+from maf_audit.state.limits import taken_by
 
 LIMITED = (
     POLICY

@@ -4,7 +4,7 @@ import os
 import pytest
 from opentelemetry import trace
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.marking", "tests.support.stores"]
+pytest_plugins = [f"tests.support.{name}" for name in ("fixtures", "marking", "stores", "bank", "logs")]
 
 
 def pytest_collection_finish():

@@ -12,10 +12,6 @@ from agent_framework import AgentContext, AgentMiddleware, AgentSession, BaseAge
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from maf_audit.approvals import listing, sealed
-from maf_audit.approvals.service import Approvals, Sign
-from maf_audit.approvals.votes import checked_roles
-from maf_audit.controls.halts import checked_halt, checked_reason
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import require_name
 from maf_audit.evidence.record import now
@@ -28,6 +24,10 @@ from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
 from maf_audit.policy.judge import Policy
+from maf_audit.state.approvals import listing, sealed
+from maf_audit.state.approvals.answering import Approvals, Sign
+from maf_audit.state.approvals.votes import checked_roles
+from maf_audit.state.halts import checked_halt, checked_reason
 from maf_audit.telemetry.live import Step, Telemetry
 
 if TYPE_CHECKING:

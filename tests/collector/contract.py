@@ -11,7 +11,6 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from maf_audit import AuditLog
-from maf_audit.approvals.table import Request
 from maf_audit.evidence.decision import Counters
 from maf_audit.evidence.record import Approval, Facts, encode, untraced
 from maf_audit.export.destinations import Endpoint
@@ -19,6 +18,7 @@ from maf_audit.export.otlp import read_settings
 from maf_audit.export.ship import Shipper, add_gauges
 from maf_audit.export.spans import Row, checkpoint_span, record_span, request_for
 from maf_audit.log.change import Change
+from maf_audit.state.approvals.table import Request
 from maf_audit.telemetry.metrics import Metrics
 from maf_audit.tlog.note import Verifier
 

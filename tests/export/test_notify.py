@@ -19,7 +19,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from maf_audit import Rules
 from maf_audit.evidence.record import Host
 from maf_audit.export.gauges import add_request_gauges
-from maf_audit.review.notices import Format, message
+from maf_audit.review.tell.notices import Format, message
 from maf_audit.testing import ScriptedClient, call, capture
 from tests.export.receiver import Answer
 from tests.review.stories import ASK, DENY, History
@@ -133,7 +133,7 @@ async def test_after_a_failure_it_goes_on_from_the_message_that_failed(desk, rec
 
 
 def let_time_pass(monkeypatch):
-    for module in ("approvals.table", "admin.revocation"):
+    for module in ("state.approvals.table", "admin.revocation"):
         monkeypatch.setattr(f"maf_audit.{module}.now", lambda: "2999-01-01T00:00:00.000000Z")
 
 

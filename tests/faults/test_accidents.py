@@ -20,8 +20,8 @@ from maf_audit.log.store import read_store
 from tests.faults import rounds, workers
 from tests.faults.ledger import check_promises, orders
 from tests.faults.shop import Shop, refused
-from tests.review.proof.logs import Log
 from tests.support.cli import COMMAND, maf_audit
+from tests.support.logs import Log
 from tests.support.process import wait_for
 from tests.support.stores import records, verified
 

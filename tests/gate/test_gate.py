@@ -10,13 +10,13 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule, 
 
 from maf_audit import ApprovalError, AuditLog, Decision, Rules
 from maf_audit.admin.revocation import revoke
-from maf_audit.approvals.table import Refusal, Shown
 from maf_audit.evidence.record import FRAMEWORK, Correlation, Facts, new_id, now
 from maf_audit.gate import gate
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.call import Arguments, Call, Denied, Paused, ProposedCall, Refused, Returned
 from maf_audit.gate.run import Run, Services, Settings
 from maf_audit.policy.judge import Judge
+from maf_audit.state.approvals.table import Refusal, Shown
 from maf_audit.telemetry.live import Telemetry
 from tests.support.stores import records, verified
 
@@ -195,6 +195,6 @@ def test_approvals_follow_their_table(tmp_path, monkeypatch):
     def clock():
         return "9999" if clock.late else now()
 
-    monkeypatch.setattr("maf_audit.approvals.table.now", clock)
+    monkeypatch.setattr("maf_audit.state.approvals.table.now", clock)
     seeded = settings(max_examples=25, stateful_step_count=25, derandomize=True, database=None, deadline=None)
     run_state_machine_as_test(lambda: Approvals(tmp_path, clock), settings=seeded)

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from maf_audit import Decision
-from maf_audit.approvals.passkeys import from_base64url
+from maf_audit.evidence.assertion import from_base64url
 from maf_audit.inbox import Approver, create_app
 from maf_audit.testing import ScriptedClient, call
 from tests.support.authenticator import Authenticator

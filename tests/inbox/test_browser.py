@@ -15,9 +15,9 @@ from maf_audit.inbox import OIDC
 from maf_audit.inbox.server import listen
 from tests.export.receiver import Receiver
 from tests.inbox.office import SIGNED, TWO, page_of
-from tests.review.proof.logs import verified
 from tests.support.browser import chromium
 from tests.support.cli import COMMAND, maf_audit
+from tests.support.logs import verified
 from tests.support.servers.oidc import OpenIDProvider
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

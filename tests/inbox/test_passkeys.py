@@ -10,14 +10,14 @@ import pytest
 from msgspec.structs import replace
 
 from maf_audit import ApprovalError
-from maf_audit.approvals import enrolment
-from maf_audit.approvals.passkeys import from_base64url
+from maf_audit.evidence.assertion import from_base64url
 from maf_audit.evidence.record import new_id
+from maf_audit.state import passkeys as enrolment
 from maf_audit.testing import capture
 from tests.inbox.office import SIGNED, Office, page_of, policy
-from tests.review.proof.logs import Log, verified
 from tests.support.authenticator import Authenticator
 from tests.support.cli import maf_audit
+from tests.support.logs import Log, verified
 
 
 async def pay_signed(office):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.ecosystem import wire
-from tests.ecosystem.provider import Provider
+from tests.maf.ecosystem import wire
+from tests.maf.ecosystem.provider import Provider
 from tests.support.stores import records, verified
 
 LOG = ".maf-audit/audit.db"

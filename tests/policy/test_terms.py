@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from maf_audit import Decision, PolicyError, Rules, ToolCall, combine
-from maf_audit.approvals.votes import Tally
 from maf_audit.evidence.identity import person
 from maf_audit.evidence.terms import Approvers, asks_no_more, joined
+from maf_audit.state.approvals.votes import Tally
 from tests.support.cli import maf_audit
 
 CALL = ToolCall(tool="pay", arguments={})

@@ -48,7 +48,7 @@ def instances():
             maf_audit.AuditError("Not written"),
             maf_audit.Rules("default: deny"),
             testing.ScriptedClient(),
-            acs.AcsPolicy(Path(__file__).parents[1] / "peers/acs/cedar.yaml"),
+            acs.AcsPolicy(Path(__file__).parents[1] / "policy/acs/cedar.yaml"),
             agt.AgtMirror(AuditLog(), evidence.log),
             agt.SessionSink(None),
             verify.verify_log(evidence.log),

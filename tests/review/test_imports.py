@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.review.proof.logs import Log
-from tests.review.proof.records import calls
+from tests.support.logs import Log
+from tests.support.records import calls
 
 HEAVY = ("agent_framework", "cel", "cel_expr_python", "opentelemetry.sdk")
 # One process runs every command, and names the first after which a heavy module is loaded.

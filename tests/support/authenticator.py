@@ -9,7 +9,7 @@ import cbor2
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from maf_audit.approvals.passkeys import base64url
+from maf_audit.evidence.assertion import base64url
 
 _PRESENT, _VERIFIED, _HAS_KEY = 0x01, 0x04, 0x40
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from maf_audit.controls.halts import InForce, covers
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import TERMINALS, Event, Facts, Halt, Record, untraced
 from maf_audit.log.change import HALTS_KEY, Table
@@ -16,6 +15,7 @@ from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import transaction
 from maf_audit.review.sources import find_records
+from maf_audit.state.halts import InForce, covers
 
 logger = logging.getLogger("maf_audit")
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 
-from maf_audit.approvals.table import Request
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Pruning, Record, decode, timestamp
 from maf_audit.evidence.share import microseconds
@@ -21,9 +20,11 @@ from maf_audit.log.signing import append_endorsed
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store, pages
 from maf_audit.log.transaction import encoded, transaction
-from maf_audit.review.checks import Replay
-from maf_audit.review.story import tell
-from maf_audit.review.verify import Watch, verify
+from maf_audit.review.check.store import Replay
+from maf_audit.review.check.verifier import Watch
+from maf_audit.review.tell.story import tell
+from maf_audit.review.verify import verify
+from maf_audit.state.approvals.table import Request
 from maf_audit.tlog.ranges import Ranges
 
 RETENTION = timedelta(days=184)

@@ -5,7 +5,6 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from maf_audit.approvals.table import Request, request_key
 from maf_audit.evidence.record import Event, now, untraced
 from maf_audit.log import request_index
 from maf_audit.log.change import Table
@@ -13,6 +12,7 @@ from maf_audit.log.database import Location
 from maf_audit.log.signing import open_existing
 from maf_audit.log.store import Store, read_store
 from maf_audit.log.transaction import Transaction, transaction
+from maf_audit.state.approvals.table import Request, request_key
 
 _BATCH = 500  # agents wait while a transaction holds the lock
 

@@ -29,7 +29,7 @@ from maf_audit.log.database import is_postgres, resolve
 from maf_audit.log.signing import Keys, KeySource, load_keys, open_existing
 from maf_audit.log.source import Query
 from maf_audit.log.store import read_store
-from maf_audit.review.passkeys import list_line
+from maf_audit.review.check.passkeys import list_line
 from maf_audit.review.phrases import count_text
 from maf_audit.review.sources import find_records, open_source, read_witnesses
 

@@ -12,17 +12,17 @@ import msgspec
 import typer
 
 from maf_audit.admin.revocation import revoke as revoke_in
-from maf_audit.approvals.table import Request, State
 from maf_audit.cli.app import CHECK_FAILED, KeyFileOption, LogOption, app, fail, plain, warn
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import require_name
 from maf_audit.log.change import Table
 from maf_audit.log.store import read_store
 from maf_audit.review.phrases import clock, count_text, terms_text
+from maf_audit.state.approvals.table import Request, State
 
 if TYPE_CHECKING:
-    from maf_audit.approvals.listing import ApprovalRequest
     from maf_audit.log.journal import Journal
+    from maf_audit.state.approvals.listing import ApprovalRequest
     from maf_audit.telemetry.live import Telemetry
 
 RequestId = Annotated[str, typer.Argument(metavar="REQUEST_ID", show_default=False)]
@@ -108,7 +108,7 @@ def reject(
 @approvals.command()
 def expire(context: typer.Context, log: LogOption = None, key_file: KeyFileOption = None) -> None:
     """Record the end of each overdue request. Workers do this by themselves while they run."""
-    from maf_audit.approvals.expiry import Expiry
+    from maf_audit.state.expiry import Expiry
 
     with _writing(log or context.obj, key_file) as (journal, telemetry):
         expiry = Expiry(journal, telemetry)
@@ -139,8 +139,8 @@ def revoke(
 
 
 def _find(log: str | None, key_file: Path | None, request_id: str) -> "ApprovalRequest":
-    from maf_audit.approvals.listing import find_one
     from maf_audit.log.signing import load_keys
+    from maf_audit.state.approvals.listing import find_one
 
     with read_store(log) as store:
         request = find_one(store, load_keys(store, key_file), request_id, None)
@@ -172,8 +172,8 @@ def _answer(
 ) -> None:
     import asyncio
 
-    from maf_audit.approvals.sealed import checked_reason
-    from maf_audit.approvals.service import Approvals
+    from maf_audit.state.approvals.answering import Approvals
+    from maf_audit.state.approvals.sealed import checked_reason
     from maf_audit.telemetry.live import Step
 
     try:

@@ -32,14 +32,14 @@ from maf_audit.cli.verify import CheckpointsOption, KeyOption, WitnessesOption
 from maf_audit.log.sealed import unseal as unseal_record
 from maf_audit.log.signing import load_keys
 from maf_audit.log.source import StoreSource
-from maf_audit.review.call_formats import csv_lines, json_lines
-from maf_audit.review.call_list import CallList, Selection, vouched_for
-from maf_audit.review.call_rows import CallRow
 from maf_audit.review.calls import OUTCOMES
+from maf_audit.review.check.proof import Proof
+from maf_audit.review.check.verification import Verification, asides, records_text
+from maf_audit.review.listing.call_formats import csv_lines, json_lines
+from maf_audit.review.listing.call_list import CallList, Selection, vouched_for
+from maf_audit.review.listing.call_rows import CallRow
 from maf_audit.review.phrases import clock, count_text
-from maf_audit.review.proof import Proof
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
-from maf_audit.review.verification import Verification, asides, records_text
 from maf_audit.review.verify import verify
 
 if TYPE_CHECKING:

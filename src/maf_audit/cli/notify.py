@@ -25,9 +25,9 @@ from maf_audit.export.cursor import default_file
 from maf_audit.export.retry import keep_up
 from maf_audit.log.database import StoreError
 from maf_audit.log.store import read_store
-from maf_audit.review.feed import POLL_SECONDS, Feed
-from maf_audit.review.notices import Format, message
+from maf_audit.review.listing.feed import POLL_SECONDS, Feed
 from maf_audit.review.phrases import count_text
+from maf_audit.review.tell.notices import Format, message
 
 if TYPE_CHECKING:
     from maf_audit.export.webhook import Webhook

@@ -21,8 +21,8 @@ from maf_audit.cli.app import (
     query,
 )
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
+from maf_audit.review.listing.shadow import Comparison, compare
 from maf_audit.review.phrases import count_text, terms_text
-from maf_audit.review.shadow import Comparison, compare
 from maf_audit.review.sources import find_records, open_source
 
 policy = typer.Typer(
@@ -56,7 +56,7 @@ def check(
     from maf_audit.policy.cases import ERROR, EXPECTED, IDENTITY
     from maf_audit.policy.loading import load_policy
     from maf_audit.policy.rules import Rules
-    from maf_audit.review.trial import answer
+    from maf_audit.trial.cases import answer
 
     if tool is not None and text is not None:
         fail("Give --tool or --input, not both.")
@@ -99,7 +99,7 @@ def test(
     from maf_audit.policy.cases import read_cases
     from maf_audit.policy.loading import load_policy
     from maf_audit.policy.rules import Rules
-    from maf_audit.review.trial import answer, miss
+    from maf_audit.trial.cases import answer, miss
 
     rules = load_policy(file)
     results = [(case, answer(rules, case.question, case.earlier)) for case in read_cases(cases)]

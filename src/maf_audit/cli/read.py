@@ -27,9 +27,9 @@ from maf_audit.log.signing import load_keys
 from maf_audit.log.source import Query, Source, StoreSource
 from maf_audit.review.calls import Call
 from maf_audit.review.phrases import clock, count_text, identifiers, record_text, record_tone
-from maf_audit.review.recorded import answer_text, unsealed_json, values_text
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
-from maf_audit.review.story import Run, Story, TooLong, tell_of_halt, tell_with_subagents
+from maf_audit.review.tell.recorded import answer_text, unsealed_json, values_text
+from maf_audit.review.tell.story import Run, Story, TooLong, tell_of_halt, tell_with_subagents
 
 _KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": "record"}
 

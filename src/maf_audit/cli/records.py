@@ -31,7 +31,7 @@ from maf_audit.cli.table import MEASURED_ROWS, Row, Table
 from maf_audit.evidence.record import Event
 from maf_audit.export.retry import keep_up
 from maf_audit.log.source import Query, StoreSource
-from maf_audit.review.feed import POLL_SECONDS, Feed
+from maf_audit.review.listing.feed import POLL_SECONDS, Feed
 from maf_audit.review.phrases import clock, record_text, record_tone
 from maf_audit.review.sources import LoggedRecord, find_records, open_source
 

@@ -26,15 +26,15 @@ from maf_audit.cli.app import (
 from maf_audit.evidence.record import RECORDED
 from maf_audit.export.objects import write_file
 from maf_audit.log.source import StoreSource
-from maf_audit.review import prove as prover
-from maf_audit.review.passkeys import read_approvers
+from maf_audit.review.check.passkeys import read_approvers
+from maf_audit.review.check.proof import Proof, is_proof
+from maf_audit.review.check.verification import Proven, Verification, records_text
 from maf_audit.review.phrases import count_text, record_text
-from maf_audit.review.proof import Proof, is_proof
-from maf_audit.review.recorded import values_text
-from maf_audit.review.report import load_template, render
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
-from maf_audit.review.story import TooLong, tell_with_subagents
-from maf_audit.review.verification import Proven, Verification, records_text
+from maf_audit.review.tell import prove as prover
+from maf_audit.review.tell.recorded import values_text
+from maf_audit.review.tell.report import load_template, render
+from maf_audit.review.tell.story import TooLong, tell_with_subagents
 from maf_audit.review.verify import verify as verify_source
 from maf_audit.review.verify import verify_log
 

@@ -17,7 +17,6 @@ from opentelemetry.sdk.metrics.export import (
 )
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-from maf_audit.approvals.table import Request, State
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import nanoseconds
 from maf_audit.export.otlp import Settings, Signal, read_settings, send
@@ -25,6 +24,7 @@ from maf_audit.export.spans import OWN_SERVICE
 from maf_audit.log.change import Table
 from maf_audit.log.database import Location
 from maf_audit.log.store import read_store
+from maf_audit.state.approvals.table import Request, State
 from maf_audit.telemetry import SCOPE
 
 

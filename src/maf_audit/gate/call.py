@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 from pydantic_core import to_json
 
-from maf_audit.approvals.table import Refusal, Shown
 from maf_audit.evidence.digest import Undigestible, canonical, digest, same
 from maf_audit.evidence.identity import Gap, Gaps, checked_call_id, checked_id, checked_name, fingerprint
 from maf_audit.evidence.record import Facts, Parent, Ran, random_hex
 from maf_audit.gate.run import Run
 from maf_audit.policy.recording import Recording, names_for
+from maf_audit.state.approvals.table import Refusal, Shown
 
 OWN_HANDLE = "maf-audit-request-"
 """Starts the ID that we give a request whose own cannot be trusted. It is no occurrence ID."""

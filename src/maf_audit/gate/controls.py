@@ -11,16 +11,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from maf_audit.approvals.table import Request
-from maf_audit.approvals.votes import requester_of
-from maf_audit.controls.limits import measure, ruled
-from maf_audit.controls.totals import gives_back, marked, taken_by, takes
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.record import Facts, Record, Verdict, now
 from maf_audit.gate.judgement import Judgement, question_about
 from maf_audit.gate.run import Run, dropped_in
 from maf_audit.log.change import Change
 from maf_audit.policy.judge import Ruling
+from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.votes import requester_of
+from maf_audit.state.limits import gives_back, marked, taken_by, takes
+from maf_audit.state.measuring import measure, ruled
 
 
 class Stopped(Enum):

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 
 from msgspec.structs import replace
 
-from maf_audit.approvals.table import REFUSALS, UNKNOWN_TENANT, Refusal, Request, State
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap
@@ -18,6 +17,7 @@ from maf_audit.gate.judgement import Judgement, judge
 from maf_audit.gate.run import Run, error_type
 from maf_audit.log.change import Change
 from maf_audit.policy.judge import Ruling
+from maf_audit.state.approvals.table import REFUSALS, UNKNOWN_TENANT, Refusal, Request, State
 from maf_audit.telemetry.live import Step
 
 logger = logging.getLogger("maf_audit")

@@ -9,10 +9,10 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
-from maf_audit.approvals.table import UNKNOWN_TENANT
 from maf_audit.evidence.digest import detach
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_person, fingerprint
 from maf_audit.evidence.record import Host
+from maf_audit.state.approvals.table import UNKNOWN_TENANT
 
 logger = logging.getLogger("maf_audit")
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from maf_audit.controls.limits import NO_LIMITS, Measured
 from maf_audit.evidence.decision import Outcome, ToolCall
 from maf_audit.evidence.digest import Undigestible, canonical, detach, off_loop
 from maf_audit.evidence.identity import Gap, checked_name
@@ -15,6 +14,7 @@ from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
 from maf_audit.gate.run import with_engine
 from maf_audit.gate.shadow import Shadow, ask_shadow
 from maf_audit.policy.judge import Ruling, Snapshot
+from maf_audit.state.measuring import NO_LIMITS, Measured
 
 _LIFTED_WHEN_OBSERVING = ("policy", "no_policy", "policy_error", "identity", "policy_limit")
 

@@ -9,9 +9,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from maf_audit.approvals.sealed import with_call
-from maf_audit.approvals.table import REPLACEMENT, Refusal, Request, Shown, State, request_handle, request_key
-from maf_audit.approvals.votes import requester_of
 from maf_audit.evidence.decision import Decision
 from maf_audit.evidence.digest import Undigestible, off_loop
 from maf_audit.evidence.identity import Gap, checked_id, fingerprint, person
@@ -23,6 +20,17 @@ from maf_audit.gate.controls import Stopped
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run
 from maf_audit.log.change import Change, SealedRow
+from maf_audit.state.approvals.sealed import with_call
+from maf_audit.state.approvals.table import (
+    REPLACEMENT,
+    Refusal,
+    Request,
+    Shown,
+    State,
+    request_handle,
+    request_key,
+)
+from maf_audit.state.approvals.votes import requester_of
 from maf_audit.telemetry.live import Step
 
 

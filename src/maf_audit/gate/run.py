@@ -11,11 +11,6 @@ from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
-from maf_audit.approvals.expiry import Expiry
-from maf_audit.approvals.service import Approvals
-from maf_audit.approvals.table import Request
-from maf_audit.approvals.votes import requester_of
-from maf_audit.controls.service import Halts
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
 from maf_audit.evidence.digest import detach
 from maf_audit.evidence.errors import AuditError
@@ -38,6 +33,11 @@ from maf_audit.gate.shadow import ask_shadow
 from maf_audit.log.change import Change, Table, Take
 from maf_audit.log.journal import Journal
 from maf_audit.policy.judge import Judge, Ruling, Snapshot
+from maf_audit.state.approvals.answering import Approvals
+from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.votes import requester_of
+from maf_audit.state.expiry import Expiry
+from maf_audit.state.halting import Halts
 from maf_audit.telemetry.live import Step, Telemetry, contained
 
 Mode = Literal["enforce", "observe"]

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from maf_audit.approvals.passkeys import base64url, relying_party
+from maf_audit.evidence.assertion import base64url, relying_party
 from maf_audit.evidence.identity import person
 from maf_audit.evidence.record import Passkey
 from maf_audit.inbox.sign_in import Approver

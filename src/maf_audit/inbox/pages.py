@@ -10,17 +10,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 
-from maf_audit.approvals import enrolment, passkeys
-from maf_audit.approvals.listing import ApprovalRequest
-from maf_audit.approvals.refusals import Refusal
-from maf_audit.approvals.table import State
+from maf_audit.evidence import assertion as passkeys
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.inbox import ceremonies, words
 from maf_audit.inbox.guards import origin_of
 from maf_audit.inbox.sign_in import Approver
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store
-from maf_audit.review.story import TooLong, tell
+from maf_audit.review.tell.story import TooLong, tell
+from maf_audit.state import passkeys as enrolment
+from maf_audit.state.approvals.listing import ApprovalRequest
+from maf_audit.state.approvals.refusals import Refusal
+from maf_audit.state.approvals.table import State
 
 if TYPE_CHECKING:
     from maf_audit.governance import Governance

@@ -5,14 +5,14 @@ from urllib.parse import quote
 
 import jinja2
 
-from maf_audit.approvals.listing import ApprovalRequest
-from maf_audit.approvals.passkeys import key_fingerprint
-from maf_audit.approvals.refusals import REFUSALS, Refusal
-from maf_audit.approvals.sealed import MAX_REASON
-from maf_audit.approvals.table import State
+from maf_audit.evidence.assertion import key_fingerprint
 from maf_audit.evidence.record import python_values
 from maf_audit.inbox.text import excerpt, visible
 from maf_audit.review.phrases import ASKERS, Tone, count_text, plain, terms_text
+from maf_audit.state.approvals.listing import ApprovalRequest
+from maf_audit.state.approvals.refusals import REFUSALS, Refusal
+from maf_audit.state.approvals.sealed import MAX_REASON
+from maf_audit.state.approvals.table import State
 
 STATES: dict[State, tuple[str, Tone]] = {
     State.PENDING: ("Waiting", "warning"),

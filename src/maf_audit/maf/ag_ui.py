@@ -8,12 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 from agent_framework import AgentSession
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
-from maf_audit.approvals.service import Approvals
-from maf_audit.approvals.table import State
 from maf_audit.evidence.identity import fingerprint
 from maf_audit.evidence.record import Event
 from maf_audit.maf import invocation, undocumented
 from maf_audit.maf.middleware import listed
+from maf_audit.state.approvals.answering import Approvals
+from maf_audit.state.approvals.table import State
 
 Rejection = tuple[str | None, AgentSession | None]
 """The ID of a request, and the session that AG-UI found it in."""

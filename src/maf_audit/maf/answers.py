@@ -7,7 +7,6 @@ from typing import TypeVar
 from agent_framework import Content, Message
 from msgspec.structs import replace
 
-from maf_audit.approvals.table import REFUSALS, Refusal, Request, State, request_handle, request_key
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import checked_id
 from maf_audit.evidence.record import ASKED, RECORDED, Approval, Event, Facts
@@ -17,6 +16,7 @@ from maf_audit.log.change import Change
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.call_tracker import call_of
+from maf_audit.state.approvals.table import REFUSALS, Refusal, Request, State, request_handle, request_key
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ import pydantic
 from agent_framework import Content, FunctionTool
 from pydantic_core import to_jsonable_python
 
-from maf_audit.approvals.table import Shown
 from maf_audit.evidence.identity import Gap
 from maf_audit.gate.call import Arguments
 from maf_audit.maf import undocumented
+from maf_audit.state.approvals.table import Shown
 
 NOTE = "maf_audit"
 """The key of `Shown.note` among the additional properties of a call."""

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 from agent_framework import Content, FunctionTool
 
-from maf_audit.approvals.table import Refusal, Shown
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.identity import Gap, Gaps, checked_name
 from maf_audit.evidence.record import Event, Facts, Parent, RequestKind, Verdict
@@ -17,6 +16,7 @@ from maf_audit.gate.call import Arguments, Call, for_approver
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, show_on, shown_by
+from maf_audit.state.approvals.table import Refusal, Shown
 
 Runner = Literal["framework", "provider", "application"]
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from agent_framework import AgentContext, Content, FunctionInvocationContext, FunctionTool, MiddlewareFailure
 from agent_framework.exceptions import ToolException
 
-from maf_audit.approvals.table import REFUSALS, Shown, request_handle
 from maf_audit.evidence.errors import AuditError, MafAuditError
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Parent, Ran
@@ -21,6 +20,7 @@ from maf_audit.gate.call import Arguments, Call, Denied, Paused, ProposedCall, R
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, as_dict, show_on
+from maf_audit.state.approvals.table import REFUSALS, Shown, request_handle
 
 Invoke = Callable[..., Awaitable[Any]]
 

@@ -16,7 +16,6 @@ from agent_framework import (
     ResponseStream,
 )
 
-from maf_audit.approvals.table import REFUSALS
 from maf_audit.gate.run import Run, error_type
 from maf_audit.maf import invocation, setup, undocumented
 from maf_audit.maf.answers import Answers
@@ -24,6 +23,7 @@ from maf_audit.maf.arguments import as_dict, shown_by
 from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_of_a_call
 from maf_audit.maf.invocation import Dispatch, Position
 from maf_audit.maf.unsent_results import UnsentResults
+from maf_audit.state.approvals.table import REFUSALS
 
 Next = Callable[[], Awaitable[None]]
 

@@ -5,11 +5,11 @@ import time
 
 from agent_framework import AgentSession, Content
 
-from maf_audit.approvals.refusals import REFUSALS, Refusal
-from maf_audit.approvals.service import Approvals
-from maf_audit.approvals.table import State
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.maf import undocumented
+from maf_audit.state.approvals.answering import Approvals
+from maf_audit.state.approvals.refusals import REFUSALS, Refusal
+from maf_audit.state.approvals.table import State
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 

@@ -16,7 +16,7 @@ from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
 from maf_audit.log.source import Entry, Query, Source, StoreSource, note_problem
 from maf_audit.log.store import read_store
-from maf_audit.review.proof import Proof, is_proof
+from maf_audit.review.check.proof import Proof, is_proof
 from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint, Verifier
 from maf_audit.tlog.witnesses import WitnessPolicy

@@ -1,1 +1,0 @@
-"""Approval requests: the table of their states, and the service that moves them through it."""

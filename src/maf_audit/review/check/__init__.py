@@ -1,0 +1,1 @@
+"""Checking the evidence. `review.verify` is the way in."""

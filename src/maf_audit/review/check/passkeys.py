@@ -1,0 +1,126 @@
+"""Checking approvers' signatures offline, and the auditor's own list of their keys.
+
+`checks.Replay` holds that a vote has an assertion where its request needs one. Here each assertion passes if:
+
+1. It names a key that was enrolled earlier, for the voter and the request's tenant.
+2. That key is in the auditor's list, if there is one.
+3. It was made for this log.
+4. The key signed this request, digest, verdict and name, with its user verified.
+5. No earlier vote has a signature of the same text.
+"""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+
+from maf_audit.evidence.assertion import challenge, key_fingerprint, signed
+from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.identity import person
+from maf_audit.evidence.record import Event, Passkey, Record
+from maf_audit.log.scratch import SpillMap
+from maf_audit.review.check.verification import Verification, add_aside
+
+_MAX_LIST = 32 * 2**20
+_GRANTED = Event.APPROVAL_GRANTED  # an enum's lookup would show in `verify`'s rate
+
+
+class PasskeyChecks:
+    def __init__(self, origin: str | None, listed: Collection[Passkey] | None, result: Verification) -> None:
+        self._origin = origin
+        self._listed = None if listed is None else set(listed)
+        self._result = result
+        self._keys: dict[str, Passkey] = {}
+        self._seen = SpillMap(int)
+        self._last_signed: Record | None = None
+        self._unsigned = self._first_unsigned = 0
+
+    def read(self, index: int, record: Record) -> None:
+        facts = record.data
+        if facts.passkey and record.event == Event.KEY_ENROLLED:
+            self._keys[record.id] = facts.passkey
+        elif facts.assertion:
+            if problem := self._problem(index, record):
+                self._result.fail("passkey", f"record {index} ({record.event}) {problem}", index)
+            else:
+                self._result.passkey_votes += 1
+                self._last_signed = record
+        elif record.event == _GRANTED and not self._follows_signed_vote(record):
+            self._first_unsigned = self._first_unsigned if self._unsigned else index
+            self._unsigned += 1
+
+    def _follows_signed_vote(self, grant: Record) -> bool:
+        """A grant is written together with the last of its votes."""
+        vote, granted = self._last_signed and self._last_signed.data.approval, grant.data.approval
+        return bool(vote and granted and granted.voters and vote.request_record == granted.request_record)
+
+    def add_caveats(self) -> None:
+        if self._listed is None and self._result.passkey_votes:
+            add_aside(
+                self._result,
+                "The approvers' keys came from the log itself, where its operator can enrol one under any "
+                "name. Give your own list with --approvers.",
+            )
+        if self._listed is not None and self._unsigned:
+            add_aside(
+                self._result,
+                f"Grants that no passkey signed, and that your list cannot vouch for: {self._unsigned:,}. "
+                f"The first is record {self._first_unsigned}.",
+            )
+
+    def _problem(self, index: int, record: Record) -> str | None:
+        facts = record.data
+        assertion, voter = facts.assertion, facts.approval and facts.approval.approver
+        assert assertion
+        if not voter or record.event not in (Event.APPROVAL_VOTED, Event.APPROVAL_REJECTED):
+            return "has a passkey's signature, and is nobody's vote"
+        if (key := self._keys.get(assertion.key_record)) is None:  # 1
+            return "is signed with a key whose enrolment is not on record"
+        if (person(key.approver), key.tenant) != (person(voter), facts.host and facts.host.tenant):
+            return f"is the vote of {voter}, and is signed with the key of another person or tenant"
+        if self._listed is not None and key not in self._listed:  # 2
+            return f"is signed with the key {key_fingerprint(key)}, which your list does not have for {voter}"
+        if self._origin not in (None, assertion.origin):  # 3
+            return f"was signed for another log, {assertion.origin}"
+        text = challenge(assertion.origin, facts, approved=record.event == Event.APPROVAL_VOTED)
+        if not signed(assertion, key, text):  # 4
+            return f"lacks {voter}'s valid signature of this request, digest and verdict"
+        if (earlier := self._seen.get(text.hex())) is not None:  # 5
+            return f"uses again what {voter} signed in record {earlier}"
+        self._seen.put(text.hex(), index)
+        return None
+
+
+class _Line(Passkey, frozen=True, forbid_unknown_fields=True):
+    fingerprint: str | None = None
+
+
+def list_line(key: Passkey) -> str:
+    """One line of a list of approvers' keys."""
+    return json.dumps(
+        {"approver": key.approver, "fingerprint": key_fingerprint(key)} | msgspec.to_builtins(key)
+    )
+
+
+def read_approvers(path: Path) -> list[Passkey]:
+    """The keys in a file of `list_line`s. Blank lines, and those that start with #, are skipped."""
+    with path.open("rb") as file:
+        data = file.read(_MAX_LIST + 1)
+    if len(data) > _MAX_LIST:
+        raise AuditError(f"{path} is over {_MAX_LIST // 2**20} MiB, which is more than any list of approvers")
+    keys = []
+    # PowerShell's `>` writes UTF-16.
+    for number, line in enumerate(data.decode(json.detect_encoding(data), "replace").split("\n"), 1):
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        try:
+            *fields, claimed = msgspec.structs.astuple(msgspec.json.decode(line, type=_Line))
+        except (ValueError, RecursionError) as error:
+            raise AuditError(
+                f"{path}, line {number}, is not as `maf-audit key approvers` prints: {error}"
+            ) from None
+        keys.append(key := Passkey(*fields))
+        if claimed not in (None, key_fingerprint(key)):  # people compare the fingerprint, and trust the key
+            raise AuditError(f"{path}, line {number}, has a fingerprint that is not its key's")
+    return keys

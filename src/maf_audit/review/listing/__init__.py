@@ -1,0 +1,1 @@
+"""Listing the evidence: every call or record that matches, in the order of the log."""

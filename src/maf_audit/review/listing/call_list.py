@@ -1,0 +1,240 @@
+"""Choosing calls while the log is verified, and saying whether the list is complete."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from maf_audit.evidence.record import Event, Record, python_value
+from maf_audit.log.scratch import SpillMap
+from maf_audit.log.sealed import Unsealed
+from maf_audit.log.source import Entry
+from maf_audit.policy.values import ABSENT, Unjudgeable
+from maf_audit.review.calls import Call, is_of_a_call
+from maf_audit.review.check.verification import Verification, asides, records_text
+from maf_audit.review.listing.call_rows import IN_MEMORY, Arguments, CallJoiner, CallRow
+from maf_audit.review.phrases import clock, count_text, record_text
+from maf_audit.tlog.ranges import Ranges
+
+if TYPE_CHECKING:
+    from maf_audit.policy.call_filter import CallFilter
+
+MAY_HAVE_RUN = ("ran", "failed", "unknown", "forwarded", "observed")
+
+_NAMED = 5
+_MOST_NAMES = 1000
+"""Of tools and of causes. A model can invent any number."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    tool: str | None = None
+    session: str | None = None
+    since: str | None = None
+    until: str | None = None
+    ran: bool = False
+    where: "CallFilter | None" = None
+    undecided: bool = False
+    """List the calls that `where` cannot decide, in place of those that it matches."""
+
+    def covers(self, call: Call) -> bool:
+        """A call has one time, so that adjoining periods share none."""
+        if not (self.since or self.until):
+            return True
+        time = call.released_at or call.steps[0].record.time
+        return (self.since is None or time >= self.since) and (self.until is None or time < self.until)
+
+
+@dataclass
+class _Sightings:
+    """How many records of a kind there were, and the first few."""
+
+    count: int = 0
+    first: list[str] = field(default_factory=list)
+
+    def add(self, position: int, record: Record) -> None:
+        self.count += 1
+        if len(self.first) < _NAMED:
+            self.first.append(f"record {position}, {clock(record.time)}: {record_text(record)}")
+
+    def lines(self) -> Iterator[str]:
+        yield from self.first
+        if self.count > len(self.first):
+            yield f"and {self.count - len(self.first):,} more like that"
+
+
+class CallList:
+    """Give `read` to the verifier, so that the list is made of the very bytes that it checks."""
+
+    def __init__(self, wanted: Selection, unseal: Callable[[Record], Unsealed] | None = None) -> None:
+        self.wanted = wanted
+        self.count = 0
+        self.argument_names: dict[str, None] = {}
+        self.tools: set[str] = set()
+        """Those that the log has seen."""
+        self._unseal = unseal
+        self._joiner = CallJoiner()
+        self._rows = SpillMap(CallRow, IN_MEMORY)
+        self._undecided = Counter[str]()
+        self._ungoverned = 0
+        self._open_runs = 0
+        self._pruned = Ranges()
+        self._pruned_earlier = 0
+        self._blind = {
+            event: _Sightings() for event in (Event.RUN_OBSERVED, Event.LOG_DROPPED, Event.LOG_OVERFLOWED)
+        }
+
+    def read(self, entry: Entry, record: Record | None) -> None:
+        position, body, _, _ = entry
+        if record is None or body is None:
+            self._pruned.add(position)
+            return
+        wanted, event, tool = self.wanted, record.event, record.data.tool
+        if wanted.since and record.time < wanted.since and self._pruned:  # they came before even this one
+            self._pruned_earlier += len(self._pruned)
+            self._pruned = Ranges()
+        if is_of_a_call(record):
+            if tool and (len(self.tools) < _MOST_NAMES or tool == wanted.tool):
+                self.tools.add(tool)
+            if wanted.tool in (None, tool) and (call := self._joiner.add(position, record, body)):
+                self._consider(call)
+        elif event == Event.RUN_STARTED:
+            self._open_runs += 1
+        elif event == Event.RUN_FINISHED:
+            self._open_runs = max(0, self._open_runs - 1)
+        elif event in self._blind and self._may_hide_calls(record):
+            self._blind[Event(event)].add(position, record)
+
+    def finish(self) -> None:
+        """Take in the calls that are still open at the log's end."""
+        for call in self._joiner.unfinished():
+            self._consider(call)
+
+    def rows(self) -> Iterator[CallRow]:
+        """In the order in which the calls were asked for."""
+        return self._rows.sorted_values()
+
+    def _may_hide_calls(self, record: Record) -> bool:
+        wanted = self.wanted
+        if record.event == Event.RUN_OBSERVED:  # no record says when such a run ends
+            return wanted.until is None or record.time < wanted.until
+        if wanted.since and record.time < wanted.since:  # these two are written after the loss
+            return False
+        if record.event == Event.LOG_OVERFLOWED:
+            return not wanted.ran
+        return any(lost in (record.data.reason or "") for lost in ("tool.", "approval.", Event.RUN_OBSERVED))
+
+    def _consider(self, call: Call) -> None:
+        wanted, proposal = self.wanted, call.proposal
+        if (
+            (wanted.ran and call.outcome not in MAY_HAVE_RUN)
+            or not wanted.covers(call)
+            or (wanted.session and all(step.columns.session_id != wanted.session for step in call.steps))
+        ):
+            return
+        arguments = Arguments.of(proposal, self._unseal(proposal) if self._unseal else None)
+        if wanted.where and not self._passes(wanted.where, call, arguments):
+            return
+        self.count += 1
+        self._ungoverned += call.outcome in ("observed", "forwarded")
+        self.argument_names.update(dict.fromkeys((*arguments.values, *arguments.missing)))
+        self._rows.put(f"{call.steps[0].position:020} {self.count}", CallRow.of(call, arguments))
+
+    def _passes(self, where: "CallFilter", call: Call, arguments: Arguments) -> bool:
+        try:
+            return where.matches(_known(call, arguments, where)) and not self.wanted.undecided
+        except Unjudgeable as error:
+            cause = f"of {call.tool or 'a tool with no name on record'}: {error}"
+            has_room = cause in self._undecided or len(self._undecided) < _MOST_NAMES
+            self._undecided[cause if has_room else "of other tools"] += 1
+            return self.wanted.undecided
+
+    def gaps(self, verification: Verification) -> Iterator[tuple[str, str]]:
+        """Why a call that belongs in the list may be missing from it, each with a label."""
+        for finding in verification.findings:
+            yield "problem", finding.message
+        if (more := verification.finding_count - len(verification.findings)) > 0:
+            yield "problem", f"and {more:,} more"
+        for caveat in _doubts(verification):
+            yield "trust", caveat
+        if verification.ok:
+            yield from _tail(verification)
+        if ranges := [records_text(*each) for each in itertools.islice(self._pruned, _NAMED + 1)]:
+            named = ", ".join([*ranges[:_NAMED], *["and more"] * (len(ranges) > _NAMED)])
+            yield "pruned", f"{count_text(len(self._pruned), 'record')}, whose calls are not listed: {named}"
+        for label, sightings in zip(("unseen", "dropped", "refused"), self._blind.values(), strict=True):
+            yield from ((label, line) for line in sightings.lines())
+        if self._undecided and not self.wanted.undecided:
+            total, causes = self._undecided.total(), self._undecided.most_common(2 * _NAMED)
+            yield (
+                "undecided",
+                f"--where has no answer for {count_text(total, 'call')}. --undecided lists them",
+            )
+            for cause, count in causes:
+                yield "", f"{count:,} {cause}"
+            if rest := total - sum(count for _, count in causes):
+                yield "", f"{rest:,} for other causes"
+
+    def notes(self) -> Iterator[str]:
+        """What even a complete list leaves open."""
+        if self._pruned_earlier:
+            yield f"{count_text(self._pruned_earlier, 'pruned record')} came before the period."
+        if self._ungoverned:
+            calls = count_text(self._ungoverned, "listed call")
+            yield f"{calls} ran at the provider or with no Governance, so how they ended is not on record."
+        if self._open_runs:
+            yield (
+                f"{count_text(self._open_runs, 'run')} with no end: if a process died, its last denials and "
+                "hosted calls were never written. A governed tool starts only once its call is on record."
+            )
+
+
+def vouched_for(verification: Verification) -> int:
+    """How many records, from the first, a checkpoint from outside the log covers."""
+    return max(verification.witnessed, verification.cosigned.size if verification.cosigned else 0)
+
+
+def _doubts(verification: Verification) -> list[str]:
+    return [caveat for caveat in verification.caveats if caveat not in asides(verification)]
+
+
+def _tail(verification: Verification) -> Iterator[tuple[str, str]]:
+    outside, signed, size = vouched_for(verification), verification.signed, verification.records
+    if outside < signed and not _doubts(verification):
+        yield "tail", f"{records_text(outside, signed)}: only checkpoints from beside the log cover them"
+    if signed < size:
+        yield (
+            "unsigned",
+            f"{records_text(signed, size)}: no checkpoint covers them, so a removal would not show",
+        )
+
+
+def _known(call: Call, arguments: Arguments, where: "CallFilter") -> dict[tuple[str, ...], Any]:
+    """What `--where` may rely on. A value that a gap stands for is left out."""
+    known: dict[tuple[str, ...], Any] = {}
+    for name, text in arguments.values.items():
+        if path := where.path_of(name):
+            known[path] = python_value(text)
+    for name, reason in arguments.missing.items():
+        if reason == "absent" and (path := where.path_of(name)):
+            known[path] = ABSENT
+    if "tool" in where.variables and call.tool:
+        known["tool",] = call.tool
+    if "identity" in where.variables:
+        record, columns = call.steps[0].record, call.steps[0].columns
+        agent, gaps = record.data.agent, record.data.gaps
+        for name, value, gap in (
+            ("user", call.user, gaps.get("host.user") or gaps.get("host")),
+            ("tenant", call.tenant, gaps.get("host.tenant") or gaps.get("host")),
+            ("agent", agent and agent.name, gaps.get("agent.name")),
+            ("agent_id", agent and agent.id, gaps.get("agent.id")),
+            ("run_id", record.run_id, None),
+            *(
+                (name, getattr(columns, name), gaps.get(name))
+                for name in ("session_id", "call_id", "occurrence_id")
+            ),
+        ):
+            if gap is None or gap.reason == "absent":
+                known["identity", name] = value
+    return known

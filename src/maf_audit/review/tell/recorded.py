@@ -1,0 +1,54 @@
+"""A record's recorded and sealed values, in words and as JSON. They quote the log: print them as text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from maf_audit.evidence.record import ASKED, RECORDED, Facts
+from maf_audit.log.sealed import Unsealed
+from maf_audit.review.sources import LoggedRecord
+from maf_audit.state.approvals.sealed import REASON
+
+
+def values_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
+    """Such as `limit = 20 (asked: 500), iban = (sealed)`. With no `unsealed`, sealed values stay so."""
+    texts = {
+        prefix + name: bytes(text).decode(errors="replace")
+        for prefix, clear in ((RECORDED, facts.recorded), (ASKED, facts.asked))
+        for name, text in (clear or {}).items()
+    }
+    for name in facts.sealed or ():
+        texts[name] = _sealed_text(name, unsealed)
+    texts |= {
+        name: f"({gap.reason})" for name, gap in facts.gaps.items() if name.startswith((RECORDED, ASKED))
+    }
+    parts = []
+    for name, text in texts.items():
+        if name.startswith(RECORDED):
+            argument = name.removeprefix(RECORDED)
+            asked = texts.get(ASKED + argument)
+            parts.append(f"{argument} = {text}" + (f" (asked: {asked.strip('()')})" if asked else ""))
+    return ", ".join(parts)
+
+
+def answer_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
+    """The reason that an approver gave, if this is the record of such an answer."""
+    return f"reason given: {_sealed_text(REASON, unsealed)}" if REASON in (facts.sealed or ()) else ""
+
+
+def unsealed_json(steps: Sequence[LoggedRecord], unsealed: Mapping[int, Unsealed]) -> dict[str, Any]:
+    """What `--unseal` adds to a call. An erased value is kept apart from one that is null."""
+    values = [
+        {"index": step.position, "name": name}
+        | ({"value": msgspec.Raw(opening.text)} if opening else {"erased": True})
+        for step in steps
+        for name, opening in unsealed.get(step.position, {}).items()
+    ]
+    return {"unsealed": values} if unsealed else {}
+
+
+def _sealed_text(name: str, unsealed: Unsealed | None) -> str:
+    if unsealed is None:
+        return "(sealed)"
+    return opening.text.decode() if (opening := unsealed.get(name)) else "(erased)"

@@ -1,0 +1,72 @@
+"""What is sealed of a request: the call that approvers are to see, and their reasons."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from maf_audit.evidence.digest import Undigestible
+from maf_audit.evidence.identity import Gap
+from maf_audit.evidence.record import Record
+from maf_audit.log.change import SealedRow
+from maf_audit.log.sealed import Opening, seal, unseal_all
+from maf_audit.log.signing import Contradiction, Keys
+from maf_audit.log.store import Store
+from maf_audit.state.approvals.table import SEALED_CALL, Request, Shown
+
+MAX_REASON = 2000
+REASON = "reason"
+"""Its name in an answer's `Facts.sealed`."""
+
+
+def with_call(keys: Keys, request: Record, shown: Shown) -> tuple[Record, list[SealedRow]]:
+    """`request` with the call sealed, or with a gap if JSON would not give the same call back."""
+    salt = keys.salt(request.data.salt_id or "")
+    with suppress(TypeError, ValueError, RecursionError, Undigestible):
+        text = json.dumps(shown._asdict()).encode()
+        if Shown(**json.loads(text)).digests(salt) == shown.digests(salt):
+            return seal(keys, request, {SEALED_CALL: text})
+    gaps = request.data.gaps | {SEALED_CALL: Gap("not_json")}
+    return replace(request, data=replace(request.data, gaps=gaps)), []
+
+
+def call_in(keys: Keys, request: Request, opening: Opening | None) -> Shown | None:
+    """The sealed call, if it is the one to which an approval would be bound."""
+    if opening is None:
+        return None
+    shown = Shown(**json.loads(opening.text))
+    return None if request.refuses_copy(shown, keys.salt(request.salt_id)) else shown
+
+
+def checked_reason(reason: str | None) -> str | None:
+    if not isinstance(reason, str | None):
+        raise TypeError("reason must be text")
+    if reason and len(reason) > MAX_REASON:
+        raise ValueError(f"reason may have {MAX_REASON:,} characters at most")
+    return (reason or "").encode(errors="replace").decode().strip() or None
+
+
+def with_reason(
+    keys: Keys, answer: Record, request: Request, reason: str | None
+) -> tuple[Record, list[SealedRow]]:
+    """A reason speaks of the request, so it is forgotten with that request's user and session."""
+    if reason is None:
+        return answer, []
+    return seal(keys, answer, {REASON: json.dumps(reason, ensure_ascii=False).encode()}, about=request.asked)
+
+
+def opened(keys: Keys, store: Store, records: Sequence[Record], name: str) -> dict[str, Opening | None]:
+    """The value `name` of each record that has it still, by the record's ID. None if it was tampered with."""
+    narrowed = [
+        replace(record, data=replace(record.data, sealed={name: sealed[name]}))
+        for record in records
+        if name in (sealed := record.data.sealed or {})
+    ]
+    try:
+        values = zip(narrowed, unseal_all(keys, store, narrowed), strict=True)
+        return {record.id: value[name] for record, value in values if value[name]}
+    except Contradiction:  # one must not hide the others
+        if len(narrowed) == 1:
+            return {narrowed[0].id: None}
+        return {key: value for each in narrowed for key, value in opened(keys, store, [each], name).items()}

@@ -1,0 +1,321 @@
+"""The states of an approval request, and the events that move it. Workers and `verify` share this table."""
+
+import json
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from maf_audit.evidence.decision import Counters
+from maf_audit.evidence.digest import Undigestible, canonical, digest
+from maf_audit.evidence.identity import Gap, fingerprint
+from maf_audit.evidence.record import (
+    FORMAT,
+    FRAMEWORK,
+    Approval,
+    Correlation,
+    Event,
+    Facts,
+    Link,
+    Record,
+    RequestKind,
+    Span,
+    now,
+)
+from maf_audit.log.change import Row, SealedRow, Table
+from maf_audit.state.approvals.refusals import REFUSALS as REFUSALS
+from maf_audit.state.approvals.refusals import Refusal as Refusal
+from maf_audit.state.approvals.votes import NO_TERMS, Tally
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    GRANTED = "granted"
+    SPENT = "spent"
+    REJECTED = "rejected"
+    REVOKED = "revoked"
+    DENIED = "denied"
+    EXPIRED = "expired"
+    VOIDED = "voided"
+    AMBIGUOUS = "ambiguous"
+    """A second call took the same ID, so nobody can tell which of the two an answer is for."""
+
+
+_CLOSING: dict[str, State] = {
+    Event.APPROVAL_REVOKED: State.REVOKED,
+    Event.APPROVAL_EXPIRED: State.EXPIRED,
+    Event.APPROVAL_VOIDED: State.VOIDED,
+    Event.TOOL_DENIED: State.DENIED,
+}
+TRANSITIONS: dict[State, dict[str, State]] = {
+    State.PENDING: {
+        Event.APPROVAL_VOTED: State.PENDING,
+        Event.APPROVAL_GRANTED: State.GRANTED,
+        Event.APPROVAL_REJECTED: State.REJECTED,
+        **_CLOSING,
+    },
+    State.GRANTED: {Event.TOOL_STARTED: State.SPENT, Event.APPROVAL_FORWARDED: State.SPENT, **_CLOSING},
+}
+"""A state that has no row here is closed for good."""
+
+
+def next_state(state: State, record: Record, tally: Tally = NO_TERMS, *, held: bool = False) -> State | None:
+    """Where `record` takes a request, or None if it may not follow. A `held` call needs no grant."""
+    if record.event == Event.APPROVAL_VOTED and not tally.counts(record):
+        return None
+    if record.event == Event.APPROVAL_GRANTED and tally.missing:
+        return None
+    decision = record.data.decision
+    if record.event == Event.TOOL_DENIED and decision and decision.source in ("policy_error", "halt"):
+        return state if state in TRANSITIONS else None  # neither has said no to the call
+    if held and state is State.PENDING:
+        state = State.GRANTED
+    return TRANSITIONS.get(state, {}).get(record.event)
+
+
+_CLOSED_AS = {
+    State.SPENT: Refusal.REPLAYED,
+    State.REJECTED: Refusal.REJECTED,
+    State.REVOKED: Refusal.REVOKED,
+    State.DENIED: Refusal.DENIED,
+    State.EXPIRED: Refusal.EXPIRED,
+    State.VOIDED: Refusal.POLICY_CHANGED,
+    State.AMBIGUOUS: Refusal.AMBIGUOUS,
+}
+
+PLAIN_RESPONSE = Gap("plain_response")
+
+UNKNOWN_TENANT = "unknown"
+"""Stands in when the resolver failed. It matches no tenant, not even itself."""
+
+SEALED_CALL = "call"
+"""In a request's `Facts.sealed`, the name of the `Shown` that is kept for an inbox."""
+
+REPLACEMENT = ":replacement:"
+"""In the ID of a request that takes the place of another, this follows the ID of their call."""
+
+
+def request_handle(request_id: object) -> str:
+    """The ID of the call that a request is about."""
+    return str(request_id).partition(REPLACEMENT)[0]
+
+
+def request_key(request_id: object) -> str:
+    """The store's key for the request, answer or occurrence with this ID."""
+    return fingerprint(request_handle(request_id))
+
+
+class Shown(NamedTuple):
+    """A call as a session holds it and an approver sees it. Anyone can copy or edit that."""
+
+    tool: str | None
+    call_id: str | None
+    arguments: dict[str, Any]
+    note: object = None
+    """What we left on the call when we asked about it."""
+    hosted: bool = False
+    server: str | None = None
+
+    def as_asked(self) -> dict[str, Any]:
+        """What validators and the policy start from. It is in the note if `arguments` are what they made."""
+        try:
+            return dict(json.loads(self.note["original"]))  # type: ignore[index]
+        except (TypeError, LookupError, ValueError, RecursionError):
+            return self.arguments
+
+    def digests(self, salt: bytes) -> tuple[str, str | None]:
+        """`Request.binding` and `Request.note`. Raises `Undigestible`."""
+        names = [self.tool, self.call_id, self.hosted, self.server]
+        binding = digest(salt, canonical("binding", names) + canonical("binding", self.arguments))
+        return binding, None if self.note is None else digest(salt, canonical("note", self.note))
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """The trusted row of a call that waits for an answer. A session's copy only refers to it."""
+
+    key: str
+    """Fingerprint of the ID under which the framework will hand the call back."""
+    id_fingerprint: str = msgspec.field(name="request_key")
+    """Of the current request's ID. It differs from `key` once the call is asked again."""
+    asked: Record = msgspec.field(name="request")
+    """The `approval.requested` or `tool.held` record."""
+    binding: str
+    """Digest of the tool, the arguments and the call ID, as they were shown."""
+    note: str | None
+    """Digest of `Shown.note`."""
+    tenant: str | None
+    """Fingerprint of the tenant."""
+    policy_version: str | None
+    counters: Counters
+    round: int = 1
+    """How often the call has paused a run."""
+    state: State = State.PENDING
+    answer: Record | None = None
+    """The `approval.granted` or `approval.rejected` record."""
+    votes: tuple[Record, ...] = ()
+    """The `approval.voted` records."""
+    unheard: bool = False
+    """It was closed outside any run, so its session still waits."""
+    stored: bytes | msgspec.UnsetType = msgspec.UNSET
+    """The row as it was read, which a write must still find there. It is not part of the row."""
+    to_seal: list[SealedRow] | msgspec.UnsetType = msgspec.UNSET
+    """The sealed call of a new request. It is written with the row, and erased when that closes."""
+
+    @staticmethod
+    def decode(body: bytes) -> "Request":
+        return replace(_decode(body), stored=body)
+
+    def row(self) -> Row:
+        """The one way to store a request. The write lands only if the row is still as it was read."""
+        expected = self.stored if isinstance(self.stored, bytes) else None
+        body = msgspec.json.encode(replace(self, stored=msgspec.UNSET, to_seal=msgspec.UNSET))
+        was = expected and b'"sealed":' in expected and _decode(expected).sealed_call
+        erase = [was] if was and not (self.is_open and was == self.sealed_call) else []
+        return Row(Table.APPROVALS, self.key, expected, self.state.value, body, self.to_seal or (), erase)
+
+    def pruned(self) -> "Request":
+        """All that stays once its records are gone: that its ID is taken, and how it was closed."""
+        facts = Facts(correlation=Correlation(FRAMEWORK), approval=Approval(kind=self.kind), gaps={})
+        stand_in = Record(
+            FORMAT, self.asked.id, "", Event.LOG_PRUNED, None, None, "", "", Span(""), None, None, facts
+        )
+        return Request(
+            key=self.key,
+            id_fingerprint="",
+            asked=stand_in,
+            binding="",
+            note=None,
+            tenant=None,
+            policy_version=None,
+            counters=Counters(),
+            state=State.EXPIRED if self.is_open else self.state,  # an open one is pruned only when overdue
+            stored=self.stored,
+        )
+
+    def after(self, record: Record) -> "Request":
+        state = next_state(self.state, record, self.tally, held=self.is_held)
+        assert state is not None, f"{record.event} cannot follow {self.state}"
+        if record.event == Event.APPROVAL_VOTED:
+            return replace(self, votes=(*self.votes, record))
+        is_answer = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
+        # A run, or the plain response of a session, brings its own news.
+        unheard = state not in TRANSITIONS and record.run_id is None and "approver" not in record.data.gaps
+        return replace(self, state=state, answer=record if is_answer else self.answer, unheard=unheard)
+
+    @property
+    def terms(self) -> Approval:
+        assert self.asked.data.approval is not None
+        return self.asked.data.approval
+
+    @property
+    def tally(self) -> Tally:
+        return Tally.of(self.asked, self.votes)
+
+    @property
+    def lacks_votes(self) -> bool:
+        return self.state is State.PENDING and bool(self.terms.approvers)
+
+    @property
+    def kind(self) -> RequestKind:
+        assert self.terms.kind is not None
+        return self.terms.kind
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the call only waits for its batch. Nobody was asked about it."""
+        return self.kind == "held"
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in TRANSITIONS
+
+    @property
+    def is_pruned(self) -> bool:
+        """If so it is closed, which is the only refusal that can still be told."""
+        return self.asked.event == Event.LOG_PRUNED
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.terms.expires is not None and self.terms.expires <= now()
+
+    @property
+    def sealed_call(self) -> str | None:
+        """The commitment to the call that is kept while the request is open."""
+        return (self.asked.data.sealed or {}).get(SEALED_CALL)
+
+    @property
+    def salt_id(self) -> str:
+        return self.asked.data.salt_id or ""
+
+    @property
+    def approver(self) -> str | None:
+        return self.answer.data.approval.approver if self.answer and self.answer.data.approval else None
+
+    @property
+    def links(self) -> tuple[Link, ...]:
+        if self.is_pruned:
+            return ()
+        return (self.asked.link, self.answer.link) if self.answer else (self.asked.link,)
+
+    # Why a use of this request is refused.
+
+    def closed_because(self) -> Refusal | None:
+        return _CLOSED_AS.get(self.state)
+
+    def refuses_tenant(self, tenant: str | None) -> Refusal | None:
+        if self.is_pruned:
+            return None
+        if UNKNOWN_TENANT in (tenant, self.tenant):
+            return Refusal.UNKNOWN_TENANT
+        return Refusal.WRONG_TENANT if tenant != self.tenant else None
+
+    def refuses_id(self, request_id: object) -> Refusal | None:
+        is_current = self.is_pruned or fingerprint(str(request_id)) == self.id_fingerprint
+        return None if is_current else Refusal.STALE
+
+    def refuses_copy(self, shown: Shown, salt: bytes) -> Refusal | None:
+        if self.is_pruned:
+            return None
+        try:
+            binding, note = shown.digests(salt)
+        except Undigestible:
+            return Refusal.ALTERED
+        if note != self.note:
+            return Refusal.STALE
+        return Refusal.ALTERED if binding != self.binding else None
+
+    # How later records speak of it.
+
+    def reference(self, approver: str | None = None) -> Approval:
+        return Approval(
+            request_id=self.terms.request_id,
+            kind=self.kind,
+            request_record=self.asked.id,
+            approver=approver,
+            asked_in_run=self.asked.run_id,
+            asked_in_session=self.asked.session_id,
+        )
+
+    def facts(self, *, approver: str | None = None, reason: Refusal | None = None) -> Facts:
+        """The data of a record about this request: the same call, without the request's decision."""
+        approval, why = self.reference(approver), reason and reason.value
+        sealed = {name: each for name, each in (self.asked.data.sealed or {}).items() if name != SEALED_CALL}
+        return replace(
+            self.asked.data, decision=None, shadow=None, approval=approval, reason=why, sealed=sealed or None
+        )
+
+    def plain_answer(self) -> Facts:
+        """The data of an answer that came with no name."""
+        facts = self.facts()
+        return replace(facts, gaps={**facts.gaps, "approver": PLAIN_RESPONSE})
+
+    def authorising(self, facts: Facts) -> Facts:
+        """An execution's `facts`, naming this request and the grant that lets it run."""
+        grant = self.answer and self.answer.id
+        approval = replace(self.reference(self.approver), grant_record=grant, voters=self.tally.voters)
+        unnamed = {"approver": PLAIN_RESPONSE} if self.answer and not self.approver else {}
+        return replace(facts, approval=approval, gaps=facts.gaps | unnamed)
+
+
+_decode = msgspec.json.Decoder(Request).decode

@@ -1,0 +1,97 @@
+"""Counting votes against a request's terms. Workers and `verify` share this."""
+
+from collections.abc import Collection, Iterable
+
+import msgspec
+from msgspec.structs import replace
+
+from maf_audit.evidence.identity import person
+from maf_audit.evidence.record import Approval, Record
+from maf_audit.evidence.terms import Approvers, Terms
+from maf_audit.state.approvals.refusals import Refusal
+
+Voter = tuple[str, tuple[str, ...]]
+"""A name, and the roles with which it voted."""
+
+
+class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A request's terms, and the votes that have counted. Someone with two roles counts for both."""
+
+    terms: Terms = ()
+    requester: str | None = None
+    votes: tuple[Voter, ...] = ()
+
+    @staticmethod
+    def of(request: Record, votes: Iterable[Record] = ()) -> "Tally":
+        terms = request.data.approval.approvers if request.data.approval else ()
+        return Tally(terms, requester_of(request), tuple(map(_voter, votes))) if terms else NO_TERMS
+
+    def after(self, vote: Record) -> "Tally":
+        return replace(self, votes=(*self.votes, _voter(vote)))
+
+    @property
+    def voters(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.votes)
+
+    @property
+    def missing(self) -> Terms:
+        """The terms that are not met, each with the count that it still needs."""
+        short = (
+            (each, each.count - sum(self._fits(each, *vote) for vote in self.votes)) for each in self.terms
+        )
+        return tuple(replace(each, count=count) for each, count in short if count > 0)
+
+    @property
+    def needs_passkey(self) -> bool:
+        """If one term asks for a passkey, every answer needs one."""
+        return any(each.passkey for each in self.terms)
+
+    def named(self, roles: Collection[str]) -> tuple[str, ...]:
+        """Those of `roles` that matter here. A person's other roles stay out of the evidence."""
+        return tuple(dict.fromkeys(each.role for each in self.terms if each.role and each.role in roles))
+
+    def counts(self, vote: Record) -> bool:
+        """Whether an assertion is valid is for `passkeys` to say, before it is recorded and in `verify`."""
+        name, roles = _voter(vote)
+        if self.needs_passkey and not vote.data.assertion:
+            return False
+        return bool(self.terms and person(name)) and not self.refuses(name, roles, approved=True)
+
+    def refuses(self, name: str, roles: Collection[str], *, approved: bool) -> Refusal | None:
+        """Why this person's answer would not count. Whoever said yes may still say no."""
+        if not self.terms:
+            return None
+        if not any(each.role is None or each.role in roles for each in self.terms):
+            return Refusal.ROLE_REQUIRED
+        if not any(self._fits(each, name, roles) for each in self.terms):
+            return Refusal.OWN_REQUEST
+        if not approved:
+            return None
+        if person(name) in map(person, self.voters):
+            return Refusal.ALREADY_VOTED
+        return None if any(self._fits(each, name, roles) for each in self.missing) else Refusal.NOT_NEEDED
+
+    def _fits(self, wanted: Approvers, name: str, roles: Collection[str]) -> bool:
+        may_have_asked = self.requester is None or person(name) == person(self.requester)
+        return (wanted.role is None or wanted.role in roles) and not (wanted.not_requester and may_have_asked)
+
+
+NO_TERMS = Tally()
+
+
+def requester_of(request: Record) -> str | None:
+    facts = request.data
+    return (facts.approval and facts.approval.requester) or (facts.host and facts.host.user) or None
+
+
+def checked_roles(roles: Iterable[str]) -> tuple[str, ...]:
+    """One role as plain text is refused: "manager" is in "not-a-manager"."""
+    listed = tuple(roles) if isinstance(roles, Iterable) and not isinstance(roles, str) else None
+    if listed is None or not all(isinstance(role, str) for role in listed):
+        raise TypeError('roles must be a list of names, such as ["manager"]')
+    return listed
+
+
+def _voter(vote: Record) -> Voter:
+    approval = vote.data.approval or Approval()
+    return approval.approver or "", approval.roles

@@ -1,0 +1,1 @@
+"""Trying a policy with no agent, through the decision that the gate makes."""

@@ -1,0 +1,90 @@
+"""Trying a policy with no agent and no log. Limits are added up in memory, with the gate's own arithmetic."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from maf_audit.evidence.decision import Decision, RunInput, ToolCall
+from maf_audit.evidence.digest import Undigestible, same
+from maf_audit.policy.cases import ERROR, Case
+from maf_audit.policy.judge import Ruling
+from maf_audit.policy.rules import RuleError, Rules, has_rule_for
+from maf_audit.state.limits import Totals, marked, takes
+from maf_audit.state.measuring import measure, ruled
+
+if TYPE_CHECKING:
+    from maf_audit.policy.acs import AcsPolicy
+
+
+class Answer(NamedTuple):
+    outcome: str
+    """As a case would expect it."""
+    decision: Decision
+    reached: set[str | None]
+    """The rule that matched, and the limits that the call is over."""
+
+
+def answer(
+    policy: "Rules | AcsPolicy", question: ToolCall | RunInput, earlier: Sequence[ToolCall] = ()
+) -> Answer:
+    try:
+        decision = policy(question) if isinstance(question, ToolCall) else policy.judge_input(question)
+    except RuleError as error:
+        return _failed(Decision.deny(str(error), rule=error.rule))
+    reached = {decision.rule}
+    if isinstance(policy, Rules) and isinstance(question, ToolCall) and decision.outcome != "deny":
+        totals = Totals()
+        for call in earlier:
+            before = measure(policy.limits, call, bytes.hex)
+            if before.denial:
+                reason = f"An earlier call could not have run. {before.denial.reason}"
+                return _failed(replace(before.denial, reason=reason))
+            for take in takes(before.shares, call.now):
+                totals.add(take)
+        to_run = question if decision.arguments is None else replace(question, arguments=decision.arguments)
+        measured = measure(policy.limits, to_run, bytes.hex)
+        if measured.denial:
+            return _failed(measured.denial)
+        shares = marked(
+            measured.shares, [totals.total(take) for take in takes(measured.shares, question.now)]
+        )
+        decision = ruled(Ruling(decision, "policy"), policy.limits, measured._replace(shares=shares)).decision
+        reached |= {share.id for share in shares if share.over}
+    transforms = decision.outcome == "allow" and decision.arguments is not None
+    return Answer("transform" if transforms else decision.outcome, decision, reached)
+
+
+def miss(policy: "Rules | AcsPolicy", case: Case, given: Answer) -> str | None:
+    """How the answer differs from what `case` expects."""
+    decision, call = given.decision, case.question
+    if given.outcome != case.expect or case.rule not in (None, decision.rule):
+        got = f"an error: {decision.reason}" if given.outcome == ERROR else _by(given.outcome, decision.rule)
+        if isinstance(call, ToolCall) and isinstance(policy, Rules) and not has_rule_for(policy, call.tool):
+            got += f". No rule names the tool {call.tool!r}"
+        return f"expected {_by(case.expect, case.rule)}, got {got}"
+    arguments = decision.arguments or {}
+    for name, wanted in case.changes.items():
+        if name not in arguments or not _equal(arguments[name], wanted):
+            got = _shown(arguments[name]) if name in arguments else "none"
+            return f"expected {name} to be {_shown(wanted)}, got {got}"
+    return None
+
+
+def _failed(denial: Decision) -> Answer:
+    return Answer(ERROR, denial, {denial.rule})
+
+
+def _by(outcome: str, rule: str | None) -> str:
+    return f"{outcome} by {rule}" if rule else outcome
+
+
+def _equal(one: object, other: object) -> bool:
+    try:
+        return same(one, other)
+    except Undigestible:
+        return False
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -2,11 +2,13 @@
 
 import ipaddress
 import uuid
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import grpc
 import pytest
+import requests
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -87,16 +89,17 @@ def test_a_client_without_a_token_is_refused(secured, app, authorization):
 
 
 def test_a_client_without_tls_is_refused(secured, app):
-    request = app.batch(1)
+    request, url = app.batch(1), f"http://{secured.http}/v1/traces"
 
-    assert (
-        post(f"http://{secured.http}/v1/traces", request, headers={"Authorization": f"Bearer {TOKEN}"}) == 400
-    )
+    # The Collector hangs up with the request unread, so a reset may come before its answer, or within it.
+    with suppress(requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
+        assert post(url, request, headers={"Authorization": f"Bearer {TOKEN}"}) == 400
     with pytest.raises(grpc.RpcError) as refusal:
         send_grpc(secured, request, metadata=[("authorization", f"Bearer {TOKEN}")])
 
     assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
     assert span_ids(request)[0] not in stored_ids(secured)
+    assert https(secured, request) == 200  # so it was a refusal, and no outage
 
 
 @pytest.mark.parametrize(

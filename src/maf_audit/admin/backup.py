@@ -1,13 +1,12 @@
 """Copying a SQLite log while its workers run."""
 
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.log.database import Location, is_postgres, resolve
-from maf_audit.log.signing import sync_folder
+from maf_audit.log.files import sync_folder
 from maf_audit.log.sqlite import SQLite
 from maf_audit.log.store import read_store
 
@@ -24,11 +23,11 @@ def backup(location: Location, file: Path) -> int:
         raise AuditError(f"There is no folder {file.parent}.")
     with tempfile.TemporaryDirectory(prefix=".maf-audit-", dir=file.parent) as folder:
         draft = Path(folder, "backup.db")
+        draft.touch(0o600)  # whatever the log's own mode: a backup goes elsewhere, among other users
         with read_store(location) as store:
             assert isinstance(store.database, SQLite)
             size = store.head().tree.size
             store.database.copy_to(draft)
-        shutil.copymode(store.database.name, draft)
         draft.rename(file)
     sync_folder(file.parent)
     return size

@@ -24,7 +24,7 @@ from maf_audit.cli.app import (
     query,
 )
 from maf_audit.evidence.record import RECORDED
-from maf_audit.export.objects import write_file
+from maf_audit.log.files import write_file
 from maf_audit.log.source import StoreSource
 from maf_audit.review.check.passkeys import read_approvers
 from maf_audit.review.check.proof import Proof, is_proof
@@ -200,7 +200,7 @@ def report(
         if not story.matches and verification.ok:
             fail(f"No record in {source.name} matches. See `maf-audit list`.", CHECK_FAILED)
         page = render(template, source, wanted, story, verification)
-    output.write_text(page, encoding="utf-8")
+    write_file(output, page.encode())
     print(f"Wrote {plain(output)}. Calls: {len(story.calls):,}. Verification: {verification.verdict}.")
     if not verification.ok:
         raise typer.Exit(CHECK_FAILED)

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.export.objects import write_file
+from maf_audit.log.files import write_file
 from maf_audit.log.signing import Contradiction
 from maf_audit.log.source import Entry, StoreSource
 from maf_audit.log.store import Store

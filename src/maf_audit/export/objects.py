@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from urllib.request import url2pathname
 
 from maf_audit.evidence.errors import MafAuditError, needs_extra
+from maf_audit.log.files import Readers, make_folder, sync_folder, write_file
 
 
 class _Cloud(NamedTuple):
@@ -69,10 +71,10 @@ class Objects(Protocol):
         """A stream of the object's bytes. Raises FileNotFoundError if there is none."""
 
     def write(self, name: str, data: bytes) -> None:
-        """Store or replace an object, durably, and either whole or not at all."""
+        """Store or replace an object that is public, such as a checkpoint, whole or not at all."""
 
     def create(self, name: str, data: bytes) -> None:
-        """Like `write`, but it never replaces an object. Every failure is a `StorageError`."""
+        """Store a new object of evidence, durably. It replaces none. Every failure is a `StorageError`."""
 
 
 def is_bucket(location: str) -> bool:
@@ -97,19 +99,6 @@ def open_objects(location: str | os.PathLike[str]) -> Objects:
     raise MafAuditError("Expected a folder, s3://BUCKET/PREFIX, az://CONTAINER/PREFIX or gs://BUCKET/PREFIX.")
 
 
-def write_file(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 class _Folder:
     def __init__(self, path: Path) -> None:
         self.name, self.address = str(path), str(path.resolve())
@@ -132,7 +121,7 @@ class _Folder:
         return (self._path if self._path.is_file() else self._path / name).open("rb")
 
     def write(self, name: str, data: bytes) -> None:
-        write_file(self._path / name, data)
+        write_file(self._path / name, data, Readers.ANYONE)
 
     def create(self, name: str, data: bytes) -> None:
         path = self._path / name
@@ -140,22 +129,19 @@ class _Folder:
             changed = [folder.parent for folder in (path, *path.parents) if not folder.exists()]
             if not changed:
                 raise StorageError(f"{path} exists already", transient=True)
-            self._path.mkdir(0o700, parents=True, exist_ok=True)
-            write_file(path, data)
+            make_folder(self._path)
+            write_file(path, data, self._readers())
             for folder in changed:  # or a power cut could keep the cursor, and lose the file's name
-                _sync_folder(folder)
+                sync_folder(folder)
         except OSError as error:
             message = f"Cannot write to the folder {self.name}: {error.strerror}"
             raise StorageError(message, transient=error.errno not in _LASTING_ERRORS) from None
 
-
-def _sync_folder(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    def _readers(self) -> Readers:
+        """The set-group-ID bit is how an operator gives a folder, and all that will be in it, to a group."""
+        if self._path.stat().st_mode & stat.S_ISGID:
+            return Readers.GROUP
+        return Readers.OWNER
 
 
 def _raise(error: OSError) -> None:

@@ -21,6 +21,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Facts, Record, encode, now, untraced
 from maf_audit.log.database import Location, StoreError
 from maf_audit.log.drivers import open_database
+from maf_audit.log.files import make_folder, sync_folder
 from maf_audit.log.schema import FORMAT, SINCE_1, SINCE_2
 from maf_audit.log.store import Head, Store
 from maf_audit.log.transaction import Transaction, transaction
@@ -111,7 +112,7 @@ class KeySource:
     def save(self, keys: Keys, *, replace: bool) -> None:
         """Write the file whole or not at all, readable by its owner alone."""
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(self.path.parent)
             with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
                 descriptor, draft = tempfile.mkstemp(dir=folder)
                 with os.fdopen(descriptor, "w") as file:
@@ -124,15 +125,6 @@ class KeySource:
             pass  # another log's writer made them first, and theirs stand
         except OSError as error:
             raise AuditError(f"Cannot write the log's keys to {self}: {error.strerror}") from None
-
-
-def sync_folder(folder: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a folder, and journals the new name itself
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 class Contradiction(AuditError):

@@ -17,7 +17,8 @@ from typing import Any
 import apsw
 
 from maf_audit.log.database import Access, Diverged, Rejected, Rows, Statement, StoreError
-from maf_audit.log.sqlite_locks import InUse, WriterLock, former_name
+from maf_audit.log.files import make_folder
+from maf_audit.log.sqlite_locks import InUse, WriterLock, create_database, former_name
 
 _ROWS_PER_INSERT = 64
 _CHECKPOINT_PAGES = 1000
@@ -54,6 +55,8 @@ class SQLite:
         self._wal_pages = 0
         self._wal_left: _Stamp | None = None
         """The WAL as this connection's last commit left it."""
+        self._read_unlocked: _Stamp | None = None
+        """The database file as a reader found it, if that reader may not make the side files for locks."""
         self._busy_since = 0.0
         self._patient = True
 
@@ -62,6 +65,9 @@ class SQLite:
             return (self._connection or self._connect()).execute(sql, parameters).fetchall()
         except (apsw.Error, OSError, UnicodeDecodeError) as error:
             raise self._explain(error) from None
+        finally:  # also after an error, which the change may have caused
+            if self._read_unlocked and self._read_unlocked != _stamp(self.name):
+                raise StoreError(f"A worker changed {self.name} while it was read", transient=True)
 
     def defer(self, sql: str, parameters: Sequence[Any] = ()) -> None:
         self.execute(sql, parameters)
@@ -138,7 +144,7 @@ class SQLite:
             return _size(self._wal) == 0
 
     def copy_to(self, path: Path) -> None:
-        """Write one snapshot of the database to a new file."""
+        """Write one snapshot of the database to an empty file."""
         try:
             source = self._connection or self._connect()
             with closing(apsw.Connection(str(path))) as copy:
@@ -160,6 +166,7 @@ class SQLite:
         if connection and self._in_use:
             self._in_use.leave(lambda: connection.close(force=True))
         self._inodes, self._checked, self._header, self._wal_pages = {}, None, b"", 0
+        self._read_unlocked = None
 
     # Connections and transactions.
 
@@ -172,17 +179,18 @@ class SQLite:
         has_wal = _size(self._wal) > 0
         self._refuse_a_parted_wal(has_wal)
         if self._access == "create":
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            flags |= apsw.SQLITE_OPEN_CREATE
+            make_folder(self._path.parent)
+            create_database(self._path)
         elif not self._path.exists():
             raise StoreError(f"There is no audit log at {self.name}")
         elif self._access == "read":
             # A read-only connection cannot remove the side files that it makes, so take one only if
-            # they exist. On read-only media it cannot even make them, and nothing can be writing.
+            # they exist. Where it may not even make them, nothing is writing now, and it reads with no lock.
             if Path(self._wal).exists():
                 flags = apsw.SQLITE_OPEN_READONLY
             elif not (os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)):
                 target, flags = target + "?immutable=1", apsw.SQLITE_OPEN_READONLY
+                self._read_unlocked = _stamp(self.name)
         connection = apsw.Connection(target, flags=flags | apsw.SQLITE_OPEN_URI)
         self._in_use, self._connection = InUse.join(self._path.stat()), connection
         try:

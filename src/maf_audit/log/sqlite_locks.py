@@ -63,6 +63,13 @@ class WriterLock:
         os.close(self._descriptor)
 
 
+def create_database(path: Path) -> None:
+    """Make an empty file for its owner alone, if there is none. The side files will take its mode."""
+    # Under the mutex, no connection of this process can have joined and locked the file before it is closed.
+    with _mutex, suppress(FileExistsError):
+        Path(os.path.realpath(path)).touch(0o600, exist_ok=False)
+
+
 def former_name(database: Path) -> str | None:
     """What `database` was called, if it was renamed within its folder and left a WAL behind.
 

@@ -78,7 +78,7 @@ class Governance(AgentMiddleware):
         approval_ttl: timedelta = timedelta(days=1),
         plain_approvals: PlainApprovals = "always_require",
         on_call_id_gap: OnCallIdGap = "default",
-        inherit: bool = False,
+        inherit: bool = True,
         inbox: bool = False,
         shadow: Policy | None = None,
         on_policy_change: OnPolicyChange = "void",
@@ -241,7 +241,7 @@ class Governance(AgentMiddleware):
         request_id: str | None = None,
         facts: Mapping[str, Any] | None = None,
     ) -> AbstractContextManager[None]:
-        """Assert who and what the runs inside this block are for. A stream runs when it is first read.
+        """Assert who and what the runs called in this block are for, even if they are read after it.
 
         An approval works only for the tenant that asked. `facts` are for the policy, and are not recorded.
         The other fields are evidence.

@@ -45,7 +45,6 @@ class MafAuditInstrumentor(BaseInstrumentor):
             # Last, so that any `Governance` of the agent's or the run's has had its turn.
             return wrapped(*args, **kwargs | {"middleware": [*(kwargs.get("middleware") or ()), fallback]})
 
-        wrap_function_wrapper(AgentMiddlewareLayer, "run", run)
         try:
             from maf_audit.maf import hooks
 
@@ -55,6 +54,7 @@ class MafAuditInstrumentor(BaseInstrumentor):
                 _settings()
         except Exception as error:  # raising would only keep other instrumentors from loading
             logger.error("maf-audit will refuse every agent run: %s", error)
+        wrap_function_wrapper(AgentMiddlewareLayer, "run", run)  # round the hooks, so that it can come off
 
     def _uninstrument(self, **options: Any) -> None:
         from maf_audit.maf import hooks

@@ -165,7 +165,7 @@ async def test_a_hosted_call_is_recorded_as_the_provider_reports_it(open_bank):
 
 @pytest.mark.parametrize("governed", [True, False])
 async def test_a_sub_agents_value_is_recorded_and_belongs_to_the_outer_session(open_bank, governed):
-    bank = open_bank(SEALED_AMOUNT)
+    bank = open_bank(SEALED_AMOUNT, inherit=False)
     model, middleware = ScriptedClient([call("pay", amount=3)]), [bank.governance] * governed
     clerk = Agent(client=model, name="clerk", tools=bank.tools[:1], middleware=middleware)
 

@@ -7,6 +7,7 @@ import json
 import logging
 import weakref
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from agent_framework import (
@@ -166,6 +167,66 @@ async def test_middleware_that_invokes_the_tool_itself_is_governed(open_bank):
     await bank.run(asked := call("pay", amount=5), middleware=[itself])
     assert (bank.effects, bank.events()) == ([], ["tool.denied"])
     assert bank.one("tool.denied")["correlation"]["call_id"] == asked.call_id
+
+
+def calling_directly(how):
+    @function_middleware
+    async def directly(context, call_next):
+        function = copy.copy(context.function) if how == "a copy" else context.function
+        work = partial(function, **context.arguments)
+        if how == "in a thread":
+            context.result = await asyncio.to_thread(work)
+        elif how == "in an executor":
+            context.result = await asyncio.get_running_loop().run_in_executor(None, work)
+        else:
+            context.result = work()
+
+    return directly
+
+
+DIRECTLY = pytest.mark.parametrize("how", ["at once", "a copy", "in a thread", "in an executor"])
+
+
+@DIRECTLY
+@pytest.mark.parametrize("seat", ["agent", "client"])
+async def test_middleware_cannot_call_the_models_tool_as_a_plain_function(open_bank, how, seat, caplog):
+    bank = open_bank(DENY)
+    if seat == "client":
+        bank.model = ScriptedClient(middleware=[calling_directly(how)])
+    await bank.run(call("pay", amount=5), middleware=[calling_directly(how)] * (seat == "agent"))
+    assert (bank.effects, bank.events()) == ([], ["tool.skipped"])
+    assert "pay was not run: it was called as a plain function" in caplog.text
+
+
+@DIRECTLY
+async def test_observe_mode_lets_such_a_call_run_and_says_that_it_did(open_bank, how):
+    bank = open_bank(DENY, mode="observe")
+    await bank.run(asked := call("pay", amount=5), middleware=[calling_directly(how)])
+    assert (bank.effects, bank.events()) == ([("pay", 5)], ["tool.observed"])
+    assert bank.one("tool.observed")["correlation"]["call_id"] == asked.call_id
+
+
+async def test_middleware_cannot_run_an_approved_tool_a_second_time_as_a_plain_function(open_bank):
+    @function_middleware
+    async def again(context, call_next):
+        await call_next()
+        await context.function(**context.arguments)
+
+    bank = open_bank()
+    request = await bank.ask(call("wire", amount=5))
+    await bank.send(await bank.approve(request), middleware=[again])
+    assert bank.effects == [("wire", 5)]
+
+
+async def test_code_outside_the_run_may_call_a_tool_that_is_being_dispatched(open_bank):
+    @function_middleware
+    async def meanwhile(context, call_next):
+        contextvars.Context().run(bank.tools[0], amount=1)
+        await call_next()
+
+    bank = open_bank()
+    await bank.run(call("pay", amount=5), middleware=[meanwhile])
+    assert bank.effects == [("pay", 1), ("pay", 5)]
 
 
 async def test_middleware_that_asks_a_model_of_its_own_disturbs_no_waiting_call(open_bank):
@@ -347,8 +408,8 @@ GUESTS = pytest.mark.parametrize("kind", ["as_tool", "RawAgent", "bare client"])
 
 
 @GUESTS
-async def test_an_agent_with_no_governance_inside_a_tool_is_observed(open_bank, kind):
-    bank = open_bank(UP_TO_100)
+async def test_without_inherit_an_agent_with_no_governance_inside_a_tool_is_observed(open_bank, kind):
+    bank = open_bank(UP_TO_100, inherit=False)
     guest(bank, kind, asked := call("pay", amount=500))
     await bank.run(call("clerk", task="pay"))
     assert bank.effects == [("pay", 500)]
@@ -364,11 +425,11 @@ async def test_an_agent_with_no_governance_inside_a_tool_is_observed(open_bank, 
 
 
 @GUESTS
-async def test_with_inherit_it_is_governed(open_bank, kind):
+async def test_by_default_it_is_governed(open_bank, kind):
     def policy(asked):
         return review_all(asked) if asked.arguments.get("amount") == 50 else UP_TO_100(asked)
 
-    bank = open_bank(policy, inherit=True)
+    bank = open_bank(policy)
     guest(bank, kind, *(call("pay", amount=amount) for amount in (500, 50, 5)))
     await bank.run(call("clerk", task="pay"))
     assert bank.effects == [("pay", 5)]
@@ -411,7 +472,7 @@ async def test_a_background_agents_calls_are_in_the_story_of_the_call_that_began
     def policy(asked):
         return review_all(asked) if asked.arguments.get("amount") == 500 else Decision.allow()
 
-    go, bank = asyncio.Event(), open_bank(policy, inherit=True)
+    go, bank = asyncio.Event(), open_bank(policy)
     model = ScriptedClient([call("pay", amount=500), call("pay", amount=5)])
     own = [open_bank(policy, resolver=later).governance] if governed else []
     clerk = Agent(

@@ -5,8 +5,8 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
-from types import MappingProxyType
+from contextvars import ContextVar, Token
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from maf_audit.evidence.digest import detach
@@ -27,8 +27,6 @@ _FIELDS = {
     "checkpoint_id": checked_id,
     "request_id": checked_id,
 }
-_scope: ContextVar[Mapping[str, object]] = ContextVar("maf_audit.scope", default=MappingProxyType({}))
-_facts: ContextVar[Mapping[str, Any]] = ContextVar("maf_audit.facts", default=MappingProxyType({}))
 
 
 class Asserted(NamedTuple):
@@ -38,27 +36,77 @@ class Asserted(NamedTuple):
     gaps: Gaps
 
 
+@dataclass(slots=True, eq=False)
+class _Layer:
+    """What one `scope` block asserts."""
+
+    values: Mapping[str, object]
+    facts: Mapping[str, Any]
+    left_behind: Token[None] | None = None
+    """Set if the block ended in another context. Only the one in which it began can use this token."""
+
+
+_layers: ContextVar[tuple[_Layer, ...]] = ContextVar("maf_audit.scope", default=())
+_began_here: ContextVar[None] = ContextVar("maf_audit.scope.began_here")
+
+
 @contextmanager
 def scope(facts: Mapping[str, Any] | None = None, **values: object) -> Iterator[None]:
-    facts_token = _facts.set({**_facts.get(), **_copied(facts)})
-    token = _scope.set({**_scope.get(), **_given(values)})
+    """A generator's block may end out of order, or in another task. So each takes away only its own layer."""
+    layer = _Layer(_given(values), _copied(facts))
+    _layers.set((*_open_layers(), layer))
+    token = _began_here.set(None)
     try:
         yield
     finally:
-        _scope.reset(token)
-        _facts.reset(facts_token)
+        _remove(layer)
+        if not _is_from_this_context(token):
+            layer.left_behind = token
+
+
+class KeptScope:
+    """The scope in which a run was called, for when the run does its work."""
+
+    def __init__(self, at_call: _Layer) -> None:
+        self._at_call = at_call
+        self._layers: tuple[_Layer, ...] = ()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """A stream enters it for each pull. A block that the stream opens stays open in between."""
+        readers = _layers.get()
+        _layers.set(self._layers or self._first_layers())
+        try:
+            yield
+        finally:
+            self._layers = _layers.get()
+            _layers.set(readers)
+
+    def _first_layers(self) -> tuple[_Layer, ...]:
+        """The reader's scope fills in what the call's left out, unless it is somebody else's."""
+        reader, called = _in_force(), self._at_call.values
+        for field in ("tenant", "user"):
+            if field in called and reader.values.get(field, called[field]) != called[field]:
+                return (self._at_call,)
+        return reader, self._at_call
+
+
+def keep_scope() -> KeptScope | None:
+    """None outside any scope."""
+    return KeptScope(_in_force()) if _open_layers() else None
 
 
 def in_scope() -> Asserted:
-    return _checked(_scope.get(), {})
+    return _checked(_in_force().values, {})
 
 
 async def resolve(
     resolver: Resolver[T] | None, context: T, timeout: float
 ) -> tuple[Asserted, Mapping[str, Any]]:
     """The resolver's coordinates and facts, and over them the scope's. The facts are for the policy alone."""
+    scoped = _in_force()
     if resolver is None:
-        return in_scope(), _facts.get()
+        return _checked(scoped.values, {}), scoped.facts
     try:
         found = resolver(context)
         if inspect.isawaitable(found):
@@ -68,12 +116,43 @@ async def resolve(
         facts = _copied(values.pop("facts", None))
     except Exception as error:
         logger.warning("The resolver failed with %s", type(error).__name__)
-        return _checked(_scope.get(), {"host": Gap("resolver_failed")}), _facts.get()
+        return _checked(scoped.values, {"host": Gap("resolver_failed")}), scoped.facts
     gaps: Gaps = {}
     if values.keys() - _FIELDS:
         logger.warning("The resolver may return only facts, %s", ", ".join(_FIELDS))
         gaps["host"] = Gap("undeclared_field")
-    return _checked({**_given(values), **_scope.get()}, gaps), {**facts, **_facts.get()}
+    return _checked({**_given(values), **scoped.values}, gaps), {**facts, **scoped.facts}
+
+
+def _in_force() -> _Layer:
+    """The open layers as one. An inner block overrides an outer."""
+    values: dict[str, object] = {}
+    facts: dict[str, Any] = {}
+    for layer in _open_layers():
+        values.update(layer.values)
+        facts.update(layer.facts)
+    return _Layer(values, facts)
+
+
+def _open_layers() -> tuple[_Layer, ...]:
+    """Drops what a generator left in its reader's context. A task that began in the block keeps its scope."""
+    for layer in _layers.get():
+        if layer.left_behind and _is_from_this_context(layer.left_behind):
+            _remove(layer)
+    return _layers.get()
+
+
+def _remove(layer: _Layer) -> None:
+    _layers.set(tuple(each for each in _layers.get() if each is not layer))
+
+
+def _is_from_this_context(token: Token[None]) -> bool:
+    """Uses the token up if it is."""
+    try:
+        _began_here.reset(token)
+    except (ValueError, RuntimeError):
+        return False
+    return True
 
 
 def _copied(facts: object) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class Settings:
     approval_ttl: timedelta = timedelta(days=1)
     plain_approvals: PlainApprovals = "always_require"
     on_call_id_gap: OnCallIdGap = "default"
-    inherit: bool = False
+    inherit: bool = True
     on_policy_change: OnPolicyChange = "void"
     inbox: bool = False
 

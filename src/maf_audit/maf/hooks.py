@@ -1,4 +1,4 @@
-"""The wrappers that we put on MAF's classes. Outside a governed run, they pass each call on unchanged."""
+"""The wrappers that we put on MAF's classes. Outside governed runs and scopes, they change nothing."""
 
 import inspect
 from collections.abc import Callable
@@ -13,19 +13,20 @@ from agent_framework import (
     FunctionInvocationLayer,
     FunctionTool,
 )
+from wrapt import register_post_import_hook
 
-from maf_audit.maf import ag_ui, invocation, undocumented
+from maf_audit.maf import ag_ui, direct_calls, invocation, scoped_runs, undocumented
 from maf_audit.maf.middleware import first_among, listed
 
 
 @runtime_checkable
-class MindsBypass(Protocol):
+class BypassListener(Protocol):
     """Middleware that must know when it is given to an agent that runs none."""
 
     def _bypassed_by(self, agent: BaseAgent, session: object, *, chosen: bool) -> None: ...
 
 
-for_every_agent: list[MindsBypass] = []
+for_every_agent: list[BypassListener] = []
 """Told of each such agent that was given none. The instrumentor adds itself."""
 
 
@@ -33,10 +34,18 @@ for_every_agent: list[MindsBypass] = []
 def install() -> None:
     _wrap_everywhere(FunctionTool, "invoke", invocation.invoke)
     _wrap_everywhere(BaseAgent, "run", _run)
-    _wrap(FunctionTool, "__call__", invocation.call)
+    _wrap(FunctionTool, "__call__", direct_calls.call)
+    _wrap(undocumented.FunctionMiddlewarePipeline, "execute", direct_calls.dispatch)
+    _wrap(AgentMiddlewareLayer, "run", scoped_runs.run)
+    for module, name in undocumented.WORKFLOWS.items():  # MAF loads them on first use
+        register_post_import_hook(partial(_keep_scopes_of, name), module)
     _wrap(FunctionInvocationLayer, "get_response", _get_response)
     ag_ui.install(for_every_agent)
     undocumented.improve_tokens(lambda: invocation.position.get() is not None)
+
+
+def _keep_scopes_of(workflow_class: str, module: object) -> None:
+    _wrap(getattr(module, workflow_class), "run", scoped_runs.run)
 
 
 def _get_response(original: Callable[..., Any], client: object, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -60,13 +69,14 @@ def _run(owner: type, original: Callable[..., Any], agent: object, args: Any, kw
     if skips_middleware and owner is _owner(type(agent), "run"):  # once, however many `super().run` follow
         assert isinstance(agent, BaseAgent)
         own, passed = (
-            [each for each in listed(middleware) if isinstance(each, MindsBypass)]
+            [each for each in listed(middleware) if isinstance(each, BypassListener)]
             for middleware in (getattr(agent, "middleware", None), kwargs.get("middleware"))
         )
         # An application's own agent may pass the run's middleware on, to an agent that does call it.
         chosen = bool(own or (passed and type(agent).__module__.startswith("agent_framework")))
         for each in own or passed or for_every_agent:
             each._bypassed_by(agent, kwargs.get("session"), chosen=chosen)
+        return scoped_runs.run(original, agent, args, kwargs)
     return original(*args, **kwargs)
 
 

@@ -48,7 +48,7 @@ class Conversation:
 
     def record_leftovers(self, *, ended_early: bool) -> None:
         for turns in list(self.open_turns):
-            turns.hear_the_rest()
+            turns.record_interrupted_stream()
         self.calls.record_skipped()
         self.answers.record_unused(waiting=not (ended_early or self.asked_model))
         if not ended_early:
@@ -80,7 +80,7 @@ class _Turns(ChatMiddleware):
 
     async def process(self, context: ChatContext, call_next: Next) -> None:
         conversation = self._conversation
-        self.hear_the_rest()
+        self.record_interrupted_stream()
         if not self._guest_of:
             conversation.calls.record_skipped(self)
             conversation.asked_model, self.request_ids = True, []
@@ -101,7 +101,7 @@ class _Turns(ChatMiddleware):
             elif isinstance(context.result, ChatResponse):
                 await self._hear_response(context.result)
 
-    def hear_the_rest(self) -> None:
+    def record_interrupted_stream(self) -> None:
         """Take in the calls of a stream that broke off before it had a response."""
         if self._updates:
             self._hear(ChatResponse.from_updates(self._updates))

@@ -25,6 +25,13 @@ _LONG_LIST = 256
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _REJECTED = "Error: Tool call invocation was rejected by user."
 
+FunctionMiddlewarePipeline = _middleware.FunctionMiddlewarePipeline
+WORKFLOWS = {
+    "agent_framework._workflows._workflow": "Workflow",
+    "agent_framework._workflows._functional": "FunctionalWorkflow",
+}
+"""The modules that define a kind of workflow, each with its class."""
+
 ASKED_AGAIN = {"_replacement_approval_request": True}
 """The properties by which MAF knows that a request takes the place of the one that was just answered."""
 
@@ -151,7 +158,7 @@ def on_rejection(hear: Callable[[str | None, AgentSession | None], None]) -> Non
             hear(request_id or response.id, kwargs.get("session"))
         original(*args, **kwargs)
 
-    wrap_function_wrapper(_middleware.FunctionMiddlewarePipeline, "_notify_approval_responses", notify)
+    wrap_function_wrapper(FunctionMiddlewarePipeline, "_notify_approval_responses", notify)
 
 
 def is_left_to_the_application(call: Content) -> bool:

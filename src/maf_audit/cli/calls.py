@@ -36,7 +36,7 @@ from maf_audit.review.calls import OUTCOMES
 from maf_audit.review.check.proof import Proof
 from maf_audit.review.check.verification import Verification, asides, records_text
 from maf_audit.review.listing.call_formats import csv_lines, json_lines
-from maf_audit.review.listing.call_list import CallList, Selection, vouched_for
+from maf_audit.review.listing.call_list import CallList, WantedCalls, vouched_for
 from maf_audit.review.listing.call_rows import CallRow
 from maf_audit.review.phrases import clock, count_text
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
@@ -85,7 +85,7 @@ def calls(
     if undecided and where is None:
         fail("--undecided needs --where.")
     period = query(since, until, session)
-    wanted = Selection(
+    wanted = WantedCalls(
         tool, period.equal.get("session_id"), period.since, period.until, ran, _filter(where), undecided
     )
     checkpoints = [one for location in checkpoint or () for one in read_checkpoints(location)]

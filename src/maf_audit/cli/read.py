@@ -25,11 +25,11 @@ from maf_audit.log.schema import ID_COLUMNS
 from maf_audit.log.sealed import Unsealed, unseal_all
 from maf_audit.log.signing import load_keys
 from maf_audit.log.source import Query, Source, StoreSource
-from maf_audit.review.calls import Call
+from maf_audit.review.calls import LoggedCall
 from maf_audit.review.phrases import clock, count_text, identifiers, record_text, record_tone
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
 from maf_audit.review.tell.recorded import answer_text, unsealed_json, values_text
-from maf_audit.review.tell.story import Run, Story, TooLong, tell_of_halt, tell_with_subagents
+from maf_audit.review.tell.story import LoggedRun, Story, TooLong, tell_of_halt, tell_with_subagents
 
 _KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": "record"}
 
@@ -83,7 +83,7 @@ def explain(
             )
         )
     else:
-        for line in _Printer(story, unsealed).lines(f"{' and '.join(kinds).capitalize()} {key}"):
+        for line in _StoryPrinter(story, unsealed).lines(f"{' and '.join(kinds).capitalize()} {key}"):
             print(line)
     end_on_problems(source)
 
@@ -97,7 +97,7 @@ def _unsealed(source: Source, story: Story, key_file: Path | None) -> dict[int, 
     return {step.position: each for step, each in zip(steps, values, strict=True)}
 
 
-class _Printer:
+class _StoryPrinter:
     def __init__(self, story: Story, unsealed: dict[int, Unsealed]) -> None:
         self.story = story
         self.unsealed = unsealed
@@ -110,7 +110,7 @@ class _Printer:
         summary = ", ".join(count_text(count, noun) for noun, count in counts.items() if count)
         yield self.paint(title, "bold") + f": {summary}. Times are UTC."
 
-        inside: dict[str | None, list[Call]] = {}
+        inside: dict[str | None, list[LoggedCall]] = {}
         for call in story.calls:
             for run_id in self.runs_of(call) or [None]:
                 inside.setdefault(run_id, []).append(call)
@@ -123,10 +123,10 @@ class _Printer:
             yield ""
             yield from block
 
-    def runs_of(self, call: Call) -> Sequence[str | None]:
+    def runs_of(self, call: LoggedCall) -> Sequence[str | None]:
         return [*dict.fromkeys(step.record.run_id for step in call.steps if step.record.run_id in self.runs)]
 
-    def run(self, run: Run, calls: list[Call]) -> Iterator[str]:
+    def run(self, run: LoggedRun, calls: list[LoggedCall]) -> Iterator[str]:
         yield f"{self.paint('Run ' + run.id, 'bold')}: {self.paint(run.status_text, run.tone)}"
         shown = identifiers(run.steps, self.story.agents) | {"run": [run.id]}
         yield from self.steps(run.steps)
@@ -140,7 +140,7 @@ class _Printer:
                 tool = self.paint(call.tool or "The call", "bold")
                 yield f"  {tool}, told above, went on in this run: {plain(', '.join(here))}"
 
-    def call(self, call: Call, shown: dict[str, list[str]] | None = None) -> Iterator[str]:
+    def call(self, call: LoggedCall, shown: dict[str, list[str]] | None = None) -> Iterator[str]:
         tool = self.paint(call.tool or "(no tool on record)", "bold")
         yield f"{tool}: {self.paint(call.outcome_text, call.tone)}"
         refusals = f"{count_text(call.refusals, 'answer')} refused" if call.refusals else None

@@ -1,12 +1,13 @@
 """A call: every record about one action, across runs, and what they add up to."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from maf_audit.evidence.record import Event, Record, Verdict, now
+from maf_audit.evidence.record import Approval, Event, Record, Verdict, now
 from maf_audit.review.phrases import ASKERS, Tone, approval_text, decision_text, reason_text
 from maf_audit.review.sources import LoggedRecord
+from maf_audit.state.approvals.table import TRANSITIONS, State, next_state
 
 OUTCOMES: dict[str, tuple[str, Tone]] = {
     "ran": ("ran", "good"),
@@ -27,26 +28,13 @@ OUTCOMES: dict[str, tuple[str, Tone]] = {
     "refused": ("answer refused", "bad"),
     "incomplete": ("records incomplete", "warning"),
 }
-_STATES: dict[str, str] = {
-    Event.TOOL_DENIED: "denied",
-    Event.TOOL_SKIPPED: "skipped",
-    Event.TOOL_OBSERVED: "observed",
-    Event.TOOL_HELD: "held",
-    Event.APPROVAL_REQUESTED: "pending",
-    Event.APPROVAL_GRANTED: "approved",
-    Event.APPROVAL_REJECTED: "rejected",
-    Event.APPROVAL_REVOKED: "revoked",
-    Event.APPROVAL_EXPIRED: "expired",
-    Event.APPROVAL_VOIDED: "voided",
-    Event.APPROVAL_FORWARDED: "forwarded",
-}
-_OPEN = ("pending", "held", "approved")
+REQUESTS = (Event.APPROVAL_REQUESTED, Event.TOOL_HELD)
 _ENDS = (Event.TOOL_COMPLETED, Event.TOOL_FAILED)
-_PROPOSALS = ((Event.TOOL_STARTED,), (Event.TOOL_DENIED, Event.TOOL_HELD, Event.APPROVAL_REQUESTED))
+_NO_APPROVAL = Approval()
 
 
 @dataclass(frozen=True)
-class Call:
+class LoggedCall:
     steps: list[LoggedRecord]
 
     @property
@@ -73,17 +61,23 @@ class Call:
     @property
     def origin_text(self) -> str | None:
         """Such as "asked by anna in session s1"."""
+        words = []
+        if self.user:
+            words.append(f"by {self.user}")
         session = self.steps[0].record.session_id
-        parts = [*filter(None, (self.user and f"by {self.user}", session and f"in session {session}"))]
-        return " ".join(["asked", *parts]) if parts else None
+        if session:
+            words.append(f"in session {session}")
+        return " ".join(["asked", *words]) if words else None
 
     @property
     def proposal(self) -> Record:
         """The record whose arguments count: the last release, else the last word on the call itself."""
-        for events in _PROPOSALS:
-            for step in reversed(self.steps):
-                if step.record.event in events:
-                    return step.record
+        for step in reversed(self.steps):
+            if step.record.event == Event.TOOL_STARTED:
+                return step.record
+        for record in reversed(self._that_stood):
+            if record.event in (Event.TOOL_DENIED, *REQUESTS):
+                return record
         return self.steps[0].record
 
     @property
@@ -96,7 +90,10 @@ class Call:
     def ran_at(self) -> str | None:
         """When the tool started, if it is known to have run. Of several tries, the last that did."""
         ran = {end.data.start_id for end in self.tries if end.data.ran == "yes"}
-        return next((each.time for each in self._records(Event.TOOL_STARTED)[::-1] if each.id in ran), None)
+        for start in reversed(self._records(Event.TOOL_STARTED)):
+            if start.id in ran:
+                return start.time
+        return None
 
     @cached_property
     def tries(self) -> list[Record]:
@@ -110,18 +107,20 @@ class Call:
     def outcome(self) -> str:
         """One of `OUTCOMES`. If a tool ran, or may have, nothing that came later hides it."""
         if self.tries:
-            ran = [end for end in self.tries if end.data.ran == "yes"]
-            if any(end.data.ran not in ("yes", "no") for end in self.tries):
-                return "unknown"
-            if not ran:
-                return "not_run"
-            return "ran" if any(end.event == Event.TOOL_COMPLETED for end in ran) else "failed"
-        if self._state is None:
-            return "refused" if self.refusals else "incomplete"
-        state = _STATES[self._state.event]
-        requests = self._records(Event.APPROVAL_REQUESTED, Event.TOOL_HELD)
-        expires = requests[-1].data.approval.expires if requests and requests[-1].data.approval else None
-        return "expired" if state in _OPEN and expires and expires <= now() else state
+            return _outcome_of_tries(self.tries)
+        if self._records(Event.TOOL_OBSERVED):
+            return "observed"
+        if self._records(Event.APPROVAL_FORWARDED):
+            return "forwarded"
+        if self._request_state is State.PENDING:
+            return "held" if self._request and self._request.event == Event.TOOL_HELD else "pending"
+        if self._request_state is State.GRANTED:
+            return "approved"
+        if self._request_state:
+            return self._request_state.value
+        if self._stop:
+            return "denied" if self._stop.event == Event.TOOL_DENIED else "skipped"
+        return "refused" if self.refusals else "incomplete"
 
     @property
     def tone(self) -> Tone:
@@ -129,22 +128,25 @@ class Call:
 
     @property
     def outcome_text(self) -> str:
-        parts = [OUTCOMES[self.outcome][0]]
-        if self._state and self.outcome == "observed" and not self._state.data.hosted:
-            parts = ["let through, and not governed"]
+        """The outcome in words, and after a colon any detail."""
+        text, stop = OUTCOMES[self.outcome][0], self._stop
         if len(self.tries) > 1:
             ran = sum(end.data.ran == "yes" for end in self.tries)
-            parts.append(f"{len(self.tries)} tries, {ran} known to have run")
-        if self._state and self._state.data.halt_id and self.outcome == "denied":
-            parts = ["stopped by a halt"]
-        if self._state and self.outcome == "skipped":
-            parts.append(reason_text(self._state.data))
-        return ": ".join(parts)
+            return f"{text}: {len(self.tries)} tries, {ran} known to have run"
+        if self.outcome == "observed" and not self._records(Event.TOOL_OBSERVED)[-1].data.hosted:
+            return "let through, and not governed"
+        if stop and self.outcome == "denied" and stop.data.halt_id:
+            return "stopped by a halt"
+        if stop and self.outcome == "skipped":
+            return f"{text}: {reason_text(stop.data)}"
+        if stop and self.outcome in ("pending", "held", "approved"):
+            return f"{text}: a try was {_stop_text(stop)}"
+        return text
 
     @cached_property
     def decided(self) -> Record | None:
         """The record whose decision stood: that of the last release, else the last one made."""
-        records = self._records(Event.TOOL_STARTED) or self.tries or [step.record for step in self.steps]
+        records = self._records(Event.TOOL_STARTED) or self.tries or self._that_stood
         return next((record for record in reversed(records) if record.data.decision), None)
 
     @property
@@ -162,28 +164,25 @@ class Call:
     @property
     def asker_text(self) -> str | None:
         """Who wanted an approval, if it was not the policy."""
-        kinds = (r.data.approval.kind for r in self._records(Event.APPROVAL_REQUESTED) if r.data.approval)
-        return next(
-            (ASKERS[kind] for kind in kinds if kind in ("always_require", "middleware", "hosted")), None
-        )
+        for request in self._records(Event.APPROVAL_REQUESTED):
+            kind = _approval(request).kind
+            if kind in ("always_require", "middleware", "hosted"):
+                return ASKERS[kind]
+        return None
 
     @property
     def approver(self) -> str | None:
         """Who allowed it. Whoever rejected it, or sent an answer that was refused, is no approver."""
-        names = {record.data.approval.approver if record.data.approval else None for record in self._released}
-        answer = self._answer
-        if not names and answer and answer.event == Event.APPROVAL_GRANTED and answer.data.approval:
-            return answer.data.approval.approver
+        names = {approval.approver for approval in self._grants}
         return names.pop() if len(names) == 1 else None
 
     @property
     def approvers(self) -> tuple[str, ...]:
         """Everyone whose yes made the grant. Votes that fell short of one allowed nothing."""
-        answer = self._answer
-        records = self._released or ([answer] if answer and answer.event == Event.APPROVAL_GRANTED else [])
-        approvals = filter(None, (record.data.approval for record in records))
-        names = (name for each in approvals for name in each.voters or (each.approver,) if name)
-        return tuple(dict.fromkeys(names))
+        names: list[str | None] = []
+        for approval in self._grants:
+            names += approval.voters or [approval.approver]
+        return tuple(dict.fromkeys(filter(None, names)))
 
     @property
     def approval_text(self) -> str | None:
@@ -191,21 +190,12 @@ class Call:
         if not any(step.record.data.approval for step in self.steps):
             return None
         if self._released:
-            texts = (
-                approval_text(record.data.approval) if record.data.approval else "released with no approval"
-                for record in self._released
-            )
-            return "; ".join(dict.fromkeys(texts))
-        if not (answer := self._answer):
-            only_held = self._records(Event.TOOL_HELD) and not self.asked
-            return "no approval of its own" if only_held else "no grant on record"
-        if answer.event == Event.APPROVAL_REVOKED:
-            return f"revoked by {answer.data.actor}"
-        if answer.data.approval and answer.data.approval.voters:
-            return approval_text(answer.data.approval)
-        verb = "approved" if answer.event == Event.APPROVAL_GRANTED else "rejected"
-        approver = answer.data.approval.approver if answer.data.approval else None
-        return f"{verb} by {approver}" if approver else f"{verb}, with no approver on record"
+            return "; ".join(dict.fromkeys(map(_release_text, self._released)))
+        if self._answer:
+            return _answer_text(self._answer)
+        if self._records(Event.TOOL_HELD) and not self.asked:
+            return "no approval of its own"
+        return "no grant on record"
 
     @property
     def refusals(self) -> int:
@@ -233,14 +223,52 @@ class Call:
     def _released(self) -> list[Record]:
         return self.tries or self._records(Event.APPROVAL_FORWARDED)
 
+    @property
+    def _grants(self) -> list[Approval]:
+        """The approval that each release names. With no release, the grant that waits for one."""
+        if self._released:
+            return [_approval(record) for record in self._released]
+        if self._answer and self._answer.event == Event.APPROVAL_GRANTED:
+            return [_approval(self._answer)]
+        return []
+
+    @property
+    def _request(self) -> Record | None:
+        """The newest request, which has taken the place of any before it."""
+        requests = self._records(*REQUESTS)
+        return requests[-1] if requests else None
+
     @cached_property
-    def _state(self) -> Record | None:
-        records = self._records(*_STATES)
-        # A replay that MAF drops must not hide the answer that closed the call.
-        closed = [record for record in records if _STATES[record.event] not in (*_OPEN, "skipped")]
-        if closed and records[-1].event == Event.TOOL_SKIPPED:
-            return closed[-1]
-        return records[-1] if records else None
+    def _request_state(self) -> State | None:
+        """Where the records have taken the newest request, by the table that workers follow."""
+        request = self._request
+        state = State.PENDING if request else None
+        is_held = request is not None and request.event == Event.TOOL_HELD
+        for step in self.steps:
+            named = _approval(step.record).request_record
+            if named is None or (request and named != request.id):
+                continue
+            # Where the request is pruned or missing, an answer still shows what became of it.
+            after = next_state(state or State.PENDING, step.record, held=is_held)
+            if after not in (None, State.PENDING):
+                state = after
+        if request and state in TRANSITIONS and _is_overdue(request):
+            return State.EXPIRED  # its record will follow
+        return state
+
+    @property
+    def _stop(self) -> Record | None:
+        """The last denial, else the last record of its being passed over."""
+        stops = self._records(Event.TOOL_DENIED) or self._records(Event.TOOL_SKIPPED)
+        return stops[-1] if stops else None
+
+    @property
+    def _that_stood(self) -> list[Record]:
+        """All its records, but the denials that its request outlived, such as a halt's."""
+        records = [step.record for step in self.steps]
+        if self._request_state in (None, State.DENIED):
+            return records
+        return [record for record in records if record.event != Event.TOOL_DENIED]
 
     @property
     def _answer(self) -> Record | None:
@@ -261,33 +289,57 @@ def is_of_a_call(record: Record) -> bool:
 def references(record: Record) -> Iterator[str]:
     """The IDs of the earlier records that this one names."""
     names = [record.data.start_id]
-    if approval := record.data.approval:
-        names += approval.request_record, approval.grant_record, approval.replaces
+    approval = _approval(record)
+    names += approval.request_record, approval.grant_record, approval.replaces
     return filter(None, names)
 
 
-def group_calls(steps: Iterable[LoggedRecord]) -> list[Call]:
-    """Join records that name each other, or that share an occurrence within one run.
+def closes_request(record: Record) -> bool:
+    """Whether `record` closes the open request that it names."""
+    states = (next_state(state, record) for state in TRANSITIONS)
+    return any(state is not None and state not in TRANSITIONS for state in states)
 
-    Nothing else joins them: providers reuse call IDs, and a client can repeat an occurrence ID.
-    """
-    leaders: dict[Hashable, Hashable] = {}
 
-    def leader(key: Hashable) -> Hashable:
-        while (above := leaders.setdefault(key, key)) != key:
-            leaders[key] = leaders[above]
-            key = above
-        return key
+def _approval(record: Record) -> Approval:
+    return record.data.approval or _NO_APPROVAL
 
-    ours = sorted((step for step in steps if is_of_a_call(step.record)), key=lambda step: step.position)
-    for step in ours:
-        record = step.record
-        keys: list[Hashable] = [*references(record)]
-        if record.run_id and step.columns.occurrence_id and "occurrence_id" not in record.data.gaps:
-            keys.append((record.run_id, step.columns.occurrence_id))
-        for key in keys:
-            leaders[leader(record.id)] = leader(key)
-    groups: dict[Hashable, list[LoggedRecord]] = {}
-    for step in ours:
-        groups.setdefault(leader(step.record.id), []).append(step)
-    return [Call(group) for group in groups.values()]
+
+def _is_overdue(request: Record) -> bool:
+    expires = _approval(request).expires
+    return expires is not None and expires <= now()
+
+
+def _outcome_of_tries(tries: list[Record]) -> str:
+    outcome = "not_run"
+    for end in tries:
+        if end.data.ran not in ("yes", "no"):
+            return "unknown"
+        if end.data.ran == "yes" and outcome != "ran":
+            outcome = "ran" if end.event == Event.TOOL_COMPLETED else "failed"
+    return outcome
+
+
+def _stop_text(stop: Record) -> str:
+    if stop.data.halt_id:
+        return "stopped by a halt"
+    if stop.data.decision:
+        return decision_text(stop.data.decision)
+    return f"passed over ({reason_text(stop.data)})"
+
+
+def _release_text(release: Record) -> str:
+    if release.data.approval is None:
+        return "released with no approval"
+    return approval_text(release.data.approval)
+
+
+def _answer_text(answer: Record) -> str:
+    approval = _approval(answer)
+    if answer.event == Event.APPROVAL_REVOKED:
+        return f"revoked by {answer.data.actor}"
+    if approval.voters:
+        return approval_text(approval)
+    verb = "approved" if answer.event == Event.APPROVAL_GRANTED else "rejected"
+    if approval.approver:
+        return f"{verb} by {approval.approver}"
+    return f"{verb}, with no approver on record"

@@ -14,7 +14,8 @@ from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Approval, Host, decode, encode
 from maf_audit.evidence.share import Share
 from maf_audit.log.source import Entry
-from maf_audit.review.listing import call_list, call_rows
+from maf_audit.review import joining
+from maf_audit.review.listing import call_list
 from tests.review.stories import ASK, DENY, History
 from tests.support.cli import maf_audit
 from tests.support.logs import Log
@@ -285,13 +286,13 @@ def test_a_slip_is_named(log, options, code, message):
 
 
 def test_memory_does_not_grow_with_the_calls_left_open(history, monkeypatch):
-    monkeypatch.setattr(call_rows, "IN_MEMORY", 20)
+    monkeypatch.setattr(joining, "IN_MEMORY", 20)
     monkeypatch.setattr(call_list, "IN_MEMORY", 20)
     requests = [history.ask(pay(history, amount, decision=ASK)) for amount in range(1000)]
     history.spend(requests[0], history.answer(requests[0], approver="mia"))
     bodies = list(map(encode, history.records))
 
-    found = call_list.CallList(call_list.Selection())
+    found = call_list.CallList(call_list.WantedCalls())
     tracemalloc.start()
     try:
         for at, body in enumerate(bodies):

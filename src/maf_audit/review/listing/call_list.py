@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from maf_audit.evidence.record import Event, Record, python_value
+from maf_audit.evidence.record import Event, Record, lookup, python_value
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.sealed import Unsealed
 from maf_audit.log.source import Entry
 from maf_audit.policy.values import ABSENT, Unjudgeable
-from maf_audit.review.calls import Call, is_of_a_call
+from maf_audit.review.calls import LoggedCall, is_of_a_call
 from maf_audit.review.check.verification import Verification, asides, records_text
-from maf_audit.review.listing.call_rows import IN_MEMORY, Arguments, CallJoiner, CallRow
+from maf_audit.review.joining import IN_MEMORY, WITHOUT_EFFECT, CallJoiner
+from maf_audit.review.listing.call_rows import CallRow, RecordedArguments
 from maf_audit.review.phrases import clock, count_text, record_text
+from maf_audit.review.sources import LoggedRecord
 from maf_audit.tlog.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ _MOST_NAMES = 1000
 
 
 @dataclass(frozen=True)
-class Selection:
+class WantedCalls:
     tool: str | None = None
     session: str | None = None
     since: str | None = None
@@ -38,7 +40,7 @@ class Selection:
     undecided: bool = False
     """List the calls that `where` cannot decide, in place of those that it matches."""
 
-    def covers(self, call: Call) -> bool:
+    def covers(self, call: LoggedCall) -> bool:
         """A call has one time, so that adjoining periods share none."""
         if not (self.since or self.until):
             return True
@@ -67,7 +69,7 @@ class _Sightings:
 class CallList:
     """Give `read` to the verifier, so that the list is made of the very bytes that it checks."""
 
-    def __init__(self, wanted: Selection, unseal: Callable[[Record], Unsealed] | None = None) -> None:
+    def __init__(self, wanted: WantedCalls, unseal: Callable[[Record], Unsealed] | None = None) -> None:
         self.wanted = wanted
         self.count = 0
         self.argument_names: dict[str, None] = {}
@@ -97,8 +99,10 @@ class CallList:
         if is_of_a_call(record):
             if tool and (len(self.tools) < _MOST_NAMES or tool == wanted.tool):
                 self.tools.add(tool)
-            if wanted.tool in (None, tool) and (call := self._joiner.add(position, record, body)):
-                self._consider(call)
+            if wanted.tool in (None, tool) and event not in WITHOUT_EFFECT:
+                call = self._joiner.add(LoggedRecord(position, record, lookup(record), body))
+                if call:
+                    self._consider(call)
         elif event == Event.RUN_STARTED:
             self._open_runs += 1
         elif event == Event.RUN_FINISHED:
@@ -125,7 +129,7 @@ class CallList:
             return not wanted.ran
         return any(lost in (record.data.reason or "") for lost in ("tool.", "approval.", Event.RUN_OBSERVED))
 
-    def _consider(self, call: Call) -> None:
+    def _consider(self, call: LoggedCall) -> None:
         wanted, proposal = self.wanted, call.proposal
         if (
             (wanted.ran and call.outcome not in MAY_HAVE_RUN)
@@ -133,7 +137,7 @@ class CallList:
             or (wanted.session and all(step.columns.session_id != wanted.session for step in call.steps))
         ):
             return
-        arguments = Arguments.of(proposal, self._unseal(proposal) if self._unseal else None)
+        arguments = RecordedArguments.of(proposal, self._unseal(proposal) if self._unseal else None)
         if wanted.where and not self._passes(wanted.where, call, arguments):
             return
         self.count += 1
@@ -141,7 +145,7 @@ class CallList:
         self.argument_names.update(dict.fromkeys((*arguments.values, *arguments.missing)))
         self._rows.put(f"{call.steps[0].position:020} {self.count}", CallRow.of(call, arguments))
 
-    def _passes(self, where: "CallFilter", call: Call, arguments: Arguments) -> bool:
+    def _passes(self, where: "CallFilter", call: LoggedCall, arguments: RecordedArguments) -> bool:
         try:
             return where.matches(_known(call, arguments, where)) and not self.wanted.undecided
         except Unjudgeable as error:
@@ -210,7 +214,7 @@ def _tail(verification: Verification) -> Iterator[tuple[str, str]]:
         )
 
 
-def _known(call: Call, arguments: Arguments, where: "CallFilter") -> dict[tuple[str, ...], Any]:
+def _known(call: LoggedCall, arguments: RecordedArguments, where: "CallFilter") -> dict[tuple[str, ...], Any]:
     """What `--where` may rely on. A value that a gap stands for is left out."""
     known: dict[tuple[str, ...], Any] = {}
     for name, text in arguments.values.items():

@@ -12,12 +12,12 @@ from maf_audit.evidence.errors import needs_extra
 from maf_audit.evidence.record import Event, Verdict, now
 from maf_audit.log.source import Query, Source
 from maf_audit.review import phrases
-from maf_audit.review.calls import OUTCOMES, Call
+from maf_audit.review.calls import OUTCOMES, LoggedCall
 from maf_audit.review.check.verification import Verification
-from maf_audit.review.listing.call_rows import Arguments
+from maf_audit.review.listing.call_rows import RecordedArguments
 from maf_audit.review.phrases import kind_of, plain
 from maf_audit.review.sources import find_records
-from maf_audit.review.tell.story import Run, Story
+from maf_audit.review.tell.story import LoggedRun, Story
 
 if TYPE_CHECKING:
     import jinja2
@@ -56,7 +56,7 @@ def load_template() -> "jinja2.Template":
     environment.filters |= {"clock": phrases.clock, "number": "{:,}".format}
     environment.globals |= {
         "phrases": phrases,
-        "Arguments": Arguments,
+        "RecordedArguments": RecordedArguments,
         "KINDS": KINDS,
         "decision_kind": decision_kind,
         "OUTCOMES": OUTCOMES,
@@ -80,7 +80,7 @@ def render(
 
 def _policies(source: Source, story: Story) -> dict[str, str]:
     """The text of each version of the rules that decided something here."""
-    parts: list[Call | Run] = [*story.calls, *story.runs]
+    parts: list[LoggedCall | LoggedRun] = [*story.calls, *story.runs]
     steps = (step for part in parts for step in part.steps)
     versions = (step.record.data.decision.policy_version for step in steps if step.record.data.decision)
     used = {member for version in versions if version for member in version.split("+")}  # see `combine`

@@ -8,7 +8,8 @@ from itertools import chain, islice
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import Event
 from maf_audit.log.source import Query, Source
-from maf_audit.review.calls import Call, group_calls, is_of_a_call, references
+from maf_audit.review.calls import LoggedCall, is_of_a_call, references
+from maf_audit.review.joining import whole_calls
 from maf_audit.review.phrases import Tone, decision_text
 from maf_audit.review.sources import LoggedRecord, find_records
 from maf_audit.tlog.ranges import Ranges
@@ -29,7 +30,7 @@ class TooLong(MafAuditError):
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     id: str
     steps: list[LoggedRecord] = field(default_factory=list)
     """Its own records, without those of its calls."""
@@ -63,9 +64,9 @@ class Run:
 class Story:
     matches: list[LoggedRecord]
     """The records that were asked for."""
-    calls: list[Call]
+    calls: list[LoggedCall]
     """Each call that has a record among them, whole."""
-    runs: list[Run]
+    runs: list[LoggedRun]
     """Each run that has one of its own records among them."""
     others: list[LoggedRecord]
     """The application's records, and the log's own."""
@@ -73,13 +74,13 @@ class Story:
     """The agent's name or ID, for each run that these calls were part of."""
 
     @cached_property
-    def _runs_inside(self) -> dict[str | None, list[Run]]:
-        found: dict[str | None, list[Run]] = {}
+    def _runs_inside(self) -> dict[str | None, list[LoggedRun]]:
+        found: dict[str | None, list[LoggedRun]] = {}
         for run in self.runs:
             found.setdefault(run.inside, []).append(run)
         return found
 
-    def began(self, call: Call) -> list[str]:
+    def began(self, call: LoggedCall) -> list[str]:
         """In words, the runs that `call` began, as an agent that is a tool does."""
         runs = (run for step in call.steps for run in self._runs_inside.get(step.record.id, ()))
         return [f"It began run {run.id} of {self.agents.get(run.id, 'an agent')}." for run in runs]
@@ -114,7 +115,7 @@ def tell_of_halt(source: Source, halt_id: str, session_id: str | None = None) ->
     return _gather(source, _limited(chain(halted, later)))
 
 
-def _runs_inside(source: Source, calls: list[Call], searched: set[str]) -> set[str]:
+def _runs_inside(source: Source, calls: list[LoggedCall], searched: set[str]) -> set[str]:
     """No column names a run's parent. But its first record lies between the call's start and end, or, if it
     went on in the background, in the call's trace.
     """
@@ -157,7 +158,7 @@ def _gather(source: Source, matches: list[LoggedRecord], *, inner_calls: bool = 
     asked: set[str] = set()
     while True:
         calls, outer = [], set[str | None]()
-        for call in group_calls(known.values()):  # in order, so a call comes before those made inside it
+        for call in whole_calls(known.values()):  # in order, so a call comes before those made inside it
             if any((step.position, step.body) in wanted for step in call.steps) or call.inside in outer:
                 calls.append(call)
                 outer.update(step.record.id for step in call.steps if inner_calls)
@@ -170,19 +171,19 @@ def _gather(source: Source, matches: list[LoggedRecord], *, inner_calls: bool = 
             if len(known) > 4 * MAX_RECORDS:
                 raise TooLong
 
-    runs: dict[str, Run] = {}
+    runs: dict[str, LoggedRun] = {}
     agents: dict[str, str] = {}
     for key in sorted(known):
         record = known[key].record
         if record.run_id and (agent := record.data.agent) and (name := agent.name or agent.id):
             agents[record.run_id] = name
         if record.run_id and record.run_id in run_ids and record.event.startswith("run."):
-            runs.setdefault(record.run_id, Run(record.run_id)).steps.append(known[key])
+            runs.setdefault(record.run_id, LoggedRun(record.run_id)).steps.append(known[key])
     others = [step for step in matches if not is_of_a_call(step.record) and step.record.run_id not in runs]
     return Story(matches, calls, list(runs.values()), others, agents)
 
 
-def _leads(call: Call) -> Iterator[str]:
+def _leads(call: LoggedCall) -> Iterator[str]:
     """The IDs under which more of this call may be found. Its call ID is not one: it may be everywhere."""
     held = {step.record.id for step in call.steps}
     for step in call.steps:

@@ -348,21 +348,6 @@ async def test_code_may_pass_an_object_that_has_no_digest_unless_a_policy_must_j
     assert bank.data("tool.")[1]["gaps"]["input_identity"] == {"reason": "arguments_unsupported"}
 
 
-@pytest.mark.parametrize("streamed", [False])
-async def test_a_client_that_drops_both_its_options_and_the_context_is_missed(open_bank):
-    class Detached(Wrapper):
-        async def get_response(self, messages, *, options=None, **_):
-            async def work():
-                return await self.inner.get_response(messages, options=options)
-
-            return await asyncio.create_task(work(), context=contextvars.Context())
-
-    bank = open_bank(DENY)
-    agent = Agent(client=Detached(bank.model), tools=bank.tools, middleware=[bank.governance])
-    await bank.run(call("pay", amount=5), agent=agent)
-    assert (bank.effects, bank.events()) == ([("pay", 5)], [])
-
-
 def test_a_wrapped_method_can_still_be_copied_and_weakly_held():
     pay, agent = tool(lambda: "paid", name="pay"), Remote()
     assert weakref.WeakMethod(pay.invoke)() == pay.invoke

@@ -180,9 +180,9 @@ async def test_nothing_starts_on_a_busy_worker_once_halt_has_returned(open_bank,
     assert events == ["tool.started"] * len(bank.effects) + ["log.halted"] + ["tool.denied"] * 4
 
 
-@pytest.mark.parametrize("how", ["by code", "by a guest agent"])
+@pytest.mark.parametrize("how", ["by code", "by a guest agent", "by an observed guest"])
 async def test_a_halt_lists_the_running_call_and_stops_what_that_calls(open_bank, how):
-    bank, halts = open_bank(), []
+    bank, halts = open_bank(inherit=how != "by an observed guest"), []
     pay = bank.tools[0]
 
     @tool

@@ -143,6 +143,9 @@ class CallTracker:
         self.is_on_record(request)
         return None
 
+    async def record_held(self, call: Call, content: Content, tool: FunctionTool) -> None:
+        await requests.record(self._run, [await self._draft(call, content, tool, content.id, "held")])
+
     async def record_pause(self, call: Content) -> None:
         """Record MAF's pause if `call` was part of it. Middleware may answer before the caller sees it."""
         async with self._pausing:  # the calls of a batch come back side by side, and each needs its record

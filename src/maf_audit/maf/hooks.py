@@ -15,7 +15,7 @@ from agent_framework import (
 )
 from wrapt import register_post_import_hook
 
-from maf_audit.maf import ag_ui, direct_calls, invocation, scoped_runs, undocumented
+from maf_audit.maf import ag_ui, batches, direct_calls, invocation, scoped_runs, undocumented, wrapper_clients
 from maf_audit.maf.middleware import first_among, listed
 
 
@@ -40,6 +40,7 @@ def install() -> None:
     for module, name in undocumented.WORKFLOWS.items():  # MAF loads them on first use
         register_post_import_hook(partial(_keep_scopes_of, name), module)
     _wrap(FunctionInvocationLayer, "get_response", _get_response)
+    undocumented.wrap_batches(batches.execute)
     ag_ui.install(for_every_agent)
     undocumented.improve_tokens(lambda: invocation.position.get() is not None)
 
@@ -50,7 +51,9 @@ def _keep_scopes_of(workflow_class: str, module: object) -> None:
 
 def _get_response(original: Callable[..., Any], client: object, args: Any, kwargs: dict[str, Any]) -> Any:
     """A tool loop starts. Agent middleware or a wrapper client may have dropped our middleware on the way."""
-    if (here := invocation.position.get()) is None:
+    messages = args[0] if args else kwargs.get("messages")
+    here = invocation.position.get() or wrapper_clients.position_of(messages)
+    if here is None:
         return original(*args, **kwargs)
 
     def ours() -> list[Any]:

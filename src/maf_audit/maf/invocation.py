@@ -81,6 +81,8 @@ class Position(NamedTuple):
 position: ContextVar[Position | None] = ContextVar("maf_audit.position", default=None)
 running_tool: ContextVar[FunctionTool | None] = ContextVar("maf_audit.tool", default=None)
 """Set outside governed runs too, since a governed agent may be an ungoverned one's tool."""
+on_ungoverned_call: set[Callable[[FunctionTool], None]] = set()
+"""Each is told of every `invoke` outside a governed run."""
 DISPATCHED = "_maf_audit_position"
 """The attribute that holds a call's position on its context. Middleware may go on in another task."""
 
@@ -105,6 +107,8 @@ async def invoke(
         if isinstance(context, FunctionInvocationContext) and not is_running:
             here = getattr(context, DISPATCHED, here)
         if here is None:
+            for listener in on_ungoverned_call.copy():
+                listener(tool)
             return await original(*args, **kwargs)
         if args:
             kwargs = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs

@@ -156,6 +156,7 @@ class _Lifecycle:
             await answers.record_rejections()
             await answers.stop_if_halted()
             context.messages = answers.normalised(context.messages)
+            self._conversation.watch_client(context, self._position)
             # Earlier middleware may run us twice on one context, so replace what we put there before.
             ours = partial(self._conversation.new_middleware, self._position)
             present = context.client_kwargs.get("middleware")
@@ -204,6 +205,7 @@ class _Lifecycle:
         await self._end("completed")
 
     async def _hear(self, contents: Sequence[Content]) -> None:
+        self._conversation.hear_output(contents)
         self._paused |= any(content.user_input_request for content in contents)
         if requests := [content for content in contents if content.type == "function_approval_request"]:
             await self._conversation.calls.record_requests(requests)

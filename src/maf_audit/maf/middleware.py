@@ -1,10 +1,13 @@
 """The chat and function middleware that follow a tool loop. They tell the gate which call it sees."""
 
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 from agent_framework import (
+    AgentContext,
     ChatContext,
     ChatMiddleware,
     ChatResponse,
@@ -16,14 +19,19 @@ from agent_framework import (
     ResponseStream,
 )
 
+from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.identity import Gap
+from maf_audit.evidence.record import Event
 from maf_audit.gate.run import Run, error_type
-from maf_audit.maf import invocation, setup, undocumented
+from maf_audit.maf import batches, invocation, setup, undocumented, wrapper_clients
 from maf_audit.maf.answers import Answers
 from maf_audit.maf.arguments import as_dict, shown_by
 from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_of_a_call
 from maf_audit.maf.invocation import Dispatch, Position
 from maf_audit.maf.unsent_results import UnsentResults
 from maf_audit.state.approvals.table import REFUSALS
+
+logger = logging.getLogger("maf_audit")
 
 Next = Callable[[], Awaitable[None]]
 
@@ -40,11 +48,20 @@ class Conversation:
         self.asked_model = False
         self.open_turns: set[_Turns] = set()
         """The loops whose model has begun to stream calls."""
+        self.reached_loop = False
+        """Whether a tool loop has called our middleware."""
+        self._watch: wrapper_clients.Watch | None = None
+
+    def watch_client(self, context: AgentContext, here: Position) -> None:
+        self._watch = wrapper_clients.watch(context, here)
+
+    def hear_output(self, contents: Sequence[Content]) -> None:
+        if self._watch:
+            self._watch.hear_output(contents)
 
     def new_middleware(self, here: Position) -> list[Any]:
         """For one tool loop. A loop that starts inside a tool is a guest's: an agent with no `Governance`."""
-        turns = _Turns(self, here)
-        return [_Calls(self, here, turns), turns]
+        return [_Calls(self, here), _Turns(self, here)]
 
     def record_leftovers(self, *, ended_early: bool) -> None:
         for turns in list(self.open_turns):
@@ -53,6 +70,24 @@ class Conversation:
         self.answers.record_unused(waiting=not (ended_early or self.asked_model))
         if not ended_early:
             self.answers.mark_heard()
+        if self._watch:
+            self._watch.end()
+            if self._watch.tools_ran and not self.reached_loop:
+                self._record_missed_tools()
+
+    def _record_missed_tools(self) -> None:
+        run = self.run
+        problem = (
+            "The chat client ran tools where maf-audit could not govern or record them. "
+            "Have it pass client_kwargs on to the client that it wraps"
+        )
+        run.tool_ran = True
+        gaps = run.facts.gaps | {"tools": Gap("not_governed")}
+        run.note(Event.RUN_OBSERVED, msgspec.structs.replace(run.facts, gaps=gaps))
+        if run.services.settings.enforcing:
+            run.fail(AuditError(problem))
+        else:
+            logger.warning("%s.", problem)
 
 
 def listed(middleware: object) -> list[Any]:
@@ -75,15 +110,13 @@ class _Turns(ChatMiddleware):
         self._guest_of = here.inside and here.inside.as_call
         self._tools: Sequence[object] = ()
         self._updates: list[ChatResponseUpdate] = []
-        self.request_ids: list[str | None] = []
-        """The requests that middleware and the gate have made in this turn."""
 
     async def process(self, context: ChatContext, call_next: Next) -> None:
         conversation = self._conversation
         self.record_interrupted_stream()
         if not self._guest_of:
             conversation.calls.record_skipped(self)
-            conversation.asked_model, self.request_ids = True, []
+            conversation.asked_model = conversation.reached_loop = True
             self._tools = (context.options or {}).get("tools") or ()
             await conversation.answers.forward_hosted(context.messages)
             if context.session is conversation.unsent.session:
@@ -132,20 +165,22 @@ class _Turns(ChatMiddleware):
 class _Calls(FunctionMiddleware):
     """Sees each call that MAF dispatches."""
 
-    def __init__(self, conversation: Conversation, here: Position, turns: _Turns) -> None:
+    def __init__(self, conversation: Conversation, here: Position) -> None:
         self._conversation = conversation
         self._here = here
-        self._turns = turns
 
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
         run, calls = self._conversation.run, self._conversation.calls
         here: Position | None = getattr(context, invocation.DISPATCHED, None)
         if here is None:
+            self._conversation.reached_loop = True
             here = self._here._replace(dispatch=await self._dispatch(context))
             setattr(context, invocation.DISPATCHED, here)
         dispatch = here.dispatch
         assert dispatch is not None
-        if dispatch.request:  # middleware on the client retries a call that waits
+        if batches.current().must_wait and not dispatch.request:
+            await self._hold(dispatch)
+        if dispatch.request:  # it is held, or middleware on the client retries a call that waits
             context.result = dispatch.request
             return
         attempts, raised = dispatch.attempts, None
@@ -182,11 +217,13 @@ class _Calls(FunctionMiddleware):
                 context.result = f"Not run: {REFUSALS[refusal]}."
                 return
         calls.is_on_record(request)
-        ids = self._turns.request_ids
-        if request.id not in ids:
-            ids.append(request.id)
-            if context.session and len(ids) == 2:
-                undocumented.resume_together(context.session, ids)
+        batches.current().has_paused = not dispatch.cannot_pause
+
+    async def _hold(self, dispatch: Dispatch) -> None:
+        """Keep a call back, before other middleware or the policy sees it, until its turn is resumed."""
+        if not dispatch.answered:  # else it has its request, which stays open
+            await self._conversation.calls.record_held(dispatch.call, dispatch.content, dispatch.tool)
+        dispatch.request = batches.current().hold(dispatch.content)
 
     async def _dispatch(self, context: FunctionInvocationContext) -> Dispatch:
         conversation, tool, metadata = self._conversation, context.function, context.metadata
@@ -195,7 +232,8 @@ class _Calls(FunctionMiddleware):
         answer: Content | None = None if guest_of else metadata.get("approval_response")
         if answer and (content := answer.function_call):
             await calls.record_pause(content)
-            conversation.answers.claim(answer.id)
+            if not batches.current().must_wait:
+                conversation.answers.claim(answer.id)
             call = call_of(run, content, tool)
         elif not guest_of and (content := calls.claim(tool, call_id, occurrence_id)):
             call = calls.new_call(content, tool)

@@ -30,8 +30,14 @@ def as_configured(keys: Keys, context: AgentContext) -> Setup | None:
         keys,
         given.get("model") or own.get("model"),
         "\n".join(instructions) if all(isinstance(each, str) for each in instructions) else instructions,
-        [*_listed(own.get("tools")), *_listed(context.tools or given.get("tools"))],
+        configured_tools(context),
     )
+
+
+def configured_tools(context: AgentContext) -> list[object]:
+    own = getattr(context.agent, "default_options", None)
+    given = context.tools or (context.options or {}).get("tools")
+    return [*_listed(own.get("tools") if isinstance(own, Mapping) else None), *_listed(given)]
 
 
 def as_sent(keys: Keys, context: ChatContext) -> Setup | None:

@@ -127,15 +127,18 @@ def delegates_as(tool: FunctionTool | None) -> str | None:
     return "a background agent" if name.startswith("BackgroundAgentsProvider.") else None
 
 
-def resume_together(session: AgentSession, request_ids: list[str | None]) -> None:
-    """Make requests a batch, which MAF resumes once each has its answer. More may join the list later.
+def wrap_batches(wrapper: Callable[..., Any]) -> None:
+    """Put `wrapper` round the function that runs the calls of one turn, or those that a resume releases."""
+    wrap_function_wrapper(_tools, "_try_execute_function_call_groups", wrapper)
 
-    MAF does so only for its own requests. With ours it would go on after the first answer, and send the
-    model a call that has no result, which providers refuse.
-    """
-    state = session.state.setdefault("tool_approval", {})
-    state.setdefault("already_approved_approval_request_groups", []).append(
-        {"approval_request_ids": request_ids}
+
+def resume_together(
+    session: AgentSession | None, shown: list[Content], held: list[Content], order: list[Content]
+) -> None:
+    """Have MAF wait for an answer to each request that is `shown`, and then run those `held` with them."""
+    calls = [request.function_call for request in order if request.function_call]
+    _tools._store_already_approved_approval_requests(
+        session, shown, held, function_call_order=[{"id": call.id, "call_id": call.call_id} for call in calls]
     )
 
 

@@ -1,0 +1,64 @@
+"""The calls of one turn, across a pause that middleware or the policy makes.
+
+MAF does two things for its own `always_require` alone, and we do them for those pauses too. It resumes a
+turn once all its requests have answers: else the model would be sent a call with no result, which providers
+refuse. And it keeps the model's order if `allow_concurrent_invocation` is off.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from agent_framework import Content
+
+from maf_audit.maf import undocumented
+
+Results = tuple[list[list[Content]], bool]
+"""What each call came to, and whether middleware has ended the loop."""
+
+
+@dataclass(slots=True)
+class Batch:
+    in_order: bool = False
+    has_paused: bool = False
+    held: list[Content] = field(default_factory=list)
+    """A request for each call that waits behind the pause. Nobody sees it, and MAF answers it on resume."""
+
+    @property
+    def must_wait(self) -> bool:
+        return self.in_order and self.has_paused
+
+    def hold(self, call: Content) -> Content:
+        request = Content.from_function_approval_request(str(call.id or call.call_id), call)
+        self.held.append(request)
+        return request
+
+
+_batch: ContextVar[Batch] = ContextVar("maf_audit.batch")
+
+
+def current() -> Batch:
+    return _batch.get(None) or Batch()
+
+
+async def execute(original: Callable[..., Awaitable[Results]], _: object, args: Any, kwargs: Any) -> Results:
+    """Stands round MAF's running of one turn's calls."""
+    batch = Batch(in_order=not kwargs["config"].get("allow_concurrent_invocation", True))
+    token = _batch.set(batch)
+    try:
+        groups, ends_loop = await original(*args, **kwargs)
+    finally:
+        _batch.reset(token)
+    if not batch.has_paused:
+        return groups, ends_loop
+
+    hidden = set(map(id, batch.held))
+    requests = [each for group in groups for each in group if each.type == "function_approval_request"]
+    shown = [request for request in requests if id(request) not in hidden]
+    held = [request for request in requests if id(request) in hidden]
+    if not shown:  # middleware on the client has answered in the request's place
+        return groups, ends_loop
+    if held or len(shown) > 1:
+        undocumented.resume_together(kwargs["invocation_session"], shown, held, order=requests)
+    return [group for group in groups if hidden.isdisjoint(map(id, group))], ends_loop

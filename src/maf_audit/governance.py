@@ -19,7 +19,7 @@ from maf_audit.gate import host
 from maf_audit.gate.in_force import InForce, judges
 from maf_audit.gate.run import Mode, OnCallIdGap, OnPolicyChange, PlainApprovals, Services, Settings
 from maf_audit.log.journal import AuditLog
-from maf_audit.maf import ag_ui, hooks, resuming
+from maf_audit.maf import ag_ui, hooks, resuming, self_check
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
@@ -83,6 +83,7 @@ class Governance(AgentMiddleware):
         shadow: Policy | None = None,
         on_policy_change: OnPolicyChange = "void",
     ) -> None:
+        self_check.require_working_maf()
         settings = Settings(
             mode, approval_ttl, plain_approvals, on_call_id_gap, inherit, on_policy_change, inbox
         )

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -57,10 +58,11 @@ class MafAuditInstrumentor(BaseInstrumentor):
         wrap_function_wrapper(AgentMiddlewareLayer, "run", run)  # round the hooks, so that it can come off
 
     def _uninstrument(self, **options: Any) -> None:
-        from maf_audit.maf import hooks
-
         unwrap(AgentMiddlewareLayer, "run")
-        hooks.for_every_agent.clear()
+        with suppress(MafAuditError):  # on a MAF that we cannot govern, there are no hooks
+            from maf_audit.maf import hooks
+
+            hooks.for_every_agent.clear()
         self._fallback.close()
 
 

@@ -527,6 +527,7 @@ async def test_with_nothing_to_enforce_it_runs_with_a_gap_and_one_warning(open_b
     firsts = bank.evidence.records("run.started", "run.observed")
     assert [each["data"]["gaps"] for each in firsts] == [{"tools": {"reason": "not_governed"}}] * 2
     assert [each["session_id"] for each in firsts] == ["session-1"] * 2
+    assert "tools were out of reach" in maf_audit("calls", "--log", "audit.db").err
     assert (
         len([each for each in caplog.records if (each.name, each.levelno) == ("maf_audit", logging.WARNING)])
         == 1

@@ -2,22 +2,57 @@
 
 import inspect
 import marshal
-from collections.abc import Callable, Iterator, Mapping
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from agent_framework import (
-    AgentSession,
-    Content,
-    FunctionInvocationContext,
-    FunctionTool,
-    _middleware,
-    _tools,
-)
+import agent_framework
+from agent_framework import AgentSession, Content, FunctionInvocationContext, FunctionTool
 from wrapt import wrap_function_wrapper
 
 from maf_audit.evidence.digest import MAX_VALUES, Undigestible, canonical
+from maf_audit.evidence.errors import MafAuditError
+
+TESTED = ("1.23.0", "1.26.0")
+"""The versions of MAF that the tests run on. Any other must pass `self_check`."""
+
+_PRIVATE_NAMES = (
+    "agent_framework._middleware:FunctionMiddlewarePipeline.execute",
+    "agent_framework._middleware:FunctionMiddlewarePipeline._notify_approval_responses",
+    "agent_framework._tools:FunctionTool._prepare_arguments",
+    "agent_framework._tools:FunctionTool._prepare_context_arguments",
+    "agent_framework._tools:_APPROVAL_REQUEST_ID_KEY",
+    "agent_framework._tools:_APPROVED_ARGUMENTS_CONTEXT_KEY",
+    "agent_framework._tools:_OpaqueArgumentToken",
+    "agent_framework._tools:_PREPARED_ARGUMENTS_CONTEXT_KEY",
+    "agent_framework._tools:_PreparedArgumentsState",
+    "agent_framework._tools:_argument_comparison_token",
+    "agent_framework._tools:_load_pending_approval_requests",
+    "agent_framework._tools:_store_already_approved_approval_requests",
+    "agent_framework._tools:_try_execute_function_call_groups",
+)
+
+
+def unsupported(problem: str) -> MafAuditError:
+    return MafAuditError(
+        f"maf-audit cannot govern agent-framework-core {agent_framework.__version__}: {problem}. "
+        f"Upgrade maf-audit, or install a version that it is tested with: agent-framework-core=={TESTED[-1]}."
+    )
+
+
+def require(names: Iterable[str]) -> None:
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            raise unsupported(f"it has no {name.replace(':', '.')}") from None
+
+
+require(_PRIVATE_NAMES)  # first, so that a name that is gone gets a clear refusal
+
+from agent_framework import _middleware, _tools  # noqa: E402
 
 _PREPARED = _tools._PREPARED_ARGUMENTS_CONTEXT_KEY
 _APPROVED = _tools._APPROVED_ARGUMENTS_CONTEXT_KEY

@@ -229,10 +229,12 @@ def _happening(record: Record) -> str:
             return f"never reached the policy: {reason_text(facts)}"
         case Event.TOOL_OBSERVED if facts.hosted:
             return "the provider ran it: seen, and not governed"
+        case Event.TOOL_OBSERVED if not facts.parent:
+            return "middleware called it as a plain function: seen, and not governed"
         case Event.TOOL_OBSERVED:
             return "an agent with no Governance made it: seen before it started, and not governed"
-        case Event.RUN_OBSERVED:
-            return "an agent that calls no middleware began a run: its tools are not on record"
+        case event if event == Event.RUN_OBSERVED or (event == Event.RUN_STARTED and "tools" in facts.gaps):
+            return "the run's tools were out of reach, and are not on record"
         case Event.APPROVAL_EXPIRED:
             return "the request expired, and is closed"
         case Event.APPROVAL_VOIDED:

@@ -105,6 +105,8 @@ class CallList:
                     self._consider(call)
         elif event == Event.RUN_STARTED:
             self._open_runs += 1
+            if "tools" in record.data.gaps and self._may_hide_calls(record):
+                self._blind[Event.RUN_OBSERVED].add(position, record)
         elif event == Event.RUN_FINISHED:
             self._open_runs = max(0, self._open_runs - 1)
         elif event in self._blind and self._may_hide_calls(record):
@@ -121,7 +123,7 @@ class CallList:
 
     def _may_hide_calls(self, record: Record) -> bool:
         wanted = self.wanted
-        if record.event == Event.RUN_OBSERVED:  # no record says when such a run ends
+        if record.event in (Event.RUN_OBSERVED, Event.RUN_STARTED):  # no record says when such a run ends
             return wanted.until is None or record.time < wanted.until
         if wanted.since and record.time < wanted.since:  # these two are written after the loss
             return False

@@ -16,7 +16,7 @@ from maf_audit.evidence.record import Approval, Facts, encode, untraced
 from maf_audit.export.destinations import Endpoint
 from maf_audit.export.otlp import read_settings
 from maf_audit.export.ship import Shipper, add_gauges
-from maf_audit.export.spans import Row, checkpoint_span, record_span, request_for
+from maf_audit.export.spans import DecodedEntry, checkpoint_span, record_span, request_for
 from maf_audit.log.change import Change
 from maf_audit.state.approvals.table import Request
 from maf_audit.telemetry.metrics import Metrics
@@ -96,7 +96,10 @@ def _metrics():
 
 
 def _shipped():
-    whole, pruned = Row(0, encode(_RECORD), bytes(32), _RECORD), Row(1, None, bytes(32), None)
+    whole, pruned = (
+        DecodedEntry(0, encode(_RECORD), bytes(32), _RECORD),
+        DecodedEntry(1, None, bytes(32), None),
+    )
     spans = [record_span(TEXT, rows) for rows in ([whole, whole], [pruned])]
     return request_for([*spans, checkpoint_span(Verifier(TEXT, bytes(32)), TEXT)]).resource_spans
 

@@ -12,6 +12,7 @@ from maf_audit import AuditError, AuditLog
 from maf_audit.evidence.record import Event, Facts, untraced
 from maf_audit.export import agt
 from maf_audit.export.agt import AgtMirror, SessionSink
+from maf_audit.log import follow
 from tests.review.stories import ASK, DENY, History
 from tests.support.cli import maf_audit
 from tests.support.scenario import write_sample_log
@@ -89,7 +90,7 @@ async def test_a_real_agents_log_passes_agts_checks_with_its_correlation_and_ses
 
 
 def test_each_record_arrives_once_across_pages_syncs_and_restarts(history, any_store, copy, monkeypatch):
-    monkeypatch.setattr(agt, "PAGE", 2)
+    monkeypatch.setattr(follow, "PAGE", 2)
     log = history.write(any_store)
     mirror = started(log, copy)
     assert (mirror.sync(), mirror.sync()) == (5, 0)

@@ -19,7 +19,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from maf_audit import Rules
 from maf_audit.evidence.record import Host
 from maf_audit.export.gauges import add_request_gauges
-from maf_audit.review.tell.notices import Format, message
+from maf_audit.review.tell.notices import MessageFormat, message
 from maf_audit.testing import ScriptedClient, call, capture
 from tests.export.receiver import Answer
 from tests.review.stories import ASK, DENY, History
@@ -223,7 +223,7 @@ def hostile(form):
 
 
 def test_slack_gets_names_as_escaped_plain_text():
-    body = hostile(Format.SLACK)
+    body = hostile(MessageFormat.SLACK)
     title, facts, link = body["blocks"]
     shown = "Approval needed: &lt;!channel&gt; *a* [b](http://127.0.0.1) &amp; {{DATE(x)}}\\u202e"
     assert (body["text"], body["mrkdwn"], title["text"]["text"]) == (shown, False, shown)
@@ -233,7 +233,7 @@ def test_slack_gets_names_as_escaped_plain_text():
 
 
 def test_teams_gets_names_where_markdown_is_not_read():
-    [attachment] = hostile(Format.TEAMS)["attachments"]
+    [attachment] = hostile(MessageFormat.TEAMS)["attachments"]
     card = attachment["content"]
     runs = [run for block in card["body"] for run in block["inlines"]]
     assert {run["type"] for run in runs} == {"TextRun"}
@@ -251,7 +251,7 @@ def test_only_what_closes_a_request_that_people_saw_is_news():
         for source in ("policy", "policy_error")
     )
     quiet = [failure, history.answer(held, "approval.expired"), history.add("tool.denied", history.call())]
-    assert [bool(message(each, Format.JSON, None)) for each in (denial, *quiet)] == [
+    assert [bool(message(each, MessageFormat.JSON, None)) for each in (denial, *quiet)] == [
         True,
         False,
         False,

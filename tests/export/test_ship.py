@@ -14,7 +14,7 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from maf_audit.export import ship as shipping
+from maf_audit.log import follow
 from tests.export.logs import Log, bodies, ship
 from tests.export.receiver import Answer, Receiver
 from tests.support.process import free_address
@@ -86,7 +86,7 @@ def test_each_endpoint_has_its_own_cursor(log, receiver):
 def test_no_span_is_doubled_or_lost_wherever_pages_and_failures_fall(
     log, receiver, monkeypatch, page, occurrence
 ):
-    monkeypatch.setattr(shipping, "PAGE", page)
+    monkeypatch.setattr(follow, "PAGE", page)
     ends = [log.start(occurrence=occurrence) for _ in range(5)]
     for number in (3, 0, 4, 1):  # one never ends
         ends[number]()
@@ -359,7 +359,7 @@ def test_a_file_that_is_not_this_logs_cursor_is_refused_and_kept(log, receiver, 
 
 def test_postgres_ships_too(postgres_url, receiver, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(shipping, "PAGE", 3)
+    monkeypatch.setattr(follow, "PAGE", 3)
     with Log(postgres_url) as log:
         assert ship(log.calls(4).location, receiver.url).code == 0
         assert ship(log.calls(1).location, receiver.url).out.startswith("Shipped 2 records")

@@ -14,8 +14,8 @@ from datetime import UTC, datetime
 import pytest
 import requests
 
-from maf_audit.export import ship as shipping
 from maf_audit.export.objects import StorageError, open_objects
+from maf_audit.log import follow
 from tests.export.logs import bodies, findings, reconcile, ship
 from tests.export.receiver import Answer
 from tests.export.test_follow import following
@@ -99,7 +99,7 @@ def test_a_new_folder_is_its_owners_alone_and_a_lost_object_is_sent_again(log, t
 
 
 def test_a_backlog_goes_in_few_objects_of_a_bounded_size(log, tmp_path, monkeypatch):
-    monkeypatch.setattr(shipping, "PAGE", 2)
+    monkeypatch.setattr(follow, "PAGE", 2)
     for _ in range(20):
         log.log("note", data={"text": "x" * 2**19})
 
@@ -145,8 +145,9 @@ def test_one_name_in_two_places_has_two_cursors(log, tmp_path, monkeypatch):
 
 SLOWLY = """
 from maf_audit.cli import main
-from maf_audit.export import destinations, ship
-ship.PAGE, destinations.Storage.least_bytes = 1, 0
+from maf_audit.export import destinations
+from maf_audit.log import follow
+follow.PAGE, destinations.Storage.least_bytes = 1, 0
 main()
 """
 

@@ -27,7 +27,7 @@ from maf_audit.cli.app import (
     query,
     warn,
 )
-from maf_audit.cli.table import MEASURED_ROWS, Row, Table
+from maf_audit.cli.table import MEASURED_ROWS, TextRow, TextTable
 from maf_audit.cli.verify import CheckpointsOption, KeyOption, WitnessesOption
 from maf_audit.log.sealed import unseal as unseal_record
 from maf_audit.log.signing import load_keys
@@ -52,7 +52,7 @@ _HEADINGS = (
 )
 
 
-class Format(StrEnum):
+class CallFormat(StrEnum):
     TABLE = "table"
     CSV = "csv"
     JSONL = "jsonl"
@@ -75,7 +75,7 @@ def calls(
     unseal: Annotated[
         bool, typer.Option("--unseal", help="Also the sealed values. Needs the database and the secret keys.")
     ] = False,
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.TABLE,
+    form: Annotated[CallFormat, typer.Option("--format", case_sensitive=False)] = CallFormat.TABLE,
     checkpoint: CheckpointsOption = None,
     key: KeyOption = None,
     witnesses: WitnessesOption = None,
@@ -132,16 +132,16 @@ def _filter(source: str | None) -> "CallFilter | None":
         fail(f"--where: {error}")
 
 
-def _print(found: CallList, form: Format) -> None:
-    if form is Format.TABLE:
+def _print(found: CallList, form: CallFormat) -> None:
+    if form is CallFormat.TABLE:
         rows = map(_row, found.rows())
         if first := list(islice(rows, MEASURED_ROWS)):
-            table = Table(_HEADINGS, first, movable=_MOVABLE)
+            table = TextTable(_HEADINGS, first, movable=_MOVABLE)
             for line in chain(table.heading(), chain.from_iterable(map(table.lines, chain(first, rows)))):
                 print(line)
     else:
         names = sorted(found.argument_names)
-        lines = csv_lines(found.rows(), names) if form is Format.CSV else json_lines(found.rows())
+        lines = csv_lines(found.rows(), names) if form is CallFormat.CSV else json_lines(found.rows())
         if sys.stdout.isatty():
             for data in lines:
                 print(plain(data.decode("utf-8-sig").rstrip("\r\n")))
@@ -150,14 +150,14 @@ def _print(found: CallList, form: Format) -> None:
     sys.stdout.flush()  # a full disk must be an error before the list is called complete
 
 
-def _row(row: CallRow) -> Row:
+def _row(row: CallRow) -> TextRow:
     version = row.policy_version and re.sub(r"(sha256:\w{8})\w+", r"\1", row.policy_version)
     rule = row.rule and row.rule + " (not enforced)" * (row.decision or "").startswith("would_")
     cells = (
         *(clock(row.asked), clock(row.ran or ""), row.session, row.user, row.tenant, row.tool),
         *(rule, version, ", ".join(row.approvers), row.outcome, row.record, " ".join(row.arguments.texts())),
     )
-    return Row(cells, {0: "dim", _HEADINGS.index("OUTCOME"): OUTCOMES[row.outcome][1]})
+    return TextRow(cells, {0: "dim", _HEADINGS.index("OUTCOME"): OUTCOMES[row.outcome][1]})
 
 
 def _statement(found: CallList, verification: Verification) -> Iterator[tuple[str, str]]:

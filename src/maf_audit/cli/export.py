@@ -12,7 +12,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, plain, progress, warn
+from maf_audit.cli.app import (
+    CHECK_FAILED,
+    LogOption,
+    app,
+    fail,
+    failing_on_contradiction,
+    plain,
+    progress,
+    warn,
+)
+from maf_audit.review.phrases import count_text
 
 if TYPE_CHECKING:
     from maf_audit.export.destinations import Destination
@@ -47,12 +57,11 @@ def ship(
     """Send the log to an OTLP endpoint or to storage, from where the last acknowledgement left off."""
     from maf_audit.export.gauges import sending_gauges
     from maf_audit.export.ship import Shipper, add_gauges
-    from maf_audit.log.signing import Contradiction
 
     destination = _destination(endpoint, to, math.inf if follow else retry_for)
     shipper = Shipper(log, destination, cursor)
     name, first = destination.name, shipper.cursor.size
-    try:
+    with failing_on_contradiction():
         if follow:
             add = partial(add_gauges, shipper=shipper)
             with suppress(KeyboardInterrupt), sending_gauges(add, warn, endpoint, has_collector=to is None):
@@ -60,12 +69,10 @@ def ship(
                 shipper.follow()
         else:
             size = shipper.size()
-            for _ in progress(shipper.ship(size), "Shipping", size - first):
+            for _ in progress(shipper.ship(), "Shipping", size - first):
                 pass
-    except Contradiction as error:
-        fail(error, CHECK_FAILED)
     size = shipper.cursor.size
-    print(plain(f"Shipped {_count(size - first, 'record')} to {name}; {size:,} in all."))
+    print(plain(f"Shipped {count_text(size - first, 'record')} to {name}; {size:,} in all."))
 
 
 @app.command()
@@ -87,7 +94,7 @@ def reconcile(
 ) -> None:
     """Compare the log with a sink, and name what is missing, altered or foreign."""
     from maf_audit.export.objects import open_objects
-    from maf_audit.export.reconcile import Comparison
+    from maf_audit.export.reconcile import Reconciler
     from maf_audit.export.sink import read_sink
     from maf_audit.log.store import read_store
 
@@ -98,14 +105,14 @@ def reconcile(
         read_sink, open_objects(sink), keep_spans=True, watch=partial(progress, label="Reading the sink")
     )
     with read() as held, read_store(log) as store:
-        comparison = Comparison(store, held, shared=shared, watch=partial(progress, label="Comparing"))
-        sent = destination.deliver(progress(comparison.absent(), "Sending")) if destination else 0
+        reconciler = Reconciler(store, held, shared=shared, watch=partial(progress, label="Comparing"))
+        sent = destination.deliver(progress(reconciler.absent(), "Sending")) if destination else 0
     if destination and sent:  # an acknowledgement does not show that the sink kept them
-        warn(f"Sent {_count(sent, 'span')} to {destination.name}.")
+        warn(f"Sent {count_text(sent, 'span')} to {destination.name}.")
         with read() as held, read_store(log) as store:
-            comparison = Comparison(store, held, shared=shared, watch=partial(progress, label="Comparing"))
+            reconciler = Reconciler(store, held, shared=shared, watch=partial(progress, label="Comparing"))
 
-    result = comparison.result
+    result = reconciler.result
     if as_json:
         print(json.dumps({"ok": result.ok, **asdict(result)}, indent=2))
     else:
@@ -114,7 +121,7 @@ def reconcile(
 
 
 def _show(result: "Reconciliation", *, resent: bool) -> None:
-    held = f"{_count(result.records, 'record')} and {_count(result.checkpoints, 'checkpoint')}"
+    held = f"{count_text(result.records, 'record')} and {count_text(result.checkpoints, 'checkpoint')}"
     print(plain(f"{result.sink} {'matches' if result.ok else 'DIFFERS from'} {result.log} ({held})."))
     for kind in ("missing", "altered", "foreign"):
         findings = getattr(result, kind)
@@ -140,11 +147,7 @@ def _destination(endpoint: str | None, to: str | None, retry_for: float) -> "Des
     return Storage(to, retry_for, warn)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-class Format(StrEnum):
+class ExportFormat(StrEnum):
     JSONL = "jsonl"
     CLOUDEVENTS = "cloudevents"
     CSV = "csv"
@@ -154,8 +157,8 @@ class Format(StrEnum):
 def export(
     log: LogOption = None,
     form: Annotated[
-        Format, typer.Option("--format", case_sensitive=False, help="Only jsonl can be verified.")
-    ] = Format.JSONL,
+        ExportFormat, typer.Option("--format", case_sensitive=False, help="Only jsonl can be verified.")
+    ] = ExportFormat.JSONL,
 ) -> None:
     """Print every record in index order, by default as its exact bytes."""
     from maf_audit.export.formats import cloud_events, csv_rows, in_sequence, json_lines
@@ -166,11 +169,11 @@ def export(
     report = partial(note_problem, problems)
     with open_source(log, snapshot=False) as source:
         entries = in_sequence(source.entries(), report)
-        if form is Format.CLOUDEVENTS:
+        if form is ExportFormat.CLOUDEVENTS:
             key = source.key()
             lines = cloud_events(entries, report, key.name if key else "maf-audit")
         else:
-            lines = (csv_rows if form is Format.CSV else json_lines)(entries, report)
+            lines = (csv_rows if form is ExportFormat.CSV else json_lines)(entries, report)
         if sys.stdout.isatty():
             for line in lines:
                 print(plain(line.decode(errors="backslashreplace").rstrip("\r\n")))
@@ -204,9 +207,11 @@ def collector_config(
     names = "\n".join(sorted(files, key=lambda name: ("/" in name, name)))
     if name is None:
         print(folder if path else names)
-    elif not (file := files.get(name) or files.get(f"{name}.yaml")):
+        return
+    file = files.get(name) or files.get(f"{name}.yaml")
+    if file is None:
         fail(f"There is no config named {name}. These are:\n{names}")
-    elif path:
+    if path:
         print(file)
     else:
         sys.stdout.write(file.read_text(encoding="utf-8"))

@@ -21,13 +21,11 @@ from maf_audit.cli.app import (
     warn,
 )
 from maf_audit.cli.export import RetryOption
-from maf_audit.export.cursor import default_file
-from maf_audit.export.retry import keep_up
 from maf_audit.log.database import StoreError
-from maf_audit.log.store import read_store
-from maf_audit.review.listing.feed import POLL_SECONDS, Feed
+from maf_audit.log.follow import default_cursor_file, keep_up
+from maf_audit.review.listing.feed import Feed
 from maf_audit.review.phrases import count_text
-from maf_audit.review.tell.notices import Format, message
+from maf_audit.review.tell.notices import MessageFormat, message
 
 if TYPE_CHECKING:
     from maf_audit.export.webhook import Webhook
@@ -42,7 +40,7 @@ def notify(
         str, typer.Option("--url", metavar="URL", envvar="MAF_AUDIT_WEBHOOK_URL", help="Where to post.")
     ],
     log: LogOption = None,
-    form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.JSON,
+    form: Annotated[MessageFormat, typer.Option("--format", case_sensitive=False)] = MessageFormat.JSON,
     inbox: Annotated[str | None, typer.Option(metavar="URL", help="The inbox, for links to it.")] = None,
     secret_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help=f"The signing secret. Default: {_SECRET}.")
@@ -66,8 +64,7 @@ def notify(
 
     webhook = Webhook(url, _secrets(secret_file, form), retry_for if once else math.inf, warn)
     inbox = inbox and checked_url(inbox, "--inbox")
-    with read_store(log) as store:
-        cursor = cursor or default_file(store, "notify", webhook.url)
+    cursor = cursor or default_cursor_file(log, "notify", webhook.url)
     with failing_on_contradiction():
         notifier = _Notifier(Feed(log, query(since, None, None), cursor, warn), webhook, form, inbox)
         if once:
@@ -75,14 +72,14 @@ def notify(
         else:
             gauges = sending_gauges(lambda provider: add_request_gauges(provider, log), warn)
             with suppress(KeyboardInterrupt), gauges:
-                warn(f"Posting to {webhook.name}, from record {notifier.feed.cursor.size}.")
-                keep_up(notifier.catch_up, POLL_SECONDS, warn)
+                warn(f"Posting to {webhook.name}, from record {notifier.feed.follower.cursor.size}.")
+                keep_up(notifier.catch_up, warn)
     print(plain(f"Posted {count_text(notifier.posted, 'message')} to {webhook.name}."))
     if notifier.feed.met_damage:
         raise typer.Exit(CHECK_FAILED)
 
 
-def _secrets(file: Path | None, form: Format) -> list[bytes]:
+def _secrets(file: Path | None, form: MessageFormat) -> list[bytes]:
     from maf_audit.export.webhook import read_secrets
 
     if file:
@@ -90,13 +87,13 @@ def _secrets(file: Path | None, form: Format) -> list[bytes]:
             return read_secrets(opened.read(4096), str(file))
     if text := os.environ.get(_SECRET):
         return read_secrets(text, _SECRET)
-    if form is Format.JSON:  # Slack and Teams check no signature
+    if form is MessageFormat.JSON:  # Slack and Teams check no signature
         fail(f'Messages are signed: set {_SECRET}, for example to "whsec_$(openssl rand -base64 32)".')
     return []
 
 
 class _Notifier:
-    def __init__(self, feed: Feed, webhook: "Webhook", form: Format, inbox: str | None) -> None:
+    def __init__(self, feed: Feed, webhook: "Webhook", form: MessageFormat, inbox: str | None) -> None:
         self.feed = feed
         self.posted = 0
         self._webhook, self._form, self._inbox = webhook, form, inbox
@@ -106,7 +103,8 @@ class _Notifier:
         self._expire()
         for page in self.feed.pages():
             for step in page:
-                if body := message(step.record, self._form, self._inbox):
+                body = message(step.record, self._form, self._inbox)
+                if body:
                     self._webhook.post(f"msg_{step.record.id}", body)
                     self.posted += 1
                     self.feed.acknowledge(step)
@@ -115,7 +113,7 @@ class _Notifier:
         """With only a reader's rights, it can still tell of all that workers record."""
         if self._failed_at is None or time.monotonic() > self._failed_at + _SECONDS_AFTER_A_REFUSAL:
             try:
-                expire_overdue(self.feed.location)
+                expire_overdue(self.feed.follower.location)
             except StoreError as error:
                 if self._failed_at is None:
                     warn(f"An expiry is posted only once it is recorded, here or by a worker: {error}")

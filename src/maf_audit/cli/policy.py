@@ -21,7 +21,7 @@ from maf_audit.cli.app import (
     query,
 )
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
-from maf_audit.review.listing.shadow import Comparison, compare
+from maf_audit.review.listing.shadow import ShadowComparison, compare
 from maf_audit.review.phrases import count_text, terms_text
 from maf_audit.review.sources import find_records, open_source
 
@@ -143,7 +143,7 @@ def shadow(
     end_on_problems(source)
 
 
-def _print_comparison(result: Comparison) -> None:
+def _print_comparison(result: ShadowComparison) -> None:
     rows = [
         ["COUNT", "RULE", "DECISION", "SHADOW RULE", "SHADOW DECISION", "SHADOW VERSION", "LATEST RECORD"]
     ]

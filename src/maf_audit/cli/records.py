@@ -27,17 +27,17 @@ from maf_audit.cli.app import (
     query,
     warn,
 )
-from maf_audit.cli.table import MEASURED_ROWS, Row, Table
+from maf_audit.cli.table import MEASURED_ROWS, TextRow, TextTable
 from maf_audit.evidence.record import Event
-from maf_audit.export.retry import keep_up
+from maf_audit.log.follow import keep_up
 from maf_audit.log.source import Query, StoreSource
-from maf_audit.review.listing.feed import POLL_SECONDS, Feed
+from maf_audit.review.listing.feed import Feed
 from maf_audit.review.phrases import clock, record_text, record_tone
 from maf_audit.review.sources import LoggedRecord, find_records, open_source
 
 _OUTCOMES = ("allow", "deny", "require_approval", "transform")
 _HEADINGS = ("TIME (UTC)", "RECORD", "SESSION", "CALL", "TOOL", "EVENT", "")
-_LONGEST_EVENT = Row([None] * 5 + [max(Event, key=len), None], {})
+_LONGEST_EVENT = TextRow([None] * 5 + [max(Event, key=len), None], {})
 
 
 @app.command("list")
@@ -67,7 +67,7 @@ def list_records(
         fail(f"--outcome takes one of: {', '.join(_OUTCOMES)}. For failures, use --event tool.failed.")
     transformed = outcome == "transform"
     wanted = query(since, until, session, tool=tool, event=event, outcome=None if transformed else outcome)
-    printer = _Printer(as_json=as_json, growing=follow)
+    printer = _ListPrinter(as_json=as_json, growing=follow)
     if follow or cursor:
         if last or until:
             fail("--last and --until do not go with --follow or --cursor. --since says where a feed begins.")
@@ -78,7 +78,8 @@ def list_records(
         steps = _transformed(steps) if transformed else steps
         if last:
             steps = iter(deque(steps, last))
-        if not (first := list(islice(steps, MEASURED_ROWS))):
+        first = list(islice(steps, MEASURED_ROWS))
+        if not first:
             fail("\n".join([*source.problems, f"No record in {source.name} matches."]), CHECK_FAILED)
         printer.show(first)
         printer.show(steps)
@@ -89,7 +90,7 @@ def _feed(
     log: str | None,
     wanted: Query,
     cursor: Path | None,
-    printer: "_Printer",
+    printer: "_ListPrinter",
     *,
     follow: bool,
     transformed: bool,
@@ -109,7 +110,7 @@ def _feed(
         feed = Feed(log, wanted, cursor, warn)
         if follow:
             with suppress(KeyboardInterrupt):
-                keep_up(catch_up, POLL_SECONDS, warn)
+                keep_up(catch_up, warn)
         else:
             catch_up()
     if feed.met_damage:
@@ -120,11 +121,11 @@ def _transformed(steps: Iterable[LoggedRecord]) -> Iterator[LoggedRecord]:
     return (step for step in steps if step.record.data.decision and step.record.data.decision.transformed)
 
 
-class _Printer:
+class _ListPrinter:
     def __init__(self, *, as_json: bool, growing: bool) -> None:
         self._as_json = as_json
         self._room_for = [_LONGEST_EVENT] if growing else []
-        self._table: Table | None = None
+        self._table: TextTable | None = None
 
     def show(self, steps: Iterable[LoggedRecord]) -> None:
         """The first records that it gets set the table's widths."""
@@ -132,11 +133,12 @@ class _Printer:
             for step in steps:
                 print(json_text(step.as_json()))
             return
-        rows: Iterable[Row] = map(_row, steps)
+        rows: Iterable[TextRow] = map(_row, steps)
         if self._table is None:
-            if not (rows := list(rows)):
+            rows = list(rows)
+            if not rows:
                 return
-            self._table = Table(
+            self._table = TextTable(
                 _HEADINGS, [*rows, *self._room_for], spare=("CALL", "SESSION"), movable=["RECORD"]
             )
             print(*self._table.heading(), sep="\n")
@@ -144,8 +146,8 @@ class _Printer:
             print(*self._table.lines(row), sep="\n")
 
 
-def _row(step: LoggedRecord) -> Row:
+def _row(step: LoggedRecord) -> TextRow:
     record = step.record
     call_id = record.data.correlation.call_id if record.data.correlation else None
     names = (clock(record.time), record.id, record.session_id, call_id, record.data.tool, record.event)
-    return Row([*names, record_text(record)], {0: "dim", 1: "dim", 5: record_tone(record)})
+    return TextRow([*names, record_text(record)], {0: "dim", 1: "dim", 5: record_tone(record)})

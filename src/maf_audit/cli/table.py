@@ -16,14 +16,14 @@ _LEAST_FOR_TEXT = 36
 _GAP, _INDENT = "  ", "    "
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     cells: Sequence[str | None]
     """One for each heading. The last is running text, which may wrap."""
     tones: Mapping[int, str]
     """By column."""
 
 
-class Table:
+class TextTable:
     """The `first` rows set the widths, so that the rest can stream.
 
     Until the rest fit the terminal, the `spare` columns are left out, and then the `movable` ones go to a
@@ -33,7 +33,7 @@ class Table:
     def __init__(
         self,
         headings: Sequence[str],
-        first: Iterable[Row],
+        first: Iterable[TextRow],
         *,
         spare: Sequence[str] = (),
         movable: Sequence[str],
@@ -53,7 +53,7 @@ class Table:
     def heading(self) -> Iterator[str]:
         return self._lines(self._headings, dict.fromkeys(range(len(self._headings)), "bold"))
 
-    def lines(self, row: Row) -> Iterator[str]:
+    def lines(self, row: TextRow) -> Iterator[str]:
         texts = _texts(row)
         yield from self._lines(texts, row.tones)
         below = [
@@ -82,7 +82,7 @@ class Table:
             line = " " * used
 
 
-def _texts(row: Row) -> list[str]:
+def _texts(row: TextRow) -> list[str]:
     return [*(plain(cell or "-") for cell in row.cells[:-1]), plain(row.cells[-1] or "")]
 
 

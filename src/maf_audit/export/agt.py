@@ -8,16 +8,14 @@ from typing import Any
 from maf_audit.evidence.errors import needs_extra
 from maf_audit.evidence.record import Event, Record
 from maf_audit.evidence.values import double_or_text
-from maf_audit.export.spans import Row, rows_between
+from maf_audit.export.spans import DecodedEntry, decoded
 from maf_audit.log.database import Location
+from maf_audit.log.follow import Follower
 from maf_audit.log.signing import Contradiction
-from maf_audit.log.store import Store, read_store
 from maf_audit.tlog.merkle import leaf_hash
 
 with needs_extra("agt"):
     from agentmesh.governance import AuditEntry, AuditLog, AuditSink, SignedAuditEntry
-
-PAGE = 500
 
 _AGT_NAMES: dict[str, tuple[str, str]] = {
     Event.RUN_STARTED: ("agent_invocation", "start"),
@@ -68,39 +66,31 @@ class AgtMirror:
 
     def sync(self) -> int:
         """Copy the records that are new, and return how many. This blocks. Call it from one thread."""
-        with read_store(self._log) as store:
-            size = store.head().tree.size
+        follower = Follower(self._log)
+        origin = follower.cursor.origin
+        if origin in self._last:
+            index, leaf = self._last[origin]
+            follower.move(follower.cursor.past(index, bytes.fromhex(leaf)))
         copied = 0
-        while True:
-            with read_store(self._log) as store:  # a slow sink must not hold a snapshot open
-                origin = store.head().key.name
-                rows = self._next_page(store, origin, size)
-            if not rows:
-                return copied
-            for row in rows:
-                if row.record:  # a pruned one has nothing left to copy
-                    _write(self._target, row, origin)
+        for page in follower.pages():
+            entries = list(map(decoded, page))
+            _require_sound(follower.name, entries)
+            for entry in entries:
+                if entry.record:  # a pruned one has nothing left to copy
+                    _write(self._target, entry, origin)
                     copied += 1
-                self._last[origin] = row.position, row.hash.hex()
+                self._last[origin] = entry.position, entry.hash.hex()
+        return copied
 
-    def _next_page(self, store: Store, origin: str, size: int) -> list[Row]:
-        name = store.database.name
-        last, last_hash = self._last.get(origin, (-1, None))
-        if last_hash and [row.hash.hex() for row in rows_between(store, last, last + 1)] != [last_hash]:
+
+def _require_sound(log_name: str, entries: list[DecodedEntry]) -> None:
+    """AGT signs what it is given, so damage that passed here would look sound there."""
+    for position, body, leaf, record in entries:
+        if body is not None and (record is None or leaf_hash(body) != leaf):
             raise Contradiction(
-                f"{name} is no longer the log whose record {last} was mirrored: it was restored from a "
-                "backup, or changed. Keep the copy as evidence, and mirror into a new one."
+                f"Record {position} of {log_name} is damaged. "
+                "`maf-audit verify` names each missing or edited record."
             )
-        due = range(last + 1, min(last + 1 + PAGE, size))
-        rows = rows_between(store, due.start, due.stop)
-        # AGT signs what it is given, so damage that passed here would look sound there.
-        whole = (row.body is None or (row.record and leaf_hash(row.body) == row.hash) for row in rows)
-        if len(rows) != len(due) or not all(whole):
-            raise Contradiction(
-                f"{name} has a missing or edited record between {due[0]} and {due[-1]}. "
-                "Run `maf-audit verify`."
-            )
-        return rows
 
 
 class SessionSink:
@@ -128,17 +118,17 @@ def _with_session(entry: AuditEntry) -> AuditEntry:
     return entry
 
 
-def _write(target: AuditLog, row: Row, origin: str) -> None:
-    assert row.record and row.body
-    record, facts = row.record, row.record.data
-    envelope: dict[str, Any] = json.loads(row.body, parse_float=double_or_text)
+def _write(target: AuditLog, logged: DecodedEntry, origin: str) -> None:
+    assert logged.record and logged.body
+    record, facts = logged.record, logged.record.data
+    envelope: dict[str, Any] = json.loads(logged.body, parse_float=double_or_text)
     data = envelope.pop("data")
     if record.is_ours:
         event_type, action = _AGT_NAMES.get(record.event) or record.event.split(".", 1)
     else:  # kept apart, so that an application's record cannot pass for a decision
         event_type, action, data = "application", record.event, {"application": data}
     # AGT's hash covers `data` but not the session, the trace or the approver, so all of them are in it.
-    data["maf_audit"] = {**envelope, "log": origin, "index": row.position, "hash": row.hash.hex()}
+    data["maf_audit"] = {**envelope, "log": origin, "index": logged.position, "hash": logged.hash.hex()}
     decision, moment = facts.decision, datetime.fromisoformat(record.time)
     approved = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_FORWARDED) or action in (
         "start",

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from maf_audit.evidence.record import new_id
@@ -10,6 +10,7 @@ from maf_audit.export.objects import StorageError, open_objects
 from maf_audit.export.otlp import Settings, TooLarge, send
 from maf_audit.export.retry import Unavailable, retry
 from maf_audit.export.spans import ShippedSpan, json_line, request_for
+from maf_audit.log.source import Report
 
 
 class Destination(ABC):
@@ -24,7 +25,7 @@ class Destination(ABC):
     poll_seconds: float
     """How often `ship --follow` looks for new records."""
 
-    def __init__(self, retry_for: float, report: Callable[[str], None]) -> None:
+    def __init__(self, retry_for: float, report: Report) -> None:
         self._retry_for, self.report = retry_for, report
 
     @abstractmethod
@@ -61,13 +62,14 @@ class Endpoint(Destination):
     most_bytes = 2**20 - 2**16  # under nginx's default limit; with a larger span, still under gRPC's 4 MiB
     poll_seconds = 1
 
-    def __init__(self, settings: Settings, retry_for: float, report: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, retry_for: float, report: Report) -> None:
         super().__init__(retry_for, report)
         self.name = self.address = settings.name
         self._settings, self._last_warning = settings, ""
 
     def _send(self, batch: Sequence[ShippedSpan]) -> None:
-        if (warning := send(self._settings, request_for(batch))) and warning != self._last_warning:
+        warning = send(self._settings, request_for(batch))
+        if warning and warning != self._last_warning:
             self.report(f"{self.name} took the spans, and warns: {warning}")
             self._last_warning = warning
 
@@ -78,9 +80,7 @@ class Storage(Destination):
     least_bytes, most_bytes = 4 * 2**20, 8 * 2**20
     poll_seconds = 10  # each object costs a request to write and two to read
 
-    def __init__(
-        self, location: str | os.PathLike[str], retry_for: float, report: Callable[[str], None]
-    ) -> None:
+    def __init__(self, location: str | os.PathLike[str], retry_for: float, report: Report) -> None:
         super().__init__(retry_for, report)
         self._objects = open_objects(location)
         self.name, self.address = self._objects.name, self._objects.address

@@ -7,7 +7,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,11 +15,9 @@ import msgspec
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import MAX_RECORD_BYTES, Record, decode
-from maf_audit.log.source import Entry, Query, note_problem, scan
+from maf_audit.log.source import Entry, Query, Report, note_problem, scan
 from maf_audit.telemetry.attributes import span_attributes
 from maf_audit.tlog.note import Checkpoint, Verifier, b64
-
-Report = Callable[[str], None]
 
 _GZIP = b"\x1f\x8b"
 _PRUNED = re.compile(rb'\{"pruned":"([A-Za-z0-9+/]{43}=)"\}')

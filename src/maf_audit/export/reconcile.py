@@ -10,9 +10,9 @@ from maf_audit.export.spans import (
     CARRIERS,
     ShippedSpan,
     checkpoint_span,
+    entries_between,
+    entries_with,
     record_span,
-    rows_between,
-    rows_with,
     whole_spans,
 )
 from maf_audit.log.source import StoreSource
@@ -60,7 +60,7 @@ class Reconciliation:
         return not (self.missing.count or self.altered.count or self.foreign.count)
 
 
-class Comparison:
+class Reconciler:
     """Read the sink before taking the log's snapshot, or what is shipped in between will look foreign."""
 
     def __init__(self, store: Store, sink: Sink, *, shared: bool, watch: Watch = iter) -> None:
@@ -79,8 +79,10 @@ class Comparison:
         """The spans that carry what the sink lacks, and the true version of what it has altered."""
         for offset in range(0, len(self._absent_records), _PAGE):
             runs = _runs(self._absent_records[offset : offset + _PAGE])
-            rows = (row for first, last in runs for row in rows_between(self._store, first, last + 1))
-            for span in whole_spans(self._store, rows, self.result.records):
+            entries = (
+                entry for first, last in runs for entry in entries_between(self._store, first, last + 1)
+            )
+            for span in whole_spans(self._store, entries, self.result.records):
                 yield record_span(self._key.name, span)
         for checkpoint in self._source.checkpoints():
             if checkpoint.size in self._absent_checkpoints:
@@ -162,8 +164,8 @@ class Comparison:
         ids: list[str] = []
         while isinstance(id_ := live.attributes.get(record_attribute(len(ids), "id")), str):
             ids.append(id_)
-        rows = (row for id_ in ids for row in rows_with(self._store, "id", id_))
-        records = [row.record for row in rows if row.record]
+        entries = (entry for id_ in ids for entry in entries_with(self._store, "id", id_))
+        records = [entry.record for entry in entries if entry.record]
         return records if len(records) == len(ids) else []
 
     def _name_other_logs(self) -> None:
@@ -172,7 +174,7 @@ class Comparison:
                 self.result.foreign.add(f"{count:,} from another log, {origin[:80]}: {place}", count)
 
     def _records_of(self, event: Event) -> list[Record]:
-        return [row.record for row in rows_with(self._store, "event", event) if row.record]
+        return [entry.record for entry in entries_with(self._store, "event", event) if entry.record]
 
 
 def _runs(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:

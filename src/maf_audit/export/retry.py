@@ -1,19 +1,16 @@
-"""Trying again after an outage: of whoever receives from us, or of the log's own database."""
+"""Trying again after an outage of whoever receives from us."""
 
 import random
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import NoReturn
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.log.database import StoreError
+from maf_audit.log.source import Report
 
 FIRST_WAIT, LONGEST_WAIT = 0.25, 30
 LONGEST_RETRY_AFTER = 3600
-
-Report = Callable[[str], None]
 
 
 class Unavailable(MafAuditError):
@@ -39,25 +36,10 @@ def retry(send: Callable[[], None], seconds: float, report: Report) -> None:
         ceiling = min(2 * ceiling, LONGEST_WAIT)
 
 
-def keep_up(catch_up: Callable[[], object], poll_seconds: float, report: Report) -> NoReturn:
-    """Call `catch_up` again and again, also while the log's database is away."""
-    failure = None
-    while True:
-        try:
-            catch_up()
-            failure = None
-        except StoreError as error:
-            if not error.transient:
-                raise
-            if failure != str(error):
-                report(f"{error}. Trying again.")
-            failure = str(error)
-        time.sleep(poll_seconds)
-
-
 def retry_after(header: str) -> float:
     """The seconds in HTTP's Retry-After, which is a number or a date in UTC."""
-    if (header := header.strip()).isdecimal():
+    header = header.strip()
+    if header.isdecimal():
         return float(header)
     try:
         moment = parsedate_to_datetime(header)

@@ -1,37 +1,36 @@
 """Sending a log on from where the last acknowledgement left off, and the metrics of doing so."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
+from msgspec.structs import replace
 from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk.metrics import MeterProvider
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import Event, nanoseconds
-from maf_audit.export.cursor import Bookmark, Cursor, default_file, whole_page
 from maf_audit.export.destinations import Destination
 from maf_audit.export.gauges import add_request_gauges
-from maf_audit.export.retry import keep_up
 from maf_audit.export.spans import (
-    Row,
+    DecodedEntry,
     ShippedSpan,
     checkpoint_span,
+    decoded,
     record_span,
-    row_of,
     whole_spans,
 )
 from maf_audit.log.database import Location
+from maf_audit.log.follow import Cursor, Follower, default_cursor_file, keep_up, next_page
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store, read_store
 from maf_audit.telemetry import SCOPE
 from maf_audit.telemetry.attributes import EVENT
 
-PAGE = 500
 _STILL_COSIGNED = 100
 """Witnesses may cosign a checkpoint after it was sent. This many of the newest are watched for that."""
 
@@ -42,71 +41,77 @@ def _cosigned(store: Store, size: int) -> dict[bytes, str]:
     return {sha256(note.encode()).digest()[:9]: note for note in notes}
 
 
-class Shipper:
-    """It reads a page, lets go of the log, and only then sends: an outage holds no snapshot open."""
+class _Shipment(NamedTuple):
+    spans: list[ShippedSpan]
+    events: list[str]
+    """Of those of its records that are ours."""
+    indexes: range
 
+
+class Shipper:
     def __init__(self, location: Location, destination: Destination, cursor_file: Path | None = None) -> None:
         self.location = location
         self.destination = destination
         self.events: Counter[str] = Counter()
         """How many records of each of our events this process has had acknowledged."""
-        with read_store(location) as store:
-            self._bookmark = Bookmark(store, cursor_file or default_file(store, "ship", destination.address))
+        cursor_file = cursor_file or default_cursor_file(location, "ship", destination.address)
+        self._follower = Follower(location, cursor_file)
 
     @property
     def cursor(self) -> Cursor:
-        return self._bookmark.cursor
+        return self._follower.cursor
 
     def size(self) -> int:
         with read_store(self.location) as store:
             return store.head().tree.size
 
-    def ship(self, size: int) -> Iterator[int]:
-        """Send the log up to `size` records, and their checkpoints. Yields each acknowledged index."""
-        while True:
-            spans, events, after = self._gather(size)
-            if after == self.cursor:
-                return
-            self.destination.deliver(spans)
-            before = self.cursor
-            self._bookmark.move(after)
-            self.events.update(events)
-            yield from range(before.size, after.size)
+    def ship(self) -> Iterator[int]:
+        """Send the records and checkpoints that are new. Yields each acknowledged index."""
+        for shipment in self._follower.batches(self._gather):
+            self.destination.deliver(shipment.spans)
+            self.events.update(shipment.events)
+            yield from shipment.indexes
 
     def follow(self) -> NoReturn:
-        keep_up(
-            lambda: deque(self.ship(self.size()), 0), self.destination.poll_seconds, self.destination.report
-        )
+        keep_up(self._catch_up, self.destination.report, self.destination.poll_seconds)
 
-    def _gather(self, size: int) -> tuple[list[ShippedSpan], list[str], Cursor]:
+    def _catch_up(self) -> None:
+        for _ in self.ship():
+            pass
+
+    def _gather(self, store: Store, start: Cursor, size: int) -> tuple[_Shipment, Cursor]:
         """One page, or as many as the destination likes to get at once."""
         spans: list[ShippedSpan] = []
         events: list[str] = []
-        at, gathered = self.cursor, 0
-        with read_store(self.location) as store:
-            self._bookmark.require_same_log(store)
-            while True:
-                page, rows, at = self._next_page(store, at, size)
-                spans += page
-                events += (row.record.event for row in rows if row.record and row.record.is_ours)
-                gathered += sum(shipped.span.ByteSize() for shipped in page)
-                if at.size >= size or gathered >= self.destination.least_bytes:
-                    return spans, events, at
+        at, gathered = start, 0
+        while True:
+            page, at = next_page(store, at, size)
+            entries = list(map(decoded, page))
+            events += (entry.record.event for entry in entries if entry.record and entry.record.is_ours)
+            checkpoints, at = _checkpoint_spans(store, at)
+            added = _record_spans(store, entries, at.size, size) + checkpoints
+            spans += added
+            gathered += sum(shipped.span.ByteSize() for shipped in added)
+            if at.size >= size or gathered >= self.destination.least_bytes:
+                return _Shipment(spans, events, range(start.size, at.size)), at
 
-    def _next_page(self, store: Store, at: Cursor, size: int) -> tuple[list[ShippedSpan], list[Row], Cursor]:
-        key = store.head().key
-        end = max(at.size, min(at.size + PAGE, size))
-        rows = list(map(row_of, whole_page(store, at.size, end)))
-        # A start whose end is on a later page goes with that end, so that their span is sent once.
-        due = (span for span in whole_spans(store, rows, size) if span[-1].position < end)
-        spans = [record_span(key.name, span) for span in due]
-        notes = StoreSource(store).notes(at.checkpoint + 1, end + 1)
-        spans += (checkpoint_span(key, note) for _, note in notes)
-        last_hash = rows[-1].hash if rows else at.last_hash
-        late = (note for digest, note in _cosigned(store, at.checkpoint).items() if digest not in at.cosigned)
-        spans += (checkpoint_span(key, note) for note in late)
-        last = notes[-1][0] if notes else at.checkpoint
-        return spans, rows, Cursor(at.origin, end, last_hash, last, tuple(_cosigned(store, last)))
+
+def _record_spans(store: Store, page: list[DecodedEntry], page_end: int, size: int) -> list[ShippedSpan]:
+    """A start whose end is on a later page goes with that end, so that their span is sent once."""
+    origin = store.head().key.name
+    due = (span for span in whole_spans(store, page, size) if span[-1].position < page_end)
+    return [record_span(origin, span) for span in due]
+
+
+def _checkpoint_spans(store: Store, at: Cursor) -> tuple[list[ShippedSpan], Cursor]:
+    """The new checkpoints up to the cursor and those with new cosignatures, and the cursor after them."""
+    new = StoreSource(store).notes(at.checkpoint + 1, at.size + 1)
+    notes = [note for _, note in new]
+    notes += (note for digest, note in _cosigned(store, at.checkpoint).items() if digest not in at.cosigned)
+    last = new[-1][0] if new else at.checkpoint
+    key = store.head().key
+    spans = [checkpoint_span(key, note) for note in notes]
+    return spans, replace(at, checkpoint=last, cosigned=tuple(_cosigned(store, last)))
 
 
 def add_gauges(provider: MeterProvider, shipper: Shipper) -> None:

@@ -27,7 +27,7 @@ CARRIERS = _PRUNED, _DAMAGED, _CHECKPOINT = "pruned record", "damaged record", "
 """The names of spans that are made only to carry something."""
 
 
-class Row(NamedTuple):
+class DecodedEntry(NamedTuple):
     position: int
     body: bytes | None
     hash: bytes
@@ -41,64 +41,64 @@ class ShippedSpan(NamedTuple):
     environment: str | None = None
 
 
-def rows_between(store: Store, start: int, stop: int) -> list[Row]:
-    return list(map(row_of, StoreSource(store).between(start, stop)))
+def entries_between(store: Store, start: int, stop: int) -> list[DecodedEntry]:
+    return list(map(decoded, StoreSource(store).between(start, stop)))
 
 
-def rows_with(store: Store, column: str, value: str | None) -> list[Row]:
-    """The rows that have `value` in one of the lookup columns."""
-    return list(map(row_of, StoreSource(store).find(Query(equal={column: value})))) if value else []
+def entries_with(store: Store, column: str, value: str | None) -> list[DecodedEntry]:
+    """The entries that have `value` in one of the lookup columns."""
+    return list(map(decoded, StoreSource(store).find(Query(equal={column: value})))) if value else []
 
 
-def row_of(entry: Entry) -> Row:
+def decoded(entry: Entry) -> DecodedEntry:
     try:
         record = None if entry.body is None else decode(entry.body)
     except (ValueError, RecursionError):
         record = None
-    return Row(entry.position, entry.body, entry.hash or b"", record)
+    return DecodedEntry(entry.position, entry.body, entry.hash or b"", record)
 
 
-def whole_spans(store: Store, rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
-    """`rows` by span. A start or an end gets its other half from the log's first `size` records."""
-    spans: dict[object, list[Row]] = {}
-    for row in rows:
-        record = row.record
+def whole_spans(store: Store, entries: Iterable[DecodedEntry], size: int) -> Iterator[list[DecodedEntry]]:
+    """`entries` by span. A start or an end gets its other half from the log's first `size` records."""
+    spans: dict[object, list[DecodedEntry]] = {}
+    for entry in entries:
+        record = entry.record
         paired = record and (record.event in STARTS or record.event in TERMINALS)
-        key = record.data.start_id or record.id if record and paired else row.position
-        spans.setdefault(key, []).append(row)
+        key = record.data.start_id or record.id if record and paired else entry.position
+        spans.setdefault(key, []).append(entry)
     for span in spans.values():
         record = span[0].record
         if len(span) == 1 and record and record.event in TERMINALS:
-            yield rows_with(store, "id", record.data.start_id)[:1] + span
+            yield entries_with(store, "id", record.data.start_id)[:1] + span
         elif len(span) == 1 and record and record.event in STARTS:
             yield span + [end for end in _ends(store, record) if end.position < size]
         else:
             yield span
 
 
-def _ends(store: Store, start: Record) -> list[Row]:
+def _ends(store: Store, start: Record) -> list[DecodedEntry]:
     occurrence = lookup(start).occurrence_id
-    rows = rows_with(store, "occurrence_id", occurrence) or rows_with(store, "run_id", start.run_id)
-    ends = (row for row in rows if row.record and row.record.event in TERMINALS)
-    return [row for row in ends if row.record and row.record.data.start_id == start.id][:1]
+    entries = entries_with(store, "occurrence_id", occurrence) or entries_with(store, "run_id", start.run_id)
+    ends = (entry for entry in entries if entry.record and entry.record.event in TERMINALS)
+    return [entry for entry in ends if entry.record and entry.record.data.start_id == start.id][:1]
 
 
-def record_span(origin: str, rows: Sequence[Row]) -> ShippedSpan:
-    """The span of `rows`. What is pruned or damaged travels too, on a span made for it."""
-    records = [row.record for row in rows if row.record]
+def record_span(origin: str, entries: Sequence[DecodedEntry]) -> ShippedSpan:
+    """The span of `entries`. What is pruned or damaged travels too, on a span made for it."""
+    records = [entry.record for entry in entries if entry.record]
     try:
         shipped = _rebuild(records) if records else None
     except (ValueError, TypeError):
         shipped = None
     if shipped is None:
-        shipped = _carrier(_PRUNED if rows[0].body is None else _DAMAGED, rows[0].hash)
+        shipped = _carrier(_PRUNED if entries[0].body is None else _DAMAGED, entries[0].hash)
     added: dict[str, str | bytes | int] = {SHIPPED: True, ORIGIN: origin}
-    for number, row in enumerate(rows):
-        added[record_attribute(number, "index")] = row.position
-        if row.body is None:
-            added[record_attribute(number, "hash")] = b64(row.hash)
+    for number, entry in enumerate(entries):
+        added[record_attribute(number, "index")] = entry.position
+        if entry.body is None:
+            added[record_attribute(number, "hash")] = b64(entry.hash)
         else:
-            added[record_attribute(number, "body")] = _text_if_possible(row.body)
+            added[record_attribute(number, "body")] = _text_if_possible(entry.body)
     shipped.span.attributes.extend(_pairs(added.items()))
     return shipped
 

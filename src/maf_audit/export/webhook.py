@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 import requests
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.export.retry import Report, Unavailable, retry, retry_after, root_cause
+from maf_audit.export.retry import Unavailable, retry, retry_after, root_cause
+from maf_audit.log.source import Report
 
 TIMEOUT = 20
 _SECRET_BYTES = range(24, 65)
@@ -31,8 +32,9 @@ def read_secrets(text: str, where: str) -> list[bytes]:
 
 
 def checked_url(url: str, option: str) -> str:
+    url = url.strip()
     try:
-        parts = urlsplit(url := url.strip())
+        parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False

@@ -1,6 +1,6 @@
 """What the reading commands need from a log, be it a file or a sink, and how a database gives it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -10,6 +10,9 @@ from maf_audit.evidence.record import Lookup, decode, lookup
 from maf_audit.log.schema import ID_COLUMNS, LOOKUP_COLUMNS
 from maf_audit.log.store import Store, pages
 from maf_audit.tlog.note import Checkpoint, Verifier
+
+Report = Callable[[str], None]
+"""Tells the user of a problem that does not stop the command."""
 
 
 class Entry(NamedTuple):

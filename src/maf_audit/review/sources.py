@@ -71,25 +71,27 @@ class LoggedRecord(NamedTuple):
 
 def find_records(source: Source, query: Query) -> Iterator[LoggedRecord]:
     """The records that match. Damage that shows on the way goes to `source.problems`."""
-    return decode_entries(source, source.find(query), query)
+    return decode_entries(source.find(query), query, source.name, source.problems)
 
 
-def decode_entries(source: Source, entries: Iterable[Entry], query: Query) -> Iterator[LoggedRecord]:
+def decode_entries(
+    entries: Iterable[Entry], query: Query, log_name: str, problems: list[str]
+) -> Iterator[LoggedRecord]:
     """`find_records`, among unpruned `entries` that were read already."""
     for position, body, stored_hash, stored_columns in entries:
         assert body is not None
-        place = f"{source.name}: record {position}"
+        place = f"{log_name}: record {position}"
         try:
             record = decode(body)
         except (ValueError, RecursionError):
-            note_problem(source.problems, f"{place} cannot be read")
+            note_problem(problems, f"{place} cannot be read")
             continue
         columns = lookup(record)
         if record.v != FORMAT:
-            note_problem(source.problems, f"{place} has format {record.v}, which needs a newer maf-audit")
+            note_problem(problems, f"{place} has format {record.v}, which needs a newer maf-audit")
             continue
         if stored_hash not in (None, leaf_hash(body)) or stored_columns not in (None, columns):
-            note_problem(source.problems, f"{place} was edited. Run `maf-audit verify`")
+            note_problem(problems, f"{place} was edited. Run `maf-audit verify`")
         if query.matches(columns):
             yield LoggedRecord(position, record, columns, body)
 

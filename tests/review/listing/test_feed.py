@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from maf_audit import AuditLog
-from maf_audit.review.listing import feed
+from maf_audit.log import follow
 from tests.review.stories import DENY, History
 from tests.support.cli import COMMAND, maf_audit
 
@@ -43,7 +43,7 @@ def edit(log, sql):
 
 def test_each_run_prints_what_is_new(any_store, monkeypatch):
     log = deny(any_store, 2)
-    monkeypatch.setattr(feed, "PAGE", 2)
+    monkeypatch.setattr(follow, "PAGE", 2)
     assert fed(log) == (0, [2, 5], "")
     assert fed(log) == (0, [], "")
     deny(log)

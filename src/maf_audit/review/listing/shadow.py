@@ -19,7 +19,7 @@ class Difference(NamedTuple):
     shadow_version: str | None
 
 
-class Comparison(NamedTuple):
+class ShadowComparison(NamedTuple):
     compared: int
     overruled: int
     """Decisions in which a limit or another check of ours took the place of the policy's answer."""
@@ -27,7 +27,7 @@ class Comparison(NamedTuple):
     """Each with its count and the ID of its latest record, the most frequent first."""
 
 
-def compare(records: Iterable[Record]) -> Comparison:
+def compare(records: Iterable[Record]) -> ShadowComparison:
     compared = overruled = 0
     counts: Counter[Difference] = Counter()
     latest: dict[Difference, str] = {}
@@ -46,7 +46,7 @@ def compare(records: Iterable[Record]) -> Comparison:
             )
             counts[found] += 1
             latest[found] = record.id
-    return Comparison(
+    return ShadowComparison(
         compared, overruled, [(each, count, latest[each]) for each, count in counts.most_common()]
     )
 

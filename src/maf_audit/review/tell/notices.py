@@ -27,7 +27,7 @@ _LONGEST_LINE = 500  # escaped, it is still within the 3,000 characters of a Sla
 _OPEN = "Open in the inbox"
 
 
-class Format(StrEnum):
+class MessageFormat(StrEnum):
     JSON = "json"
     SLACK = "slack"
     TEAMS = "teams"
@@ -50,7 +50,7 @@ class Notice(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     by: tuple[str, ...] = ()
 
 
-def message(record: Record, form: Format, inbox: str | None) -> bytes | None:
+def message(record: Record, form: MessageFormat, inbox: str | None) -> bytes | None:
     """The body to post for `record`, or None if it neither opens nor settles a request."""
     if (notice := _notice(record, inbox)) is None:
         return None
@@ -134,8 +134,8 @@ def _teams(record: Record, notice: Notice) -> dict[str, Any]:
     return {"type": "message", "attachments": [attachment]}
 
 
-_FORMATS: dict[Format, Callable[[Record, Notice], dict[str, Any]]] = {
-    Format.JSON: _json,
-    Format.SLACK: _slack,
-    Format.TEAMS: _teams,
+_FORMATS: dict[MessageFormat, Callable[[Record, Notice], dict[str, Any]]] = {
+    MessageFormat.JSON: _json,
+    MessageFormat.SLACK: _slack,
+    MessageFormat.TEAMS: _teams,
 }

@@ -5,13 +5,14 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, NoReturn, TypeVar
 
 import msgspec
 import typer
 
+from maf_audit.evidence.durations import duration
 from maf_audit.evidence.identity import require_name
 from maf_audit.evidence.record import timestamp
 from maf_audit.log.signing import Contradiction
@@ -51,7 +52,6 @@ SinceOption = Annotated[
 ]
 UntilOption = Annotated[str | None, typer.Option(metavar="TIME", help="Up to, not including, this time.")]
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _STYLES = {"good": "green", "bad": "red", "warning": "yellow", "neutral": "none"}
 
 
@@ -108,8 +108,9 @@ def _time(option: str, text: str | None) -> str | None:
     if text is None:
         return None
     try:
-        if ago := re.fullmatch(r"(\d+)([smhdw])", text.strip()):
-            return timestamp(datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: int(ago[1])}))
+        ago = duration(text)
+        if ago is not None:
+            return timestamp(datetime.now(UTC) - ago)
         moment = datetime.fromisoformat(text.strip())
         return timestamp(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
     except (ValueError, OverflowError):

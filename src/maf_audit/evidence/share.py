@@ -8,6 +8,8 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
+from maf_audit.evidence.durations import duration
+
 DIGITS = 30
 """The most that an amount has before its point, and after it."""
 EXACT = Context(prec=4 * DIGITS, traps=[Inexact, InvalidOperation])
@@ -16,8 +18,6 @@ LONGEST_WINDOW = timedelta(days=3650)
 
 _SMALLEST = Decimal(f"1e-{DIGITS}")
 _PLAIN = re.compile(r"-?[0-9]+(\.[0-9]+)?")
-_ROLLING = re.compile(r"([0-9]{1,9})([smhdw])")
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _CALENDAR = {"day": timedelta(days=2), "month": timedelta(days=32)}
 """Longer than any day or month, whatever the clocks do."""
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -74,10 +74,10 @@ def length_of(window: str) -> int:
     """The most microseconds for which a share counts. Raises ValueError if `window` is none."""
     if window in _CALENDAR:
         return _CALENDAR[window] // _MICROSECOND
-    seconds = int(found[1]) * _SECONDS[found[2]] if (found := _ROLLING.fullmatch(window)) else 0
-    if not 0 < seconds <= LONGEST_WINDOW.total_seconds():
+    length = duration(window)
+    if not length or length > LONGEST_WINDOW:
         raise ValueError("window must be day, month, or a length of up to ten years, such as 30m, 24h or 7d")
-    return seconds * 10**6
+    return length // _MICROSECOND
 
 
 def zone_of(name: str) -> ZoneInfo:

@@ -1,18 +1,16 @@
 """The terms of an approval: who must give it, and how soon."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 import msgspec
 
+from maf_audit.evidence.durations import duration
 from maf_audit.evidence.identity import MAX_ID, is_name
 
 MAX_COUNT = 20
 LONGEST_EXPIRY = timedelta(days=3650)
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class Approvers(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -59,9 +57,10 @@ def checked_terms(given: GivenTerms) -> Terms:
 def checked_expiry(given: timedelta | str) -> timedelta:
     """Raises TypeError or ValueError, with the cause."""
     if isinstance(given, str):
-        if not (match := re.fullmatch(r"([0-9]{1,9}) ?([smhd])", given)):
-            raise ValueError("expires must be a whole number and a unit, such as 90s, 30m, 4h or 7d")
-        given = timedelta(seconds=int(match[1]) * _UNITS[match[2]])
+        length = duration(given)
+        if length is None:
+            raise ValueError("expires must be a whole number and a unit, such as 90s, 30m, 4h, 7d or 2w")
+        given = length
     if not isinstance(given, timedelta):
         raise TypeError('expires must be a timedelta, or text such as "4h"')
     if not timedelta(0) < given <= LONGEST_EXPIRY:

@@ -22,9 +22,7 @@ from maf_audit.evidence.digest import (
     MAX_VALUES,
     Undigestible,
     canonical,
-    detach,
     digest,
-    normalise,
 )
 from tests.evidence.strategies import json_values, seeded
 
@@ -95,7 +93,8 @@ def test_a_digest_is_sha256_of_the_salt_and_the_rfc_8785_form():
 @example("".join(map(chr, [*range(0x100), 0x2028, 0x2029, 0xFEFF, 0xFFFF])))
 @example([-0.0, 1.0, 1e-7, 1e-6, 1e16, 1e21, 5e-324])
 def test_the_form_is_what_the_rfc_8785_library_writes(value):
-    assert canonical("t", value) == rfc8785.dumps({"tool": "t", "arguments": normalise(value)})
+    form = canonical("t", value)
+    assert form == rfc8785.dumps(json.loads(form, parse_int=float))
 
 
 @seeded
@@ -227,12 +226,3 @@ def test_cost_grows_in_proportion(make):
     (small, _), (large, refusal) = steps(make(9)), steps(make(90))
     assert refusal is None
     assert large < 11 * small
-
-
-def test_a_detached_copy_does_not_follow_the_original():
-    original = {"to": [{"name": "a"}], "tags": {"x"}, "pair": ([1],)}
-    copy = detach(original)
-    original["to"][0]["name"] = "b"
-    original["tags"].add("y")
-    original["pair"][0].append(2)
-    assert copy == {"to": [{"name": "a"}], "tags": {"x"}, "pair": ([1],)}

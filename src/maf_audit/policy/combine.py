@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from maf_audit.evidence.copies import detach
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall
-from maf_audit.evidence.digest import canonical, detach
+from maf_audit.evidence.digest import canonical
 from maf_audit.evidence.identity import is_name
 from maf_audit.evidence.terms import joined
 from maf_audit.policy.asking import BadAnswer, Policy, checked_answer, is_async

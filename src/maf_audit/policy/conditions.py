@@ -6,7 +6,7 @@ names are checked here, on the syntax tree. Importing the engine is slow: import
 
 import datetime
 import re
-from decimal import Decimal
+from decimal import Context, Decimal
 from typing import Any
 
 from cel_expr_python import cel
@@ -89,8 +89,22 @@ _TOKEN = re.compile(
 _IN_DIGITS = cel.Overload(
     "in_digits", cel.Type.STRING, [cel.Type.DOUBLE], impl=lambda x: f"{Decimal(repr(x)):f}".removesuffix(".0")
 )
+_DECIMALS = Context(prec=60, traps=[])
+"""As in doubles, a division by zero gives an infinity."""
+_IN_DECIMALS = {
+    "_+_": _DECIMALS.add,
+    "_-_": _DECIMALS.subtract,
+    "_*_": _DECIMALS.multiply,
+    "_/_": _DECIMALS.divide,
+}
+_COMPUTE = cel.Overload(
+    "in_decimals",
+    cel.Type.DOUBLE,
+    [cel.Type.STRING, cel.Type.DOUBLE, cel.Type.DOUBLE],
+    impl=lambda operator, x, y: float(_IN_DECIMALS[operator](Decimal(repr(x)), Decimal(repr(y)))),
+)
 _ENGINE = cel.NewEnv(
-    functions=[cel.FunctionDecl("in_digits", [_IN_DIGITS])],
+    functions=[cel.FunctionDecl("in_digits", [_IN_DIGITS]), cel.FunctionDecl("in_decimals", [_COMPUTE])],
     variables=dict.fromkeys((*_FREE_FORM, *_FIELDS), cel.Type.DYN),
     extensions=[
         ext_strings.ExtStrings(),
@@ -168,6 +182,24 @@ class Expression:
                     pass_through(argument, adapter)
 
 
+class Amount(Expression):
+    """A limit's `sum`. It computes with numbers as they print: in doubles, 1.10 * 3 is over 3.30."""
+
+    def _rewrite(self, calls: list[Node]) -> None:
+        for node in calls:
+            operator, operands = node.call.function, node.call.args
+            # Macros such as `map` build their result by adding lists.
+            if operator not in _IN_DECIMALS or any(each.HasField("list") for each in operands):
+                super()._rewrite([node])
+                continue
+            syntax.keep_only_arguments(node)
+            pass_through(
+                node,
+                "type(x[0]) == double || type(x[1]) == double"
+                f" ? in_decimals('{operator}', double(x[0]), double(x[1])) : x[0] {operator[1]} x[1]",
+            )
+
+
 def pass_through(node: Node, adapter: str) -> None:
     """Change `node` to what the expression `adapter` makes of it, under the name `x`."""
     syntax.wrap(node, _parse(adapter).expr)
@@ -234,9 +266,9 @@ def _run(program: cel.Expression, variables: dict[str, Any]) -> Any:
 class ForEngine(Converter):
     """The engine cuts Python's text and bytes at a NUL, and refuses its times. Protobuf's arrive whole."""
 
-    __slots__ = ()
-
-    def text(self, value: str) -> Any:
+    def text(self, value: str, depth: int = 0) -> Any:
+        if type(value) is not str:
+            value = str.__str__(value)
         if not value.isascii():
             try:
                 value.encode()

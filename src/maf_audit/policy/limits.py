@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import yaml
@@ -143,10 +144,14 @@ def _read_max(document: Document, node: yaml.Node, *, counts: bool) -> str:
 class _Exact(Converter):
     """Leaves numbers as they are. CEL has only doubles and 64-bit integers."""
 
-    __slots__ = ()
+    def integer(self, value: int, depth: int) -> Any:
+        return int(value)
 
-    def convert(self, value: object, wanted: Wanted = None, depth: int = 0) -> Any:
-        return value if type(value) in (int, float, Decimal) else super().convert(value, wanted, depth)
+    def double(self, value: float, depth: int) -> Any:
+        return float(value)
+
+    def decimal(self, value: Decimal | Fraction, depth: int) -> Any:
+        return value if isinstance(value, Decimal) else super().decimal(value, depth)
 
 
 def _amount(expression: "Expression", call: ToolCall) -> Decimal:

@@ -44,7 +44,7 @@ def read_tools(document: Document, node: yaml.Node) -> re.Pattern[str]:
 
 
 def read_expression(document: Document, node: yaml.Node, what: str, stage: str) -> "Expression":
-    from maf_audit.policy.conditions import Expression  # only a policy with a condition needs the engine
+    from maf_audit.policy.conditions import Amount, Expression  # only a condition needs the engine
 
     source = document.text(node, what)
     document.refuse_if_cut(node, what)
@@ -57,7 +57,7 @@ def read_expression(document: Document, node: yaml.Node, what: str, stage: str) 
     if re.fullmatch(r"\d{4}-\d\d-\d\d", source):
         document.refuse(node, f"{what}: CEL reads {source} as a subtraction. Write \"'{source}'\"")
     try:
-        expression = Expression(source, stage)
+        expression = (Amount if what == "sum" else Expression)(source, stage)
         if expression.is_constant:
             (expression.holds if what == "when" else expression.evaluate)(RunInput(text=""))
     except (ValueError, Unjudgeable) as error:

@@ -119,6 +119,11 @@ def wrap(node: Node, body: Node) -> None:
     node.CopyFrom(Parsed(expr={"loop": loop | let}).expr)
 
 
+def keep_only_arguments(node: Node) -> None:
+    """Change a call to the list of its arguments."""
+    node.CopyFrom(Parsed(expr={"list": {"items": node.call.args}}).expr)
+
+
 def _chain(node: Node) -> Read | None:
     if node.HasField("variable"):
         return Read((node.variable.name,), "value")

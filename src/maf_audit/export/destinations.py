@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from maf_audit.evidence.record import new_id
 from maf_audit.export.objects import StorageError, open_objects
-from maf_audit.export.otlp import Settings, TooLarge, send
+from maf_audit.export.otlp import OtlpSettings, TooLarge, send
 from maf_audit.export.retry import Unavailable, retry
 from maf_audit.export.spans import ShippedSpan, json_line, request_for
 from maf_audit.log.source import Report
@@ -62,7 +62,7 @@ class Endpoint(Destination):
     most_bytes = 2**20 - 2**16  # under nginx's default limit; with a larger span, still under gRPC's 4 MiB
     poll_seconds = 1
 
-    def __init__(self, settings: Settings, retry_for: float, report: Report) -> None:
+    def __init__(self, settings: OtlpSettings, retry_for: float, report: Report) -> None:
         super().__init__(retry_for, report)
         self.name = self.address = settings.name
         self._settings, self._last_warning = settings, ""

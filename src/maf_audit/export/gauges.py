@@ -4,22 +4,16 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
-from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import (
-    MetricExporter,
-    MetricExportResult,
-    MetricsData,
-    PeriodicExportingMetricReader,
-)
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.record import nanoseconds
-from maf_audit.export.otlp import Settings, Signal, read_settings, send
+from maf_audit.export.best_effort import sdk_exporter
+from maf_audit.export.otlp import Signal
 from maf_audit.export.spans import OWN_SERVICE
 from maf_audit.log.change import Table
 from maf_audit.log.database import Location
@@ -75,36 +69,11 @@ def sending_gauges(
     if not is_wanted("metrics", has_collector=has_collector):
         yield
         return
-    reader = PeriodicExportingMetricReader(_MetricExporter(read_settings("metrics", endpoint), report))
-    provider = MeterProvider([reader], own_resource(), shutdown_on_exit=False)
-    add(provider)
-    try:
-        yield
-    finally:
-        provider.shutdown()
-
-
-class _MetricExporter(MetricExporter):
-    """Makes one try, since the next reading is better than an old one."""
-
-    def __init__(self, settings: Settings, report: Callable[[str], None]) -> None:
-        super().__init__()
-        self._settings, self._report = settings, report
-        self._failing = False
-
-    def export(self, metrics_data: MetricsData, timeout_millis: float = 0, **_: Any) -> MetricExportResult:
+    with sdk_exporter("metrics", report, endpoint) as exporter:
+        reader = PeriodicExportingMetricReader(exporter)
+        provider = MeterProvider([reader], own_resource(), shutdown_on_exit=False)
+        add(provider)
         try:
-            send(self._settings, encode_metrics(metrics_data))
-        except MafAuditError as error:
-            if not self._failing:
-                self._report(f"Metrics were not sent: {error}. OTEL_METRICS_EXPORTER=none turns them off.")
-            self._failing = True
-            return MetricExportResult.FAILURE
-        self._failing = False
-        return MetricExportResult.SUCCESS
-
-    def force_flush(self, timeout_millis: float = 0) -> bool:
-        return True
-
-    def shutdown(self, timeout_millis: float = 0, **_: Any) -> None:
-        pass
+            yield
+        finally:
+            provider.shutdown()

@@ -1,4 +1,4 @@
-"""Sending OTLP: the standard settings, and one request.
+"""Sending OTLP: the standard settings, and one request of spans that must arrive.
 
 The SDK's exporters take a redirect or a partial success for an acknowledgement, so they can't move a cursor.
 """
@@ -20,7 +20,6 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError, Message
 from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from maf_audit.evidence.errors import MafAuditError
@@ -30,9 +29,11 @@ Signal = Literal["traces", "metrics"]
 
 _PREFIX = "OTEL_EXPORTER_OTLP_"
 _HEADER = re.compile(r"([\w.-]+) *= *([ -~]*)", re.ASCII)
-_SIGNALS: dict[str, tuple[str, Any, str]] = {
-    "traces": ("trace.v1.TraceService", ExportTraceServiceResponse, "rejected_spans"),
-    "metrics": ("metrics.v1.MetricsService", ExportMetricsServiceResponse, "rejected_data_points"),
+_GRPC_METHOD = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
+GRPC_COMPRESSION = {
+    "none": grpc.Compression.NoCompression,
+    "gzip": grpc.Compression.Gzip,
+    "deflate": grpc.Compression.Deflate,
 }
 # The OTLP specification lists what may be retried, and forbids the rest.
 _HTTP_RETRYABLE = {429, 502, 503, 504}
@@ -41,7 +42,7 @@ _MAX_ANSWER = 4 * 2**20
 
 
 @dataclass(frozen=True)
-class Settings:
+class OtlpSettings:
     signal: Signal
     grpc: bool
     url: str = field(repr=False)
@@ -60,7 +61,9 @@ class Settings:
         return urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path, "", ""))
 
 
-def read_settings(signal: Signal, endpoint: str | None = None) -> Settings:
+def read_settings(
+    signal: Signal, endpoint: str | None = None, *, default_timeout: float = 10
+) -> OtlpSettings:
     """`endpoint` stands for OTEL_EXPORTER_OTLP_ENDPOINT, and overrides the signal's own endpoint too."""
 
     def own(name: str) -> str:
@@ -88,12 +91,12 @@ def read_settings(signal: Signal, endpoint: str | None = None) -> Settings:
     if grpc and any(name.endswith("-bin") for name in headers):
         raise MafAuditError(f"{_PREFIX}HEADERS holds text, and gRPC keeps names that end in -bin for bytes.")
     is_base = not grpc and bool(endpoint or not own("ENDPOINT"))
-    return Settings(
+    return OtlpSettings(
         signal,
         grpc,
         _url(url, f"/v1/{signal}" if is_base else ""),
         headers,
-        _seconds(get("TIMEOUT") or "10"),
+        _seconds(get("TIMEOUT") or str(default_timeout)),
         compression,
         *(_file(name, get(name)) for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")),
     )
@@ -137,24 +140,25 @@ def _file(name: str, path: str) -> str | None:
     return path or None
 
 
-class Refused(MafAuditError):
+class RequestRefused(MafAuditError):
     """The endpoint did not acknowledge a request, and sending it again will not help."""
 
 
-class TooLarge(Refused):
+class TooLarge(RequestRefused):
     """Fewer spans may fit."""
 
 
-def send(settings: Settings, request: Message) -> str:
+def send(settings: OtlpSettings, request: Message) -> str:
     """Return only if the endpoint acknowledged all of `request`: with its warning, if it gave one."""
-    answer = (_send_grpc if settings.grpc else _send_http)(settings, request.SerializeToString())
-    partial = answer.partial_success
-    if rejected := getattr(partial, _SIGNALS[settings.signal][2]):
-        raise Refused(f"{settings.name} rejected {rejected:,} of the items: {_brief(partial.error_message)}")
-    return _brief(partial.error_message)
+    post = _send_grpc if settings.grpc else _send_http
+    partial = post(settings, request.SerializeToString()).partial_success
+    warning = _brief(partial.error_message)
+    if partial.rejected_spans:
+        raise RequestRefused(f"{settings.name} rejected {partial.rejected_spans:,} of the items: {warning}")
+    return warning
 
 
-def _send_http(settings: Settings, body: bytes) -> Any:
+def _send_http(settings: OtlpSettings, body: bytes) -> Any:
     headers = {**settings.headers, "content-type": "application/x-protobuf"}
     if settings.compression != "none":
         headers["content-encoding"] = settings.compression
@@ -178,24 +182,27 @@ def _send_http(settings: Settings, body: bytes) -> Any:
     status, kind = response.status_code, response.headers.get("content-type", "").lower()
     message = f"{settings.name} answered {status} {response.reason}".strip()
     if status < 300:
-        if (answer := _parse(content, kind, _SIGNALS[settings.signal][1]())) is None:
-            raise Refused(f"{message}, but not in OTLP. Is that the address of an OTLP receiver?")
+        answer = _parse(content, kind, ExportTraceServiceResponse())
+        if answer is None:
+            raise RequestRefused(f"{message}, but not in OTLP. Is that the address of an OTLP receiver?")
         return answer
-    if (failure := _parse(content, kind, Status())) and failure.message:
+    failure = _parse(content, kind, Status())
+    if failure and failure.message:
         message += f": {_brief(failure.message)}"
     elif kind.startswith("text/plain") and content.strip():  # as gateways answer
         message += f": {_brief(content.decode(errors='replace'))}"
     if status in _HTTP_RETRYABLE:
         raise Unavailable(message, retry_after(response.headers.get("retry-after", "")))
-    raise TooLarge(message) if status == 413 else Refused(message)
+    raise TooLarge(message) if status == 413 else RequestRefused(message)
 
 
 def _read_body(response: requests.Response, name: str) -> bytes:
     content = b""
     try:
         for chunk in response.iter_content(2**16):
-            if len(content := content + chunk) > _MAX_ANSWER:
-                raise Refused(f"{name} answered with more than {_MAX_ANSWER:,} bytes")
+            content += chunk
+            if len(content) > _MAX_ANSWER:
+                raise RequestRefused(f"{name} answered with more than {_MAX_ANSWER:,} bytes")
     except requests.RequestException:
         if response.status_code < 300:  # the lost part may have told of rejected spans
             raise
@@ -221,8 +228,7 @@ def _brief(text: str) -> str:
     return " ".join(text[:300].split())
 
 
-def _send_grpc(settings: Settings, body: bytes) -> Any:
-    service, answer, _ = _SIGNALS[settings.signal]
+def _send_grpc(settings: OtlpSettings, body: bytes) -> Any:
     url = urlsplit(settings.name)
     # A channel for each request: an old one would add its own back-off, of up to two minutes, to ours.
     if url.scheme == "https":
@@ -231,17 +237,16 @@ def _send_grpc(settings: Settings, body: bytes) -> Any:
         channel = grpc.secure_channel(url.netloc, grpc.ssl_channel_credentials(*pems))
     else:
         channel = grpc.insecure_channel(url.netloc)
-    compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
     with channel:
         export: Any = channel.unary_unary(
-            f"/opentelemetry.proto.collector.{service}/Export", response_deserializer=answer.FromString
+            _GRPC_METHOD, response_deserializer=ExportTraceServiceResponse.FromString
         )
         try:
             return export(
                 body,
                 timeout=settings.timeout,
                 metadata=tuple(settings.headers.items()),
-                compression=compression.get(settings.compression),
+                compression=GRPC_COMPRESSION[settings.compression],
             )
         except grpc.RpcError as error:
             code, details, delay = error.code().name, error.details() or "", _retry_delay(error)
@@ -249,7 +254,7 @@ def _send_grpc(settings: Settings, body: bytes) -> Any:
     if code in _GRPC_RETRYABLE or (code == "RESOURCE_EXHAUSTED" and delay is not None):
         raise Unavailable(message, delay or 0)
     is_too_large = code == "RESOURCE_EXHAUSTED" and "larger than max" in details
-    raise TooLarge(message) if is_too_large else Refused(message)
+    raise TooLarge(message) if is_too_large else RequestRefused(message)
 
 
 def _retry_delay(error: Any) -> float | None:

@@ -135,7 +135,8 @@ def _filter(source: str | None) -> "CallFilter | None":
 def _print(found: CallList, form: CallFormat) -> None:
     if form is CallFormat.TABLE:
         rows = map(_row, found.rows())
-        if first := list(islice(rows, MEASURED_ROWS)):
+        first = list(islice(rows, MEASURED_ROWS))
+        if first:
             table = TextTable(_HEADINGS, first, movable=_MOVABLE)
             for line in chain(table.heading(), chain.from_iterable(map(table.lines, chain(first, rows)))):
                 print(line)
@@ -170,7 +171,8 @@ def _statement(found: CallList, verification: Verification) -> Iterator[tuple[st
     else:
         yield "COMPLETE", f"{listed}. Every call on record that matches is listed."
     yield from gaps
-    if verification.ok and verification.key_from == "given" and (size := vouched_for(verification)):
+    size = vouched_for(verification)
+    if verification.ok and verification.key_from == "given" and size:
         yield (
             "verified",
             f"{records_text(0, size)} are those that the given key signed, with none missing. "

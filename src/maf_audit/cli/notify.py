@@ -85,7 +85,8 @@ def _secrets(file: Path | None, form: MessageFormat) -> list[bytes]:
     if file:
         with file.open(encoding="utf-8-sig", errors="replace") as opened:
             return read_secrets(opened.read(4096), str(file))
-    if text := os.environ.get(_SECRET):
+    text = os.environ.get(_SECRET)
+    if text:
         return read_secrets(text, _SECRET)
     if form is MessageFormat.JSON:  # Slack and Teams check no signature
         fail(f'Messages are signed: set {_SECRET}, for example to "whsec_$(openssl rand -base64 32)".')

@@ -147,8 +147,8 @@ class _StoryPrinter:
         if call.approval_text:  # otherwise the first record says it all
             chain = (call.decision_text, call.asker_text, call.approval_text, refusals)
             yield "  " + plain("; ".join(filter(None, chain)))
-        if origin := call.origin_text:
-            yield "  " + plain(origin)
+        if call.origin_text:
+            yield "  " + plain(call.origin_text)
         yield from self.steps(call.steps)
         for note in call.notes:
             yield "  " + self.paint(note, "warning")
@@ -175,9 +175,12 @@ class _StoryPrinter:
             event = self.paint(record.event.ljust(width), record_tone(record))
             yield f"  {place}  {event}  {plain(record_text(record))}".rstrip()
             unsealed = self.unsealed.get(step.position)
-            if (values := values_text(record.data, unsealed)) and values != shown:
-                yield "    " + plain(shown := values)
-            if reason := answer_text(record.data, unsealed):
+            values = values_text(record.data, unsealed)
+            if values and values != shown:
+                yield "    " + plain(values)
+                shown = values
+            reason = answer_text(record.data, unsealed)
+            if reason:
                 yield "    " + plain(reason)
 
     def id_lines(self, found: dict[str, list[str]]) -> Iterator[str]:

@@ -63,8 +63,9 @@ def whole_spans(store: Store, entries: Iterable[DecodedEntry], size: int) -> Ite
     spans: dict[object, list[DecodedEntry]] = {}
     for entry in entries:
         record = entry.record
-        paired = record and (record.event in STARTS or record.event in TERMINALS)
-        key = record.data.start_id or record.id if record and paired else entry.position
+        key: object = entry.position
+        if record and (record.event in STARTS or record.event in TERMINALS):
+            key = record.data.start_id or record.id
         spans.setdefault(key, []).append(entry)
     for span in spans.values():
         record = span[0].record
@@ -163,7 +164,8 @@ def _carrier(name: str, content: bytes) -> ShippedSpan:
 
 def _id(text: str, length: int) -> bytes:
     """A receiver refuses the whole request for one ID of the wrong length."""
-    if len(value := bytes.fromhex(text)) != length:
+    value = bytes.fromhex(text)
+    if len(value) != length:
         raise ValueError("not a trace or span ID")
     return value
 

@@ -149,7 +149,7 @@ class Pages:
             yes_refused=found.refuses(me.name, me.roles),
             no_refused=found.refuses(me.name, me.roles, approved=False),
             signing=signing,
-            outcome=outcome and words.outcome_text(outcome, found.state),
+            outcome=outcome and words.outcome_text(outcome),
             problem=problem,
             typed=visit.form.get("reason", ""),
         )

@@ -71,10 +71,8 @@ def refusal_text(refusal: Refusal) -> str:
     return _REFUSALS.get(refusal) or f"{general[0].upper()}{general[1:]}."
 
 
-def outcome_text(outcome: str, state: State) -> tuple[str, str, Tone]:
-    """Whether the call ran, from one of `review.calls.OUTCOMES` and its request's state."""
-    if outcome not in _RAN and state is State.GRANTED:  # a halt or a policy error left the approval open
-        outcome = "approved"
+def outcome_text(outcome: str) -> tuple[str, str, Tone]:
+    """Whether the call ran, from one of `review.calls.OUTCOMES`."""
     return _RAN.get(outcome) or ("The call did not run", "This request can no longer run it.", "neutral")
 
 

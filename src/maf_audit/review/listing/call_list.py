@@ -83,7 +83,7 @@ class CallList:
         self._open_runs = 0
         self._pruned = Ranges()
         self._pruned_earlier = 0
-        self._blind = {
+        self._signs_of_loss = {
             event: _Sightings() for event in (Event.RUN_OBSERVED, Event.LOG_DROPPED, Event.LOG_OVERFLOWED)
         }
 
@@ -106,11 +106,11 @@ class CallList:
         elif event == Event.RUN_STARTED:
             self._open_runs += 1
             if "tools" in record.data.gaps and self._may_hide_calls(record):
-                self._blind[Event.RUN_OBSERVED].add(position, record)
+                self._signs_of_loss[Event.RUN_OBSERVED].add(position, record)
         elif event == Event.RUN_FINISHED:
             self._open_runs = max(0, self._open_runs - 1)
-        elif event in self._blind and self._may_hide_calls(record):
-            self._blind[Event(event)].add(position, record)
+        elif event in self._signs_of_loss and self._may_hide_calls(record):
+            self._signs_of_loss[Event(event)].add(position, record)
 
     def finish(self) -> None:
         """Take in the calls that are still open at the log's end."""
@@ -160,27 +160,21 @@ class CallList:
         """Why a call that belongs in the list may be missing from it, each with a label."""
         for finding in verification.findings:
             yield "problem", finding.message
-        if (more := verification.finding_count - len(verification.findings)) > 0:
+        more = verification.finding_count - len(verification.findings)
+        if more > 0:
             yield "problem", f"and {more:,} more"
-        for caveat in _doubts(verification):
+        for caveat in _caveats_of_trust(verification):
             yield "trust", caveat
         if verification.ok:
             yield from _tail(verification)
-        if ranges := [records_text(*each) for each in itertools.islice(self._pruned, _NAMED + 1)]:
-            named = ", ".join([*ranges[:_NAMED], *["and more"] * (len(ranges) > _NAMED)])
-            yield "pruned", f"{count_text(len(self._pruned), 'record')}, whose calls are not listed: {named}"
-        for label, sightings in zip(("unseen", "dropped", "refused"), self._blind.values(), strict=True):
+        if self._pruned:
+            yield "pruned", _pruned_text(self._pruned)
+        for label, sightings in zip(
+            ("unseen", "dropped", "refused"), self._signs_of_loss.values(), strict=True
+        ):
             yield from ((label, line) for line in sightings.lines())
         if self._undecided and not self.wanted.undecided:
-            total, causes = self._undecided.total(), self._undecided.most_common(2 * _NAMED)
-            yield (
-                "undecided",
-                f"--where has no answer for {count_text(total, 'call')}. --undecided lists them",
-            )
-            for cause, count in causes:
-                yield "", f"{count:,} {cause}"
-            if rest := total - sum(count for _, count in causes):
-                yield "", f"{rest:,} for other causes"
+            yield from _undecided_lines(self._undecided)
 
     def notes(self) -> Iterator[str]:
         """What even a complete list leaves open."""
@@ -196,18 +190,35 @@ class CallList:
             )
 
 
+def _pruned_text(pruned: Ranges) -> str:
+    ranges = [records_text(*each) for each in itertools.islice(pruned, _NAMED + 1)]
+    if len(ranges) > _NAMED:
+        ranges[_NAMED] = "and more"
+    return f"{count_text(len(pruned), 'record')}, whose calls are not listed: {', '.join(ranges)}"
+
+
+def _undecided_lines(causes: Counter[str]) -> Iterator[tuple[str, str]]:
+    rest = causes.total()
+    yield "undecided", f"--where has no answer for {count_text(rest, 'call')}. --undecided lists them"
+    for cause, count in causes.most_common(2 * _NAMED):
+        yield "", f"{count:,} {cause}"
+        rest -= count
+    if rest:
+        yield "", f"{rest:,} for other causes"
+
+
 def vouched_for(verification: Verification) -> int:
     """How many records, from the first, a checkpoint from outside the log covers."""
     return max(verification.witnessed, verification.cosigned.size if verification.cosigned else 0)
 
 
-def _doubts(verification: Verification) -> list[str]:
+def _caveats_of_trust(verification: Verification) -> list[str]:
     return [caveat for caveat in verification.caveats if caveat not in asides(verification)]
 
 
 def _tail(verification: Verification) -> Iterator[tuple[str, str]]:
     outside, signed, size = vouched_for(verification), verification.signed, verification.records
-    if outside < signed and not _doubts(verification):
+    if outside < signed and not _caveats_of_trust(verification):
         yield "tail", f"{records_text(outside, signed)}: only checkpoints from beside the log cover them"
     if signed < size:
         yield (
@@ -220,10 +231,12 @@ def _known(call: LoggedCall, arguments: RecordedArguments, where: "CallFilter") 
     """What `--where` may rely on. A value that a gap stands for is left out."""
     known: dict[tuple[str, ...], Any] = {}
     for name, text in arguments.values.items():
-        if path := where.path_of(name):
+        path = where.path_of(name)
+        if path:
             known[path] = python_value(text)
     for name, reason in arguments.missing.items():
-        if reason == "absent" and (path := where.path_of(name)):
+        path = where.path_of(name)
+        if path and reason == "absent":
             known[path] = ABSENT
     if "tool" in where.variables and call.tool:
         known["tool",] = call.tool

@@ -94,11 +94,12 @@ def tell_with_subagents(source: Source, query: Query) -> Story:
     """Also the calls and runs that began inside these calls. They have other IDs, but act for these."""
     story = asked = _gather(source, _limited(find_records(source, query)), inner_calls=True)
     searched: set[str] = set()
-    while run_ids := _runs_inside(source, story.calls, searched) - {run.id for run in story.runs}:
-        story = _gather(
-            source, _limited(chain(story.matches, _find_ids(source, sorted(run_ids)))), inner_calls=True
-        )
-    return replace(story, matches=asked.matches)
+    while True:
+        run_ids = _runs_inside(source, story.calls, searched) - {run.id for run in story.runs}
+        if not run_ids:
+            return replace(story, matches=asked.matches)
+        matches = _limited(chain(story.matches, _find_ids(source, sorted(run_ids))))
+        story = _gather(source, matches, inner_calls=True)
 
 
 def tell_of_halt(source: Source, halt_id: str, session_id: str | None = None) -> Story:
@@ -175,7 +176,9 @@ def _gather(source: Source, matches: list[LoggedRecord], *, inner_calls: bool = 
     agents: dict[str, str] = {}
     for key in sorted(known):
         record = known[key].record
-        if record.run_id and (agent := record.data.agent) and (name := agent.name or agent.id):
+        agent = record.data.agent
+        name = agent and (agent.name or agent.id)
+        if record.run_id and name:
             agents[record.run_id] = name
         if record.run_id and record.run_id in run_ids and record.event.startswith("run."):
             runs.setdefault(record.run_id, LoggedRun(record.run_id)).steps.append(known[key])

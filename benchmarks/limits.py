@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from contextlib import ExitStack, closing
+from datetime import datetime
 from functools import partial
 from statistics import median
 
@@ -17,7 +18,7 @@ from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import read_store
 from maf_audit.review.verify import verify_log
-from maf_audit.state.limits import taken_by
+from maf_audit.state.limits import amount_of
 
 LIMITED = (
     POLICY
@@ -83,7 +84,15 @@ def _fill(log, keys, count):
             for start in (
                 replace(each, time=now(), data=replace(each.data, limits=shares)) for each in starts
             ):
-                journal.queue(Change([start], takes=taken_by(start)))
+                journal.queue(
+                    Change(
+                        [start],
+                        [
+                            amount_of(share, datetime.fromisoformat(start.time), start.id)
+                            for share in start.data.limits
+                        ],
+                    )
+                )
             journal.flush()
 
 

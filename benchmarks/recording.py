@@ -60,7 +60,7 @@ def _forget(folder, size):
             record, rows = seal(
                 journal.keys, record, {f"recorded.{n}": b'"DE89370400440532013000"' for n in range(_PER_USER)}
             )
-            journal.queue(Change([record], sealed=rows))
+            journal.queue(Change([record], rows))
             if user % 200 == 0:
                 journal.flush()
     command = ("forget", "--user", "user-1", "--actor", "benchmark", "--log", log)

@@ -29,7 +29,7 @@ def run(folder, *, tiny, alone):
             from tests.support.servers import Postgres
 
             stores["PostgreSQL"] = stack.enter_context(Postgres()).new_database
-            pythons["released"] = released.python()
+            pythons["released"] = released.python(max(released.COMMITS))
         for count in (2,) if tiny else (1, 2, 4, 8):
             for number in range(count):
                 lines = (b"\t".join(map(encode, new_run())) for _ in range(runs // count))

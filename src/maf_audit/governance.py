@@ -6,6 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from agent_framework import AgentContext, AgentMiddleware, AgentSession, BaseAgent, Content, Message
@@ -16,19 +17,21 @@ from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import require_name
 from maf_audit.evidence.record import now
 from maf_audit.gate import host
-from maf_audit.gate.in_force import InForce, judges
-from maf_audit.gate.run import Mode, OnCallIdGap, OnPolicyChange, PlainApprovals, Services, Settings
+from maf_audit.gate.in_force import PolicyKeeper, judges
+from maf_audit.gate.run import Services
+from maf_audit.gate.settings import Mode, OnCallIdGap, OnPolicyChange, PlainApprovals, Settings
 from maf_audit.log.journal import AuditLog
 from maf_audit.maf import ag_ui, hooks, resuming, self_check
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
 from maf_audit.policy.judge import Policy
+from maf_audit.state import halts, policies
 from maf_audit.state.approvals import listing, sealed
-from maf_audit.state.approvals.answering import Approvals, Sign
+from maf_audit.state.approvals.answering import Answer, record_answer
 from maf_audit.state.approvals.votes import checked_roles
-from maf_audit.state.halts import checked_halt, checked_reason
-from maf_audit.telemetry.live import Step, Telemetry
+from maf_audit.state.commit import commit
+from maf_audit.telemetry.live import Telemetry
 
 if TYPE_CHECKING:
     from agent_framework import WorkflowCheckpoint
@@ -96,12 +99,10 @@ class Governance(AgentMiddleware):
         """The log, to which the application may add records of its own."""
         journal, telemetry = self.audit._journal, Telemetry(tracer_provider, meter_provider, judge.rule_ids)
         self._services = Services(settings, journal, judge, telemetry, AuditFailure, shadow=second)
-        self._new_step = lambda: Step(telemetry, None)
-        self._approvals = Approvals(journal, journal.keys, self._new_step)
         self._runs = Runs(self._services, resolver, policy_timeout)
         for text in (*judge.texts, *(second.texts if second else ())):
-            journal.remember_policy(text)
-        self._in_force = InForce(self._services, policy, shadow, policy_timeout)
+            journal.write_blocking(policies.loaded(text))
+        self._policies = PolicyKeeper(self._services, policy, shadow, policy_timeout)
         if inbox:
             self._services.expiry.watch(now())
         atexit.register(self._runs.abandon)  # after the log's own, so it runs before the log closes
@@ -198,14 +199,14 @@ class Governance(AgentMiddleware):
 
         None if it has no request, or one is still pending after `wait` seconds.
         """
-        found = await resuming.responses(self._approvals, paused, host.in_scope().tenant, wait)
+        found = await resuming.responses(self._services.log, paused, host.in_scope().tenant, wait)
         return Message("user", list(found.values())) if found and isinstance(paused, AgentSession) else found
 
     def use(self, policy: Policy) -> None:
         """Judge by `policy` from the next call on, also in runs that are under way. This does not block."""
         if policy is None:
             raise TypeError('use takes a policy. To allow every call, pass Rules("default: allow")')
-        self._in_force.use(policy)
+        self._policies.use(policy)
 
     async def halt(
         self,
@@ -222,15 +223,15 @@ class Governance(AgentMiddleware):
         """
         from maf_audit.admin.halting import surveyed
 
-        terms, actor = checked_halt(tools, agent, tenant), require_name("actor", actor)
-        journal, halts = self._services.journal, self._services.halts
-        halt_id = await halts.halt(journal, self._new_step, terms, actor, checked_reason(reason))
-        return await asyncio.to_thread(surveyed, journal, halt_id, terms)
+        terms, actor = halts.checked_halt(tools, agent, tenant), require_name("actor", actor)
+        plan = partial(halts.halt, terms=terms, actor=actor, reason=halts.checked_reason(reason))
+        halt_id = await commit(self._services.log, plan)
+        return await asyncio.to_thread(surveyed, self._services.journal, halt_id, terms)
 
     async def lift(self, halt_id: str, *, actor: str) -> None:
         """End a halt. Raises `MafAuditError` if it is not in force."""
         actor = require_name("actor", actor)
-        await self._services.halts.lift(self._services.journal, self._new_step, halt_id, actor)
+        await commit(self._services.log, partial(halts.lift, halt_id=halt_id, actor=actor))
 
     def scope(
         self,
@@ -280,7 +281,7 @@ class Governance(AgentMiddleware):
         self._runs.note_bypass(agent, session, chosen=chosen)
 
     async def _rejected_outside_a_run(self, rejection: ag_ui.Rejection) -> None:
-        await ag_ui.record(self._approvals, rejection)
+        await ag_ui.record(self._services.log, rejection)
 
     async def _answer(
         self,
@@ -290,22 +291,22 @@ class Governance(AgentMiddleware):
         reason: str | None,
         *,
         approved: bool,
-        sign: Sign | None = None,
+        passkey: str | None = None,
     ) -> Content | None:
         call = request.function_call if isinstance(request, Content) else None
         if not (isinstance(request, str) or (call and request.type == "function_approval_request")):
             raise TypeError(
                 "request must be an approval request, as found in result.user_input_requests, or its ID"
             )
-        self._services.journal.admit()
-        await self._approvals.answer(
-            request if isinstance(request, str) else request.id,
-            shown_by(call) if call else None,
+        answer = Answer(
+            request_id=request if isinstance(request, str) else request.id,
+            shown=shown_by(call) if call else None,
             approved=approved,
             approver=require_name("approver", approver),
             roles=checked_roles(roles),
             reason=sealed.checked_reason(reason),
-            sign=sign,
+            passkey=passkey,
             **host.in_scope()._asdict(),
         )
+        await record_answer(self._services.log, answer)
         return None if isinstance(request, str) else request.to_function_approval_response(approved)

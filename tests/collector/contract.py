@@ -17,7 +17,8 @@ from maf_audit.export.destinations import Endpoint
 from maf_audit.export.otlp import read_settings
 from maf_audit.export.ship import Shipper, add_gauges
 from maf_audit.export.spans import DecodedEntry, checkpoint_span, record_span, request_for
-from maf_audit.log.change import Change
+from maf_audit.log.change import Change, PutRow
+from maf_audit.log.schema import Table
 from maf_audit.state.approvals.table import Request
 from maf_audit.telemetry.metrics import Metrics
 from maf_audit.tlog.note import Verifier
@@ -80,7 +81,9 @@ def instruments(provider):
 
     with tempfile.TemporaryDirectory() as folder:
         with AuditLog(path := Path(folder, "audit.db")) as log:
-            log._journal.write_blocking(Change([_ASKED], [_WAITING.row()]))
+            log._journal.write_blocking(
+                Change([_ASKED], [PutRow(Table.APPROVALS, TEXT, "pending", _WAITING.encode())])
+            )
         unused = Endpoint(read_settings("traces", "http://127.0.0.1:1"), 0, print)
         shipper = Shipper(path, unused)
         add_gauges(provider, shipper)

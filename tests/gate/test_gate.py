@@ -14,8 +14,11 @@ from maf_audit.evidence.record import FRAMEWORK, Correlation, Facts, new_id, now
 from maf_audit.gate import gate
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.call import Arguments, Call, Denied, Paused, ProposedCall, Refused, Returned
-from maf_audit.gate.run import Run, Services, Settings
+from maf_audit.gate.caller import Caller
+from maf_audit.gate.run import Run, Services
+from maf_audit.gate.settings import Settings
 from maf_audit.policy.judge import Judge
+from maf_audit.state.approvals.answering import Answer, record_answer
 from maf_audit.state.approvals.table import Refusal, Shown
 from maf_audit.telemetry.live import Telemetry
 from tests.support.stores import records, verified
@@ -35,7 +38,7 @@ class Pay:
     def show(self, arguments):
         return arguments.final
 
-    async def run(self, arguments, as_call):
+    async def run(self, arguments, as_call, caller):
         self.paid.append(1 // arguments.final.get("per", 1) * arguments.final["amount"])
         return "paid"
 
@@ -49,14 +52,21 @@ class Worker:
         self.tool = Pay()
 
     def new_run(self, tenant=None):
-        return Run(self.services, Facts(correlation=Correlation(FRAMEWORK, "s"), gaps={}), tenant, Budget())
+        return Run(
+            self.services,
+            Caller(new_id(), Facts(correlation=Correlation(FRAMEWORK, "s"), gaps={}), tenant),
+            Budget(),
+        )
 
     async def propose(self, arguments, *, handle=None, tenant=None, **options):
         handle, run = handle or new_id(), self.new_run(tenant)
-        call, shown = Call.of(run, "pay", "call_1", handle), Shown("pay", "call_1", arguments)
+        call, shown = (
+            Call.of(run.caller, run.keys, "pay", "call_1", handle),
+            Shown("pay", "call_1", arguments),
+        )
         try:
             return await gate.govern(
-                ProposedCall(call, Arguments(arguments, arguments), shown, handle, **options), self.tool
+                run, ProposedCall(call, Arguments(arguments, arguments), shown, handle, **options), self.tool
             )
         finally:
             await run.flush()
@@ -66,9 +76,8 @@ class Worker:
         return await self.propose(arguments, handle=paused.request_id, answered=True, **options)
 
     async def answer(self, paused, approved=True):
-        asserted = {"host": None, "tenant": None, "gaps": {}}
-        approvals = self.new_run().approvals
-        await approvals.answer(paused.request_id, paused.shown, approved=approved, approver="mia", **asserted)
+        answer = Answer(request_id=paused.request_id, shown=paused.shown, approved=approved, approver="mia")
+        await record_answer(self.services.log, answer)
 
 
 @pytest.fixture
@@ -117,7 +126,7 @@ class Approvals(RuleBasedStateMachine):
     """Any order of answers, resumes, revocations, deployments and clocks, against a model of the table."""
 
     requests = Bundle("requests")
-    REFUSED_AS = {"spent": "replayed", "voided": "policy_changed", "pending": "approver_required"}  # noqa: RUF012
+    REFUSED_AS = {"spent": "replayed", "voided": "policy_changed"}  # noqa: RUF012
 
     def __init__(self, folder, clock):
         super().__init__()
@@ -155,7 +164,7 @@ class Approvals(RuleBasedStateMachine):
     @rule(paused=requests)
     def revoke(self, paused):
         is_open = self.states[paused.request_id] in ("pending", "granted")
-        assert revoke(self.path, paused.request_id, "ops") == is_open
+        assert revoke(self.path, paused.request_id, "ops").closed == is_open
         if is_open:
             self.states[paused.request_id] = "revoked"
 
@@ -177,7 +186,9 @@ class Approvals(RuleBasedStateMachine):
         refusal = {"edited": "altered", "tenant": "wrong_tenant"}.get(how) or self.REFUSED_AS.get(
             state, state
         )
-        assert set(outcomes) == {Refused(Refusal(refusal))}
+        assert set(map(repr, outcomes)) == {
+            repr(paused if refusal == "pending" else Refused(Refusal(refusal)))
+        }
         self.states[paused.request_id] = state
 
     @invariant()

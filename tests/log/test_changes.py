@@ -7,8 +7,9 @@ import pytest
 
 from maf_audit import AuditError
 from maf_audit.evidence.record import Facts, untraced
-from maf_audit.log.change import Change, Row, Table
+from maf_audit.log.change import Change, PutRow, RowIs
 from maf_audit.log.journal import Journal
+from maf_audit.log.schema import Table
 from tests.support.stores import new_schema, records, verified, write_lock
 
 
@@ -20,8 +21,15 @@ def events(location):
     return [record.event for record in records(location)]
 
 
-def row(expected, body):
-    return Row(Table.POLICIES, "key", expected, "loaded", body)
+def new_row(records, body, key="key", otherwise=None):
+    return Change(
+        records, [PutRow(Table.APPROVALS, key, key, body)], [RowIs(Table.APPROVALS, key, None)], otherwise
+    )
+
+
+async def read(journal, *keys):
+    bodies = await journal.read(lambda store: store.bodies(Table.APPROVALS, keys))
+    return [bodies.get(key) for key in keys]
 
 
 @pytest.fixture
@@ -47,29 +55,26 @@ def reject(location, event):
 
 async def test_of_changes_that_expect_the_same_row_one_wins_and_the_rest_fall_back(journal, any_store):
     changes = [
-        Change([note("won")], [row(None, b"%d" % number)], otherwise=Change([note("lost")]))
-        for number in range(3)
+        new_row([note("won")], b"%d" % number, otherwise=Change([note("lost")])) for number in range(3)
     ]
     assert await asyncio.gather(*map(journal.write, changes)) == [True, False, False]
     assert events(any_store) == ["won", "lost", "lost"]
-    assert await journal.read(Table.POLICIES, "key", "other") == [b"0", None]
+    assert await read(journal, "key", "other") == [b"0", None]
 
 
 async def test_a_read_takes_no_lock_and_sees_what_was_queued(journal, any_store):
-    journal.queue(Change(rows=[row(None, b"queued")]))
-    assert await journal.read(Table.POLICIES, "key") == [b"queued"]
+    journal.queue(new_row([], b"queued"))
+    assert await read(journal, "key") == [b"queued"]
     with write_lock(any_store):
-        assert await journal.read(Table.POLICIES, "key") == [b"queued"]
+        assert await read(journal, "key") == [b"queued"]
 
 
 async def test_quotes_and_marks_in_values_stay_values(journal, any_store):
     text = "'); DROP TABLE maf_audit_head; -- ? %s %b \\' \\\\ $1 退款"
-    await journal.write(
-        Change([note("tool.denied", tool=text)], [Row(Table.POLICIES, text, None, text, text.encode())])
-    )
+    await journal.write(new_row([note("tool.denied", tool=text)], text.encode(), text))
     await journal.write(Change([note("tool.denied", tool=text)]))
-    assert await journal.read(Table.POLICIES, text) == [text.encode()]
-    assert verified(any_store).records == 2
+    assert await read(journal, text) == [text.encode()]
+    assert [record.data.tool for record in records(any_store)] == [text, text]
 
 
 async def test_a_rejected_change_fails_its_own_writer_and_no_other(journal, any_store):
@@ -84,14 +89,14 @@ async def test_a_rejected_change_that_nobody_awaits_is_recorded_as_lost(journal,
     reject(any_store, "bad")
     for change in (
         Change([note("before")]),
-        Change([lost := note("bad"), note("its twin")], [row(None, b"x")]),
+        new_row([lost := note("bad"), note("its twin")], b"x"),
     ):
         journal.queue(change)
     await journal.write(Change([note("after")]))
     assert events(any_store) == ["before", "log.dropped", "after"]
     loss = records(any_store)[1]
     assert (loss.trace_id, loss.data.count, loss.data.reason) == (lost.trace_id, 2, "bad, its twin")
-    assert await journal.read(Table.POLICIES, "key") == [None]
+    assert await read(journal, "key") == [None]
     verified(any_store)
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from maf_audit.evidence.record import Facts, untraced
-from maf_audit.log.change import Change
+from maf_audit.log.change import Change, HasRecord
 from maf_audit.log.journal import Journal
 from maf_audit.log.schema import BLOCK, RECORD_KEY
 from maf_audit.log.signing import open_existing
@@ -57,7 +57,7 @@ async def test_a_change_can_require_a_record_wherever_it_is(any_store):
     written = fill(any_store, BLOCK + 1)
     with closing(Journal(any_store)) as journal:
         for record_id, met in ((written[0].id, True), (written[-1].id, True), ("absent", False)):
-            assert await journal.write(Change(requires=record_id)) is met
+            assert await journal.write(Change(conditions=[HasRecord(record_id)])) is met
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from maf_audit import AuditError, AuditLog
 from maf_audit.evidence.record import Facts, untraced
 from maf_audit.log import journal
 from maf_audit.log.change import Change
+from maf_audit.log.schema import FORMAT
 from tests.faults.relay import Relay
 from tests.support.process import wait_for
 from tests.support.stores import new_schema, records, verified, write_lock
@@ -66,12 +67,12 @@ def test_a_newer_format_is_refused_by_new_and_by_running_workers(any_store):
     log = AuditLog(any_store)
     log.log("before")
     with write_lock(any_store) as database:
-        database.execute("UPDATE maf_audit_head SET format = 3")
+        database.execute(f"UPDATE maf_audit_head SET format = {FORMAT + 1}")
     for act in (lambda: AuditLog(any_store), lambda: log.log("during")):
-        with pytest.raises(AuditError, match=r"has format 3.*Upgrade maf-audit"):
+        with pytest.raises(AuditError, match=rf"has format {FORMAT + 1}.*Upgrade maf-audit"):
             act()
     with write_lock(any_store) as database:
-        database.execute("UPDATE maf_audit_head SET format = 2")
+        database.execute(f"UPDATE maf_audit_head SET format = {FORMAT}")
     log.log("after"), log.close()
     assert events(any_store) == ["before", "after"]
 

@@ -9,7 +9,7 @@ import pytest
 from maf_audit.evidence.identity import Gap, fingerprint
 from maf_audit.evidence.record import Event, Facts, Host, decode, encode, python_values, untraced
 from maf_audit.log import sealed
-from maf_audit.log.change import Change
+from maf_audit.log.change import Change, Erase, HasRecord
 from maf_audit.log.journal import Journal
 from maf_audit.log.signing import Contradiction, Keys
 from maf_audit.log.store import read_store
@@ -41,27 +41,27 @@ def test_a_copy_of_a_record_keeps_every_digit():
 
 async def test_values_are_read_from_a_store_and_a_journal_until_they_are_erased(journal, any_store):
     record, rows = sealed.seal(journal.keys, denial(), VALUES)
-    journal.queue(Change([record], sealed=rows))
+    journal.queue(Change([record], rows))
     opened = await sealed.read_sealed(journal.keys, journal, record)
     assert {name: opening.text for name, opening in opened.items()} == VALUES
     assert opened["recorded.amount"].value == Decimal("0.1000000000000000000001")
     assert b"DE89" not in b"".join([*bodies(any_store), *(row.body for row in rows)])
 
-    await journal.write(Change(erase=[record.data.sealed["recorded.iban"]]))
+    await journal.write(Change(effects=[Erase(record.data.sealed["recorded.iban"])]))
     with read_store(any_store) as store:
         assert sealed.unseal(journal.keys, store, records(any_store)[0]) == opened | {"recorded.iban": None}
 
 
 async def test_a_change_that_loses_stores_no_value(journal):
     record, rows = sealed.seal(journal.keys, denial(), VALUES)
-    assert not await journal.write(Change([record], requires="no such record", sealed=rows))
+    assert not await journal.write(Change([record], rows, [HasRecord("no such record")]))
     assert await sealed.read_sealed(journal.keys, journal, record, "recorded.iban") == {"recorded.iban": None}
 
 
 @pytest.mark.parametrize("tampering", ["another value", "another record", "garbage"])
 async def test_a_row_that_was_changed_is_a_contradiction(journal, any_store, tampering):
     record, rows = sealed.seal(journal.keys, denial(), VALUES)
-    await journal.write(Change([record], sealed=rows))
+    await journal.write(Change([record], rows))
     body = {
         "another value": rows[1].body,
         "another record": rows[0].body.replace(record.id.encode(), denial().id.encode()),

@@ -11,8 +11,10 @@ import pytest
 
 from maf_audit import AuditError, AuditLog
 from maf_audit.evidence.record import Facts, PolicyText, untraced
-from maf_audit.log.change import Change, Row, Table
+from maf_audit.log.change import Change, PutRow
+from maf_audit.log.schema import Table
 from maf_audit.log.store import read_store
+from maf_audit.state import policies
 from maf_audit.tlog import merkle
 from tests.support.process import wait_for
 from tests.support.stores import bodies, new_schema, records, verified, write_lock
@@ -67,7 +69,7 @@ def test_a_record_that_nobody_waits_for_is_written_soon(any_store):
 
 async def test_a_change_that_raises_leaves_nothing_and_spares_its_batch(any_store):
     """No store foresees this error: the drivers cannot encode the row's key."""
-    broken = Change([note("half done")], [Row(Table.POLICIES, "\ud800", None, "loaded", b"")])
+    broken = Change([note("half done")], [PutRow(Table.POLICIES, "\ud800", "loaded", b"")])
     with AuditLog(any_store) as log:
         changes = [Change([note("before")]), broken, Change([note("after")])]
         outcomes = await asyncio.gather(*map(log._journal.write, changes), return_exceptions=True)
@@ -134,7 +136,7 @@ def test_workers_that_start_together_make_one_log_and_lose_nothing(any_store, re
 def test_a_policy_version_is_kept_once(any_store):
     for version in ("v1", "v1", "v2", "v1"):
         with AuditLog(any_store) as log:
-            log._journal.remember_policy(PolicyText(version, "default: deny"))
+            log._journal.write_blocking(policies.loaded(PolicyText(version, "default: deny")))
     assert [record.data.policy.version for record in records(any_store)] == ["v1", "v2"]
 
 

@@ -90,4 +90,4 @@ class TestAutomaticApprovals:
     async def test_they_do_not_satisfy_the_policy_and_do_not_loop(self, open_bank, order):
         bank = open_bank(review_all)
         await bank.run(call("pay", amount=5), agent=self.agent(bank, order))
-        assert (bank.effects, bank.events()) == ([], ["approval.requested", "approval.refused"])
+        assert (bank.effects, bank.events()) == ([], ["approval.requested", *["approval.refused"] * 2])

@@ -2,74 +2,22 @@
 
 import asyncio
 import dataclasses
-import enum
 import time
-from decimal import Decimal
 
 import pytest
-from pydantic import SecretBytes, SecretStr
 
 from maf_audit import Decision, Rules, RunInput, ToolCall, combine
 from maf_audit.evidence.identity import Gap, fingerprint
+from maf_audit.gate.recording import Recorder
 from maf_audit.policy.judge import Judge
 from tests.policy.test_rules import call
 
 
 async def judged(policy, question, timeout=5):
+    """The verdict as it would be recorded, and its gaps."""
     snapshot, gaps = Judge(policy, timeout).snapshot(), {}
-    return snapshot.verdict(await snapshot.ask(question), gaps, enforced=True), gaps
-
-
-class Plan(enum.Enum):
-    A = "gold card"
-
-
-@pytest.mark.parametrize(
-    ("value", "quoted"),
-    [
-        (7654321, "7,654,321"),
-        (7654321, "EUR7.654.321,00"),
-        (7654321.0, "7\u202f654\u202f321"),
-        (1234.5, "1,234.50"),
-        (1234.567, "about 1,235"),
-        (Decimal("1234.50"), "1'234.5"),
-        ("Jane Roe", "JANE ROE"),
-        ("Jane  Roe", "jane_roe"),
-        ("Jürgen Weiß", "JURGEN WEISS"),
-        ("DE89 3704 0044", "de8937040044"),
-        ("DE8937040044", "DE89 3704 0044"),
-        ("line\nbreak", "'line\\nbreak'"),
-        ([{"to": {"Jane Roe"}}], "Jane roe"),
-        (Plan.A, "Gold Card"),
-        (SecretStr("hunter2"), "hunter2"),
-        ({"key": SecretBytes(b"hunter2")}, "b'hunter2'"),
-        ({"key": SecretBytes(b"hunter2")}, "hunter2"),
-    ],
-)
-async def test_a_reason_that_quotes_an_argument_in_another_form_is_left_out(value, quoted):
-    verdict, gaps = await judged(lambda _: Decision.deny(f"Not for {quoted}."), call(x=value))
-    assert (verdict.reason, gaps) == (None, {"reason": Gap("quotes_payload")})
-
-
-@pytest.mark.parametrize("value", [500, "EUR", "no", 5.25, True, None, 10**5000], ids=lambda each: type(each))
-async def test_a_reason_that_quotes_nothing_is_kept(value):
-    reason = "An amateur may not pay over 5,000"
-    assert (await judged(lambda _: Decision.deny(reason), call(x=value)))[0].reason == reason
-
-
-@pytest.mark.parametrize(("kind", "kept"), [("sealed", False), ("clear", True)])
-async def test_a_reason_may_not_quote_what_its_transform_sets_if_that_is_sealed(kind, kept):
-    rules = Rules(f"default: allow\nrecord: [{{tools: '*', {kind}: [payee.iban]}}]")
-    answer = Decision.transform({"payee": {"iban": "DE8937040044"}}, reason="Now DE8937040044", rule="swap")
-    verdict, _ = await judged(combine(lambda _: answer, rules), call(payee={"iban": "old"}))
-    assert (verdict.rule, verdict.reason) == ("swap", answer.reason if kept else None)
-
-
-async def test_looking_for_quotes_in_huge_arguments_is_quick():
-    question = call(text="ü" * 16_000_000, names=[f"name {n}" for n in range(50_000)], n=list(range(50_000)))
-    began = time.process_time()
-    verdict, _ = await judged(lambda _: Decision.deny("Too much"), question)
-    assert verdict.reason == "Too much" and time.process_time() - began < 1
+    ruling = await snapshot.ask(question)
+    return Recorder().verdicts(snapshot.recording, "t", ruling, None, gaps)["decision"], gaps
 
 
 def at_once(_):
@@ -171,9 +119,9 @@ async def test_an_approval_binds_to_neither_version_if_either_may_have_decided()
 
     reloads.version = "v1"
     during = Judge(reloads, 5).snapshot()
-    assert during.version_of(await during.ask(call())) not in ("v1", "v2", None)
+    assert (await during.ask(call())).bound_version not in ("v1", "v2", None)
     after = Judge(reloads, 5).snapshot()
-    assert after.version_of(await after.ask(call())) == "v2"
+    assert (await after.ask(call())).bound_version == "v2"
 
 
 async def test_a_policy_that_reloads_in_its_version_property_is_recorded_exactly():
@@ -191,7 +139,7 @@ async def test_a_policy_that_reloads_in_its_version_property_is_recorded_exactly
     judge = Judge(policy := Reloading(), 5)
     policy.saved = "v2"
     snapshot, gaps = judge.snapshot(), {}
-    verdict = snapshot.verdict(await snapshot.ask(call()), gaps, enforced=True)
+    verdict = Recorder().verdicts((), "t", await snapshot.ask(call()), None, gaps)["decision"]
     assert (verdict.rule, verdict.policy_version, gaps) == ("v2", "v2", {})
 
 

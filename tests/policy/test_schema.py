@@ -30,6 +30,7 @@ SAMPLES = [
     },
     {"limits": [{"id": "a", "tools": "pay", "window": "24h", "max": 1}]},
     {"record": [{"tools": "pay", "clear": ["amount"], "sealed": "payee.iban"}]},
+    {"record": [{"tools": "pay", "reason": "clear"}]},
 ]
 SHAPES = ["", 1, [], {}]
 LOOKALIKES = {

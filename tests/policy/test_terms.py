@@ -1,7 +1,7 @@
 """Who must approve: as a rule or a function says it, and as votes are counted."""
 
 from datetime import timedelta
-from itertools import combinations, product
+from itertools import combinations, permutations, product
 
 import pytest
 from msgspec.structs import replace
@@ -107,6 +107,25 @@ def test_terms_that_ask_no_more_are_met_by_whatever_meets_the_others():
         return {votes for votes in ballots if not replace(Tally(terms, "anna"), votes=votes).missing}
 
     for one, other in product(every, every):
-        assert met_by(*joined([one], [other])) == met_by(one) & met_by(other)
+        if {one.role, other.role} == {"a", "b"}:  # different roles need different people
+            assert met_by(*joined([one], [other])) <= met_by(one) & met_by(other)
+        else:
+            assert met_by(*joined([one], [other])) == met_by(one) & met_by(other)
         assert not asks_no_more([one], [other]) or met_by(other) <= met_by(one)
     assert asks_no_more([Approvers()], [Approvers("a", 2, True)]) and not asks_no_more([Approvers()], [])
+
+
+def test_roles_are_met_exactly_when_different_people_can_fill_them():
+    people = [("anna", ("a", "b")), ("mia", ("a",)), ("max", ("a", "b", "c")), ("moe", ("b", "c"))]
+    for counts, barred in product(product([0, 1, 2], repeat=3), [False, True]):
+        terms = tuple(
+            Approvers(role, n, barred and role == "a") for role, n in zip("abc", counts, strict=True) if n
+        )
+        seats = [term for term in terms for _ in range(term.count)]
+
+        def fits(voter, seat):
+            return seat.role in voter[1] and not (seat.not_requester and voter[0] == "anna")
+
+        for votes in (votes for size in range(5) for votes in permutations(people, size)):
+            can_fill = any(all(map(fits, order, seats)) for order in permutations(votes, len(seats)))
+            assert (not Tally(terms, "anna", votes).missing) == can_fill

@@ -78,6 +78,7 @@ def signature(name, function):
     """A line for each parameter, so that adding an optional one changes no line."""
     yield f"{name}()"
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    parameters = [each for each in parameters if not each.name.startswith("_")]
     for position, each in enumerate(parameters):
         place = "" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else f"{position}: "
         yield f"{name}({place}{each.replace(annotation=each.empty)})"

@@ -1,4 +1,4 @@
-"""A store of format 1 is migrated by its first writer, and by nothing else."""
+"""A store of an older format is migrated by its first writer, and by nothing else."""
 
 import signal
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from maf_audit import AuditError, AuditLog, Governance, Rules
+from maf_audit.log.schema import FORMAT
 from maf_audit.log.signing import Keys
 from maf_audit.log.store import read_store
 from tests.release.stored import POLICY
@@ -16,7 +17,7 @@ from tests.support import released
 from tests.support.cli import maf_audit
 from tests.support.stores import bodies, records, verified
 
-format_1 = pytest.mark.parametrize("stored", [1], indirect=True)
+older_formats = pytest.mark.parametrize("stored", released.COMMITS, indirect=True)
 
 
 def state(location):
@@ -25,37 +26,61 @@ def state(location):
         return store.head().format, store.database.tables(), bodies(location), approvals
 
 
-@format_1
+@older_formats
 def test_a_migration_adds_one_record_and_changes_no_other(log):  # noqa: F811
-    _, _, before, approvals = state(log)
+    old, _, before, approvals = state(log)
     for _ in range(2):
         Governance(Rules(POLICY), log).close()  # the log has this policy's text already
     form, tables, after, kept = state(log)
-    assert (form, after[:-1], kept) == (2, before, approvals)
-    assert (records(log)[-1].event, records(log)[-1].data.reason) == ("log.migrated", "format 1 to 2")
+    assert (form, after[:-1], kept) == (FORMAT, before, approvals)
+    assert (records(log)[-1].event, records(log)[-1].data.reason) == (
+        "log.migrated",
+        f"format {old} to {FORMAT}",
+    )
     assert verified(log).signed == len(after)
     AuditLog("new.db").close()
     assert tables == state("new.db")[1]
 
 
-@format_1
+@older_formats
 def test_a_log_that_is_only_migrated_is_signed(log):  # noqa: F811
     code = "import sys, maf_audit; maf_audit.AuditLog(sys.argv[1])"
     subprocess.run([sys.executable, "-c", code, log], check=True)
-    assert (state(log)[0], verified(log).unsigned) == (2, 0)
+    assert (state(log)[0], verified(log).unsigned) == (FORMAT, 0)
 
 
-@format_1
-def test_readers_operators_and_workers_with_other_keys_do_not_migrate(log):  # noqa: F811
+@older_formats
+def test_readers_and_workers_with_other_keys_do_not_migrate(log):  # noqa: F811
     before = state(log)
-    for command in (["verify"], ["list", "--last", 3], ["explain", "demo-session"], ["checkpoint"]):
+    for command in (
+        ["verify"],
+        ["list", "--last", 3],
+        ["explain", "demo-session"],
+        ["approvals"],
+        ["checkpoint"],
+    ):
         assert maf_audit(*command, "--log", log).code == 0
     Path("other.key").write_text(Keys.generate().dumps())
     with pytest.raises(AuditError, match="not the current keys"):
         AuditLog(log, key_file="other.key")
     assert state(log) == before
-    assert maf_audit("approvals", "revoke", "--all", "--actor", "ops", "--log", log).code == 0
-    assert state(log)[:2] == before[:2]
+
+
+@older_formats
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["approvals", "revoke", "--all", "--actor", "ops"],
+        ["halt", "--actor", "ops", "--reason", "drill"],
+        ["forget", "--user", "anna", "--actor", "ops"],
+        ["key", "rotate", "--actor", "ops"],
+    ],
+    ids=lambda command: command[0],
+)
+def test_a_command_that_writes_migrates_first(log, command):  # noqa: F811
+    size = len(bodies(log))
+    assert maf_audit(*command, "--log", log).code == 0
+    assert (state(log)[0], records(log)[size].event) == (FORMAT, "log.migrated")
     verified(log)
 
 
@@ -70,7 +95,7 @@ AuditLog(sys.argv[1])
 """
 
 
-@format_1
+@older_formats
 def test_a_migration_that_is_killed_leaves_the_old_store_for_the_next(log):  # noqa: F811
     before = state(log)
     assert subprocess.run([sys.executable, "-c", DIES_BEFORE_THE_COMMIT, log]).returncode == -signal.SIGKILL
@@ -103,16 +128,17 @@ for line in sys.stdin:
 
 
 @pytest.mark.timeout(900)
-def test_a_released_worker_starts_no_tool_after_the_migration(any_store):
+@pytest.mark.parametrize("form", released.COMMITS)
+def test_a_released_worker_starts_no_tool_after_the_migration(any_store, form):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1, "text": True}
-    with subprocess.Popen([released.python(), "-I", "-c", OLD_WORKER, any_store], **pipes) as old:
+    with subprocess.Popen([released.python(form), "-I", "-c", OLD_WORKER, any_store], **pipes) as old:
         print(file=old.stdin)
         assert [old.stdout.readline() for _ in range(2)] == ["paid\n", "returned\n"]
-        assert state(any_store)[0] == 1
+        assert state(any_store)[0] == form
         with AuditLog(any_store) as new:
             for _ in range(2):
                 print(file=old.stdin)
-                assert "has format 2" in old.stdout.readline()
+                assert f"has format {FORMAT}" in old.stdout.readline()
                 new.log("app.note")
         assert "paid" not in old.communicate()[0]
     written = records(any_store)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from maf_audit import AuditLog
 from maf_audit.evidence.identity import checked_id
 from maf_audit.evidence.record import (
+    FORMAT,
     FRAMEWORK,
     Agent,
     Approval,
@@ -40,7 +41,7 @@ class History:
         at, self.time = timestamp(self.time), self.time + timedelta(minutes=1)
         ids = self.run_id, self.session_id, self.trace_id, os.urandom(8).hex()
         facts = replace(facts or Facts(gaps={}), **changes)
-        self.records.append(Record(1, new_id(), at, event, *ids, Span(at, event), None, None, facts))
+        self.records.append(Record(FORMAT, new_id(), at, event, *ids, Span(at, event), None, None, facts))
         return self.records[-1]
 
     def run(self, session="s1"):

@@ -14,7 +14,7 @@ from maf_audit.admin import halting
 from maf_audit.evidence import record
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Facts, Halt, Host
-from maf_audit.gate.gate import MAX_ROUNDS
+from maf_audit.gate.decide import MAX_ROUNDS
 from maf_audit.log import writer
 from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
@@ -273,10 +273,8 @@ def test_a_halt_that_would_only_seem_to_stop_things_is_refused(open_bank, option
     assert done.err.startswith("Nothing was halted")
 
 
-def test_workers_of_format_1_cannot_be_halted_and_the_command_says_so(isolated, pytestconfig):
+def test_a_log_of_format_1_has_no_halt(isolated, pytestconfig):
     shutil.copy(pytestconfig.rootpath / "tests/release/format-1/audit.db", "old.db")
-    done = maf_audit("halt", "--actor", "ops", "--reason", "why", "--log", "old.db")
-    assert (done.code, "know no halts" in done.err) == (2, True)
     assert maf_audit("halts", "--log", "old.db").err == "No halt is in force.\n"
 
 

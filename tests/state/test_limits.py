@@ -10,8 +10,9 @@ from pydantic import SecretStr
 
 from maf_audit import AuditError, Decision, MafAuditError, Rules, combine
 from maf_audit.log import writer
-from maf_audit.log.change import Table
+from maf_audit.log.change import AddAmount
 from maf_audit.log.journal import Journal
+from maf_audit.log.schema import Table
 from maf_audit.log.store import read_store
 from maf_audit.review.verify import verify_log
 from maf_audit.testing import call
@@ -24,6 +25,10 @@ from tests.support.stores import bodies
 def streamed():
     """They act below the point where streamed and plain runs differ."""
     return False
+
+
+def takes(change):
+    return any(isinstance(effect, AddAmount) for effect in change.effects)
 
 
 def capped(most=100, more="", summed="arguments.amount"):
@@ -61,7 +66,7 @@ async def test_concurrent_calls_on_one_key_fill_it_exactly_and_none_is_tried_twi
     with mock.patch.object(Journal, "write", autospec=True, side_effect=Journal.write) as write:
         await bank.run(pay(*[1] * 64))
     assert len(bank.effects) == fit
-    assert sum(bool(each.args[1].takes) for each in write.call_args_list) == 64
+    assert sum(takes(each.args[1]) for each in write.call_args_list) == 64
 
 
 async def test_the_example_policy_stops_a_model_that_repeats_a_refund(open_bank, pytestconfig):
@@ -179,9 +184,9 @@ async def test_a_start_whose_commit_was_in_doubt_leaves_the_total_as_it_was(open
     bank, write = open_bank(capped(), any_store), Journal.write
 
     async def unanswered(journal, change):
-        if landed or not change.takes:
+        if landed or not takes(change):
             result = await write(journal, change)
-        if change.takes:
+        if takes(change):
             raise AuditError("No answer")
         return result
 
@@ -255,7 +260,7 @@ async def test_an_approval_that_did_not_name_the_limit_does_not_pass_it(open_ban
     await bank.send(await bank.approve(first))
     [again] = (await bank.send(await bank.approve(second), session=other)).user_input_requests
     assert paid(bank) == [60]
-    reason = bank.data("approval.requested")[-1]["decision"]["reason"]
+    reason = (await bank.governance.request(again.id)).reason
     assert reason == "Over the limit cap: at most 100 in 24h. A person reviews it"
     await bank.send(await bank.approve(again), session=other)
     assert paid(bank) == [60, 70]

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from maf_audit import PolicyError, Rules, combine
 from maf_audit.evidence.record import timestamp
 from maf_audit.evidence.share import Share, digits, exact, microseconds, window_start
-from maf_audit.log.change import Change
+from maf_audit.log.change import CancelAmount, Change, TotalAtMost
 from maf_audit.log.journal import Journal
-from maf_audit.log.shares import drop_expired
 from maf_audit.log.signing import open_existing
+from maf_audit.log.totals import StoredTotals, drop_expired
 from maf_audit.policy.judge import Judge
 from maf_audit.review.verify import verify_log
-from maf_audit.state.limits import Totals, takes
+from maf_audit.state.limits import Totals, amount_of, window_of
 from tests.support.records import Call, changed
 
 NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)
@@ -78,9 +78,14 @@ def journal(any_store):
         yield journal
 
 
+def take(share, moment, start_id=""):
+    room = Decimal(share.max) - Decimal(share.amount)
+    return Change((), [amount_of(share, moment, start_id)], [TotalAtMost(window_of(share, moment), room)])
+
+
 def fits(journal, minutes, amount, **terms):
     share = replace(CAP, amount=str(amount), **terms)
-    return journal.write_blocking(Change(takes=takes([share], NOON + timedelta(minutes=minutes))))
+    return journal.write_blocking(take(share, NOON + timedelta(minutes=minutes)))
 
 
 @pytest.mark.parametrize(("window", "later"), [("1h", 60), ("day", 12 * 60)])
@@ -94,19 +99,21 @@ async def test_the_table_and_the_replay_agree_with_a_plain_sum(journal):
     for number in range(400):
         moment += timedelta(seconds=rng.randrange(1, 300))
         share = replace(CAP, key=rng.choice("ab"), amount=f"{rng.randrange(3000) / 100}")
-        [take] = takes([share], moment, str(number))
-        total = sum(each.amount for each in kept if each.key == take.key and each.at >= take.since)
-        assert replay.total(take) == total
+        added, window = amount_of(share, moment, str(number)), window_of(share, moment)
+        total = sum(each.amount for each in kept if each.key == added.key and each.at >= window.since)
+        assert replay.total(window) == total
         if number % 20 == 0:  # the changes between these share one commit
-            assert await journal.totals([take]) == [total]
-        journal.queue(Change(takes=[take]))
-        if total + take.amount <= 100:
-            kept.append(take)
-            replay.add(take)
+            assert await journal.read(lambda store, w=window: StoredTotals(store.database).totals([w])) == [
+                total
+            ]
+        journal.queue(take(share, moment, str(number)))
+        if total + added.amount <= 100:
+            kept.append(added)
+            replay.add(added)
         if rng.random() < 0.2:
             back = kept.pop(rng.randrange(-min(len(kept), 8), 0))
-            journal.queue(Change(gives_back=[back, back]))
-            replay.give_back(back.key, back.start_id)
+            journal.queue(Change((), [CancelAmount(back.key, back.record_id, back.at)] * 2))
+            replay.cancel(back.key, back.record_id)
 
 
 def test_only_shares_that_have_left_their_window_are_dropped(journal, any_store):
@@ -150,7 +157,7 @@ ASKS = {"decision": "require_approval", "over": True}
 def test_verify_adds_the_totals_up_again(isolated, first, second, problem):
     with closing(Journal("audit.db")) as journal:
         journal.write_blocking(Change([*taking(**first), *taking(**second)]))
-    messages = [finding.message for finding in verify_log("audit.db").findings]
+    messages = [finding.message for finding in verify_log("audit.db").findings if finding.check != "store"]
     assert [problem in message for message in messages] == [True] * bool(problem)
 
 

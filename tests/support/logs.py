@@ -4,6 +4,7 @@ import base64
 import json
 import re
 from contextlib import closing, contextmanager
+from datetime import datetime
 
 import pytest
 from google.protobuf.json_format import MessageToDict
@@ -13,15 +14,21 @@ from maf_audit import AuditLog
 from maf_audit.evidence.record import decode
 from maf_audit.export.formats import export_line
 from maf_audit.log import signing
+from maf_audit.log.change import Change, PutRow
 from maf_audit.log.drivers import open_database
-from maf_audit.log.transaction import transaction
+from maf_audit.log.schema import Table
+from maf_audit.log.transaction import encoded, transaction
 from maf_audit.review.sources import open_source
+from maf_audit.state.limits import amount_of
 from tests.export.receiver import Receiver
 from tests.support.cli import maf_audit
 from tests.support.stores import new_schema
 
 _BASE64_ID = re.compile(r'(?<=Id": ")[^"]+')  # OTLP's JSON has them in hex
-TABLES = [f"maf_audit_{name}" for name in ("head", "records", "ids", "subtrees", "checkpoints", "approvals")]
+TABLES = [
+    f"maf_audit_{name}"
+    for name in ("head", "records", "ids", "subtrees", "checkpoints", "approvals", "requests")
+]
 
 
 class Log:
@@ -40,6 +47,16 @@ class Log:
         with self.transaction() as txn:
             for record in records:
                 txn.append(record)
+                if record.event == "tool.started":
+                    moment = datetime.fromisoformat(record.time)
+                    txn.apply(
+                        encoded(
+                            Change((), [amount_of(each, moment, record.id) for each in record.data.limits])
+                        )
+                    )
+                if policy := record.data.policy:
+                    row = PutRow(Table.POLICIES, policy.version, "loaded", record.id.encode())
+                    txn.apply(encoded(Change((), [row])))
             if sign:
                 signing.add_checkpoint(txn, signing.load_signer(txn.store, None))
         return records

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from maf_audit.evidence.record import Event, Facts, Forgetting, Subject, untraced
 from maf_audit.log import sealed, signing
-from maf_audit.log.change import Change, Table
+from maf_audit.log.change import Change, Erase
+from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
-from maf_audit.log.transaction import encoded, transaction
+from maf_audit.log.transaction import encoded, make_current, transaction
 
 
 class Forgotten(NamedTuple):
@@ -21,9 +22,10 @@ def forget(
 ) -> Forgotten:
     """With nothing to erase it still does every step, so a second try finishes an interrupted one."""
     digest = sealed.subject_digest(signing.load_keys(store, key_file), kind, name)
+    make_current(store)
     values = sealed.commitments_of(store, kind, digest)  # before the lock, so that no worker waits for it
     facts = Facts(actor=actor, count=len(values), forgetting=Forgetting(kind, digest), gaps={})
     with transaction(store) as txn:
-        txn.apply(encoded(Change([untraced(Event.LOG_FORGOTTEN, facts)], erase=values)))
+        txn.apply(encoded(Change([untraced(Event.LOG_FORGOTTEN, facts)], list(map(Erase, values)))))
         signing.add_checkpoint(txn, signing.load_signer(store, key_file))
-    return Forgotten(len(values), txn.head.format == 1 or store.database.scrub(Table.SEALED))
+    return Forgotten(len(values), store.database.scrub(Table.SEALED))

@@ -8,23 +8,27 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import islice
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Pruning, Record, decode, timestamp
 from maf_audit.evidence.share import microseconds
 from maf_audit.log import signing
-from maf_audit.log.change import Change
-from maf_audit.log.shares import drop_expired
+from maf_audit.log.schema import Table
 from maf_audit.log.signing import append_endorsed
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store, pages
-from maf_audit.log.transaction import encoded, transaction
-from maf_audit.review.check.store import Replay
+from maf_audit.log.totals import drop_expired
+from maf_audit.log.transaction import make_current, transaction
 from maf_audit.review.check.verifier import Watch
 from maf_audit.review.tell.story import tell
 from maf_audit.review.verify import verify
+from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.table import Request
+from maf_audit.state.commit import Attempt, commit_blocking
+from maf_audit.state.kinds import Replays
+from maf_audit.state.logs import CommandLog
 from maf_audit.tlog.ranges import Ranges
 
 RETENTION = timedelta(days=184)
@@ -114,30 +118,37 @@ def drop(store: Store, plan: Plan) -> Iterator[int]:
 
     The newest go first, so a reader never meets an end whose start is gone.
     """
+    make_current(store)
     for first, end in reversed(list(Ranges([*plan.new, *plan.left_over]))):
         for stop in range(end, first, -_ROWS_PER_TRANSACTION):
             start = max(first, stop - _ROWS_PER_TRANSACTION)
             with store.database.writing():
                 store.drop_bodies(start, stop)
             yield from reversed(range(start, stop))
-    if store.head().format > 1:  # a share that is still in its window stays, so that pruning frees nothing
+    if plan.count:  # a share that is still in its window stays, so that pruning frees nothing
         drop_expired(store.database, microseconds(plan.before), microseconds(datetime.now(UTC)))
     _prune_requests(store, timestamp(plan.before))
 
 
 def _prune_requests(store: Store, before: str) -> None:
     """A request's row has a copy of its records. It goes with them, also if they went long ago."""
-    requests = (Request.decode(body) for _, _, body in StoreSource(store).approvals())
+    requests = (Request.decode(key, body) for key, _, body in store.state_rows(Table.APPROVALS))
     old = (request for request in requests if request.asked.time < before and not request.is_pruned)
     while batch := list(islice(old, _REQUESTS_PER_TRANSACTION)):
         positions = store.positions(["id"], [request.asked.id for request in batch])
         kept = {
             row[1] for marks, some in pages(positions) for row in store.rows("id", f"idx IN ({marks})", some)
         }
-        with transaction(store) as txn:
-            for request in batch:
-                if request.asked.id not in kept:
-                    txn.apply(encoded(Change(rows=[request.pruned().row()])))
+        gone = [request for request in batch if request.asked.id not in kept]
+        commit_blocking(CommandLog(store), partial(_empty_rows, requests=gone))
+
+
+async def _empty_rows(attempt: Attempt, requests: list[Request]) -> None:
+    await attempt.fetch(Table.APPROVALS, [request.key for request in requests])
+    for request in requests:
+        current = await rows.stored(attempt, request.key)
+        if current and current.asked.id == request.asked.id:
+            rows.put(attempt, current.pruned(), current)
 
 
 def _listed(source: StoreSource, prunings: Iterable[int]) -> Iterator[tuple[int, int]]:
@@ -157,7 +168,7 @@ def _select(
     """
     old, kept, misdated = Ranges(), [], []
     future: list[tuple[int, str, str]] = []
-    replay = Replay(lambda message, index: None)
+    replay = Replays(lambda message, index: None)
     cutoff, clearly_old = timestamp(before), timestamp(before - _CLOCK_SKEW)
     latest_possible = timestamp(now + _CLOCK_SKEW)
     for index, record in records:

@@ -1,63 +1,74 @@
 """Closing open requests from outside a worker. It needs no key, so that it works in an emergency."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import Event, now, untraced
+from maf_audit.evidence.record import Event, now
 from maf_audit.log import request_index
-from maf_audit.log.change import Table
 from maf_audit.log.database import Location
+from maf_audit.log.schema import Table
 from maf_audit.log.signing import open_existing
-from maf_audit.log.store import Store, read_store
-from maf_audit.log.transaction import Transaction, transaction
-from maf_audit.state.approvals.table import Request, request_key
+from maf_audit.log.store import read_store
+from maf_audit.state.approvals import rows
+from maf_audit.state.approvals.table import DamagedRow, request_key
+from maf_audit.state.commit import Attempt, commit_blocking
+from maf_audit.state.logs import CommandLog
 
 _BATCH = 500  # agents wait while a transaction holds the lock
 
 
-def revoke(location: Location, request_id: str | None, actor: str) -> int:
-    """Revoke one request, or with no ID all of them. Returns how many were open.
+class Revoked(NamedTuple):
+    closed: int
+    damaged: list[DamagedRow]
+
+
+def revoke(location: Location, request_id: str | None, actor: str) -> Revoked:
+    """Revoke one request, or with no ID all of them.
 
     Overdue ones are among them, since a worker whose clock is behind could still use those.
     """
+    closed, damaged = 0, []
     with open_existing(location) as store:
-        with store.database.reading():
-            every = (Request.decode(body).key for body in store.open_rows(Table.APPROVALS))
-            keys = iter(list(every) if request_id is None else [request_key(request_id)])
-        return _close_all(store, keys, Event.APPROVAL_REVOKED, actor)
+        log = CommandLog(store)
+        if request_id is None:
+            with store.database.reading():
+                keys = [key for key, _, _ in store.open_rows(Table.APPROVALS)]
+        else:
+            keys = [request_key(request_id)]
+        for first in range(0, len(keys), _BATCH):
+            batch = commit_blocking(log, partial(_revoke, keys=keys[first : first + _BATCH], actor=actor))
+            closed += batch.closed
+            damaged += batch.damaged
+    return Revoked(closed, damaged)
+
+
+async def _revoke(attempt: Attempt, keys: Sequence[str], actor: str) -> Revoked:
+    damaged = []
+    await attempt.fetch(Table.APPROVALS, keys)
+    for key in keys:
+        try:
+            request = await rows.stored(attempt, key)
+        except DamagedRow as error:
+            damaged.append(error)
+            continue
+        if request and request.is_open:
+            rows.move(attempt, request, Event.APPROVAL_REVOKED, replace(request.facts(), actor=actor))
+    return Revoked(len(attempt.records), damaged)
 
 
 def expire_overdue(location: Location) -> None:
     """Record the expiries that are due, as a worker would. With none due, it only reads."""
-    closed = _BATCH
-    while closed == _BATCH:
+    while True:
         with read_store(location) as store:
-            soonest = request_index.next_due(store.database, _BATCH) if store.head().format > 1 else ()
+            has_index = store.has(Table.REQUEST_INDEX)
+            soonest = request_index.next_due(store.database, _BATCH) if has_index else ()
             keys = [key for due, key in soonest if due <= now()]
         if not keys:
             return
         with open_existing(location) as store:
-            closed = _close_all(store, iter(keys), Event.APPROVAL_EXPIRED)
-
-
-def _close_all(store: Store, keys: Iterator[str], event: Event, actor: str | None = None) -> int:
-    count = 0
-    while batch := list(islice(keys, _BATCH)):
-        with transaction(store) as txn:
-            for body in filter(None, (txn.row(Table.APPROVALS, key) for key in batch)):
-                request = Request.decode(body)
-                if request.is_open and (request.is_overdue or event is not Event.APPROVAL_EXPIRED):
-                    _close(txn, request, event, actor)
-                    count += 1
-    return count
-
-
-def _close(txn: Transaction, request: Request, event: Event, actor: str | None) -> None:
-    asked = request.asked
-    record = untraced(event, replace(request.facts(), actor=actor), session_id=asked.session_id)
-    span = replace(record.span, links=request.links)
-    record = replace(record, span=span, service=asked.service, environment=asked.environment)
-    txn.append(record)
-    txn.set_row(request.after(record).row())
+            closed = commit_blocking(CommandLog(store), partial(rows.expire, keys=keys))
+        if not closed or len(keys) < _BATCH:
+            return

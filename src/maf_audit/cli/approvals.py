@@ -15,10 +15,10 @@ from maf_audit.admin.revocation import revoke as revoke_in
 from maf_audit.cli.app import CHECK_FAILED, KeyFileOption, LogOption, app, fail, plain, warn
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import require_name
-from maf_audit.log.change import Table
 from maf_audit.log.store import read_store
 from maf_audit.review.phrases import clock, count_text, terms_text
-from maf_audit.state.approvals.table import Request, State
+from maf_audit.state.approvals.rows import open_requests
+from maf_audit.state.approvals.table import DamagedRow, Request, State
 
 if TYPE_CHECKING:
     from maf_audit.log.journal import Journal
@@ -50,15 +50,15 @@ def list_open(
     context.obj = log
     if context.invoked_subcommand:
         return
+    damaged: list[DamagedRow] = []
     with read_store(log) as store:
-        found = sorted(
-            (each for each in map(Request.decode, store.open_rows(Table.APPROVALS)) if not each.is_overdue),
-            key=_asked,
-        )
+        found = [request for request in open_requests(store, damaged.append) if not request.is_overdue]
+    found.sort(key=_asked)
+    if found:
+        print(*(map(_json, found) if as_json else _table(found)), sep="\n")
+    _end_on_damage(damaged)
     if not found:
         fail("No approval is pending.", CHECK_FAILED)
-    for line in map(_json, found) if as_json else _table(found):
-        print(line)
 
 
 @approvals.command()
@@ -132,10 +132,16 @@ def revoke(
         require_name("--actor", actor)
     except ValueError as error:
         fail(error)
-    count = revoke_in(log or context.obj, request_id, actor)
-    if not (count or every):
+    count, damaged = revoke_in(log or context.obj, request_id, actor)
+    if not (count or every or damaged):
         fail("No open request has that ID. `maf-audit approvals` lists them.", CHECK_FAILED)
     print(f"Revoked {count} request{'' if count == 1 else 's'}.")
+    _end_on_damage(damaged)
+
+
+def _end_on_damage(damaged: list[DamagedRow]) -> None:
+    if damaged:
+        fail("\n".join(map(str, damaged)))
 
 
 def _find(log: str | None, key_file: Path | None, request_id: str) -> "ApprovalRequest":
@@ -153,9 +159,6 @@ def _writing(log: str | None, key_file: Path | None) -> Iterator[tuple["Journal"
     from maf_audit.log.journal import Journal
     from maf_audit.telemetry.live import Telemetry
 
-    with read_store(log) as store:
-        if store.head().format == 1:  # a writer would upgrade it, and so lock its workers out
-            fail("This log has not been upgraded yet. Start a worker of this version on it first.")
     with sending_spans(warn) as provider, closing(Journal(log, key_file, create=False)) as journal:
         yield journal, Telemetry(provider, None, ())
 
@@ -172,9 +175,9 @@ def _answer(
 ) -> None:
     import asyncio
 
-    from maf_audit.state.approvals.answering import Approvals
+    from maf_audit.state.approvals.answering import Answer, record_answer
     from maf_audit.state.approvals.sealed import checked_reason
-    from maf_audit.telemetry.live import Step
+    from maf_audit.state.logs import WorkerLog
 
     try:
         approver, reason = require_name("--approver", approver), checked_reason(reason)
@@ -182,21 +185,11 @@ def _answer(
         fail(error)
     _find(log, key_file, request_id)  # a typing error needs no record
     with _writing(log, key_file) as (journal, telemetry):
-        service = Approvals(journal, journal.keys, lambda: Step(telemetry, None))
+        answer = Answer(
+            request_id=request_id, approved=approved, approver=approver, roles=roles, reason=reason
+        )
         try:
-            asyncio.run(
-                service.answer(
-                    request_id,
-                    None,
-                    approved=approved,
-                    approver=approver,
-                    roles=roles,
-                    reason=reason,
-                    host=None,
-                    tenant=None,
-                    gaps={},
-                )
-            )
+            asyncio.run(record_answer(WorkerLog(journal, telemetry), answer))
         except ApprovalError as error:
             fail(error, CHECK_FAILED)
     request = _find(log, key_file, request_id)

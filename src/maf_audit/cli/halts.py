@@ -13,7 +13,7 @@ from maf_audit.cli.app import CHECK_FAILED, ActorOption, LogOption, app, fail, p
 from maf_audit.evidence.record import Halt, Record
 from maf_audit.log.store import read_store
 from maf_audit.review.phrases import clock, count_text, halt_text
-from maf_audit.state.halts import NotInForce, checked_halt, checked_reason
+from maf_audit.state.halts import NotInForce, checked_halt, checked_reason, in_force
 
 halts = typer.Typer(rich_markup_mode=None)
 app.add_typer(halts, name="halts")
@@ -62,7 +62,7 @@ def list_in_force(
     if context.invoked_subcommand:
         return
     with read_store(log) as store:
-        found = halting.in_force(store).records
+        found = in_force(store).records
     if not found:
         fail("No halt is in force.", CHECK_FAILED)
     if as_json:

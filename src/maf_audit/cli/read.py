@@ -28,7 +28,7 @@ from maf_audit.log.source import Query, Source, StoreSource
 from maf_audit.review.calls import LoggedCall
 from maf_audit.review.phrases import clock, count_text, identifiers, record_text, record_tone
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
-from maf_audit.review.tell.recorded import answer_text, unsealed_json, values_text
+from maf_audit.review.tell.recorded import reasons_text, unsealed_json, values_text
 from maf_audit.review.tell.story import LoggedRun, Story, TooLong, tell_of_halt, tell_with_subagents
 
 _KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": "record"}
@@ -179,8 +179,8 @@ class _StoryPrinter:
             if values and values != shown:
                 yield "    " + plain(values)
                 shown = values
-            reason = answer_text(record.data, unsealed)
-            if reason:
+            reason = reasons_text(record.data, unsealed)
+            if reason and not record.data.start_id:  # an end repeats its start
                 yield "    " + plain(reason)
 
     def id_lines(self, found: dict[str, list[str]]) -> Iterator[str]:

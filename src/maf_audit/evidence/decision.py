@@ -1,6 +1,6 @@
 """What a policy is asked, and what it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Self
@@ -8,6 +8,12 @@ from typing import Any, Literal, Self
 from maf_audit.evidence.terms import GivenTerms, Terms, checked_expiry, checked_terms
 
 Outcome = Literal["allow", "deny", "require_approval"]
+
+
+class FixedReason(str):
+    """A reason whose words stand in a rules file or in our own code, so that it cannot quote a call."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +54,17 @@ class _Question:
     facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What the application told the policy, through `scope` or the resolver. It is never recorded."""
     dropped: frozenset[str] = frozenset()
-    """The fields above that lack their value because it was not fit to record, or could not be resolved."""
+    """The fields above that lack their value because it was unfit to record, not resolved, or lost."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False)
     """When the policy was asked."""
+    _lost_facts: Container[str] | None = field(default=None, repr=False, compare=False)
+    """If facts were dropped, the names that they may have had. None stands for any name."""
+
+    def _lacks_fact(self, name: str) -> bool:
+        """Whether the fact may exist though `facts` does not have it."""
+        if "facts" not in self.dropped or name in self.facts:
+            return False
+        return self._lost_facts is None or name in self._lost_facts
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,7 +98,7 @@ class Engine:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """A policy's answer. `reason` is told to the model and recorded; `rule` names what decided."""
+    """A policy's answer. `reason` is told to the model and sealed in the log; `rule` names what decided."""
 
     outcome: Outcome
     reason: str | None = None

@@ -1,4 +1,4 @@
-"""The audit record, format 1. docs/records.md describes each field for readers of the JSON."""
+"""The audit record. docs/records.md describes each field for readers of the JSON."""
 
 import os
 import time
@@ -17,7 +17,10 @@ from maf_audit.evidence.identity import Gaps
 from maf_audit.evidence.share import Share
 from maf_audit.evidence.terms import Terms
 
-FORMAT = 1
+FORMAT = 3
+"""Of a store, and the `v` of each record that is written to it."""
+VERSIONS = (1, FORMAT)
+"""Each `v` that a release has written. Stores of format 2 have records with `v` 1."""
 FRAMEWORK = "microsoft-agent-framework"
 MAX_RECORD_BYTES = 2**20
 
@@ -85,6 +88,8 @@ Values = dict[str, msgspec.Raw]
 
 RECORDED, ASKED = "recorded.", "asked."
 """In `Facts.sealed` and `Facts.gaps`, what precedes the name of an argument that the policy records."""
+DECISION_REASON, SHADOW_REASON = "decision.reason", "shadow.reason"
+"""In `Facts.sealed`, the names of the reasons that a policy's code computed."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -134,6 +139,8 @@ class Host(_Value, frozen=True):
     workflow_id: str | None = None
     checkpoint_id: str | None = None
     request_id: str | None = None
+    resumed_by: str | None = None
+    """The user whom the host named, if the run only answered a request and so went on for who asked."""
 
 
 class Workflow(_Value, frozen=True):
@@ -151,6 +158,30 @@ class Parent(_Value, frozen=True):
     occurrence_id: str | None = None
 
 
+class Conversation(_Value, frozen=True):
+    """The outermost run of a piece of work. Sub-agents and resumed runs belong to it."""
+
+    run_id: str
+    session_id: str | None = None
+
+
+class Binding(_Value, frozen=True):
+    """What an approval is bound to, and what the run that uses it takes over. It makes a request's row."""
+
+    call: str
+    """Digest of the tool, the arguments and the call ID, as they were shown."""
+    note: str | None = None
+    """Digest of what we left on the shown call."""
+    tenant: str | None = None
+    """Fingerprint of the tenant."""
+    policy_version: str | None = None
+    round: int = 1
+    """How often the call has paused a run."""
+    counters: Counters | None = None
+    facts: tuple[str, ...] = ()
+    """A keyed digest of the name of each fact that the run had."""
+
+
 class Approval(_Value, frozen=True):
     request_id: str | None = None
     kind: RequestKind | None = None
@@ -165,11 +196,16 @@ class Approval(_Value, frozen=True):
     approvers: Terms = ()
     """A request's terms."""
     requester: str | None = None
-    """Who first asked, if a run for another user asked again."""
+    """Only with `v` 1: who first asked, if a run for another user asked again."""
     roles: tuple[str, ...] = ()
     """Those of the approver's roles that the terms name, as the host asserted them."""
     voters: tuple[str, ...] = ()
     """Everyone whose vote made the grant. `approver` is the last of them."""
+    key: str | None = None
+    """Names the request's row, where there is no `request_id` to name it."""
+    binding: Binding | None = None
+    reuses_id: bool = False
+    """An earlier request has this one's ID, so that neither can be answered."""
 
 
 class Setup(_Value, frozen=True):
@@ -204,7 +240,7 @@ class Passkey(_Value, frozen=True):
 
 
 class Assertion(_Value, frozen=True):
-    """A passkey's signature of a vote, in base64url. See `approvals.passkeys`."""
+    """A passkey's signature of a vote, in base64url. See `evidence.assertion`."""
 
     origin: str
     """Of the log that it was made for."""
@@ -268,6 +304,8 @@ class Facts(_Value, frozen=True, kw_only=True):
     host: Host | None = None
     workflow: Workflow | None = None
     parent: Parent | None = None
+    conversation: Conversation | None = None
+    """Left out if the run is its own."""
     resumed_run_id: str | None = None
     setup: Setup | None = None
     counters: Counters | None = None

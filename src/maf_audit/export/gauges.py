@@ -15,10 +15,10 @@ from maf_audit.evidence.record import nanoseconds
 from maf_audit.export.best_effort import sdk_exporter
 from maf_audit.export.otlp import Signal
 from maf_audit.export.spans import OWN_SERVICE
-from maf_audit.log.change import Table
 from maf_audit.log.database import Location
 from maf_audit.log.store import read_store
-from maf_audit.state.approvals.table import Request, State
+from maf_audit.state.approvals.rows import open_requests
+from maf_audit.state.approvals.table import State
 from maf_audit.telemetry import SCOPE
 
 
@@ -28,7 +28,7 @@ def add_request_gauges(provider: MeterProvider, location: Location) -> None:
     def waiting() -> Iterator[int]:
         """When each request that waits for an answer was made."""
         with read_store(location) as store:
-            for request in map(Request.decode, store.open_rows(Table.APPROVALS)):
+            for request in open_requests(store, damaged=lambda _: None):  # those wait for nobody
                 if request.state is State.PENDING and not (request.is_held or request.is_overdue):
                     yield nanoseconds(request.asked.time)
 

@@ -2,21 +2,18 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from pydantic_core import to_json
 
-from maf_audit.evidence.digest import Undigestible, canonical, digest, same
+from maf_audit.evidence.digest import canonical, digest, same
 from maf_audit.evidence.identity import Gap, Gaps, checked_call_id, checked_id, checked_name, fingerprint
 from maf_audit.evidence.record import Facts, Parent, Ran, random_hex
-from maf_audit.gate.run import Run
-from maf_audit.policy.recording import Recording, names_for
-from maf_audit.state.approvals.table import Refusal, Shown
-
-OWN_HANDLE = "maf-audit-request-"
-"""Starts the ID that we give a request whose own cannot be trusted. It is no occurrence ID."""
+from maf_audit.gate.caller import Caller
+from maf_audit.log.signing import Keys
+from maf_audit.state.approvals.table import OWN_HANDLE, Refusal, Shown
 
 
 class Arguments(NamedTuple):
@@ -45,8 +42,8 @@ class Parameters(Protocol):
 class Tool(Parameters, Protocol):
     """The framework's side of one try of a call."""
 
-    async def run(self, arguments: Arguments, as_call: Parent) -> object:
-        """Run the function on exactly `arguments.final`. What it starts names `as_call` as its parent."""
+    async def run(self, arguments: Arguments, as_call: Parent, caller: Caller) -> object:
+        """Run the function on exactly `arguments.final`. What it starts is inside `as_call`, for `caller`."""
 
     def ran(self, error: BaseException | None) -> Ran:
         """Whether `run` entered the function, given how it ended."""
@@ -54,9 +51,9 @@ class Tool(Parameters, Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Which call this is: its validated IDs, and the salt of its digests."""
+    """Which call this is: for whom, its validated IDs, and the salt of its digests."""
 
-    run: Run
+    caller: Caller
     tool: str
     """The name that its digests cover."""
     name: str | None
@@ -65,13 +62,15 @@ class Call:
     occurrence_id: str | None
     gaps: Gaps
     salt_id: str
+    salt: bytes = field(repr=False)
     registered: bool = True
     hosted: bool = False
     parent: Parent | None = None
 
     @staticmethod
     def of(
-        run: Run,
+        caller: Caller,
+        keys: Keys,
         tool: str | None,
         call_id: object,
         occurrence_id: object,
@@ -89,10 +88,22 @@ class Call:
         if occurrence and occurrence.startswith(OWN_HANDLE):
             occurrence, gaps["occurrence_id"] = None, Gap("reissued")
         digested, salt_id = (tool if registered else name) or "", random_hex()
-        return Call(run, digested, name, valid_id, occurrence, gaps, salt_id, registered, hosted, parent)
+        return Call(
+            caller,
+            digested,
+            name,
+            valid_id,
+            occurrence,
+            gaps,
+            salt_id,
+            keys.salt(salt_id),
+            registered,
+            hosted,
+            parent,
+        )
 
-    def with_gap(self, field: str, gap: Gap) -> "Call":
-        return replace(self, gaps=self.gaps | {field: gap})
+    def with_gap(self, name: str, gap: Gap) -> "Call":
+        return replace(self, gaps=self.gaps | {name: gap})
 
     def with_reused_occurrence(self) -> "Call":
         if self.occurrence_id is None:
@@ -100,17 +111,13 @@ class Call:
         gap = Gap("reused", fingerprint(self.occurrence_id))
         return replace(self.with_gap("occurrence_id", gap), occurrence_id=None)
 
-    @property
-    def salt(self) -> bytes:
-        return self.run.services.journal.keys.salt(self.salt_id)
-
     def identity(self, arguments: object) -> str:
         """The digest of this tool with `arguments`. Raises `Undigestible`."""
         return digest(self.salt, canonical(self.tool, arguments))
 
     def facts(self, seen: str | None = None, enforced: str | None = None, **changes: Any) -> Facts:
         """`seen` and `enforced` are the identities of the call as it came and as it may run."""
-        shared = self.run.facts
+        shared = self.caller.facts
         assert shared.correlation is not None
         correlation = msgspec.structs.replace(
             shared.correlation,
@@ -129,34 +136,6 @@ class Call:
             "gaps": shared.gaps | self.gaps,
         }
         return msgspec.structs.replace(shared, **fields | changes)
-
-    def unjudged(self, arguments: Arguments | None, **changes: Any) -> Facts:
-        """The facts of a call that no policy has seen."""
-        gaps, identity = self.run.facts.gaps | self.gaps, None
-        try:
-            identity = arguments and self.identity(arguments.final)
-        except Undigestible as error:
-            gaps["input_identity"] = Gap(error.code)
-        if recording := self.run.services.judge.recording:
-            changes |= self.recorded(recording, arguments, arguments, gaps)
-        return self.facts(identity, identity, gaps=gaps, **changes)
-
-    def recorded(
-        self, recording: Recording, final: Arguments | None, asked: Arguments | None, gaps: Gaps
-    ) -> dict[str, Any]:
-        """The facts that hold the arguments which `recording` names. What is left out joins `gaps`."""
-        if not (names := names_for(recording, self.tool)):
-            return {}
-        before: object
-        after: object
-        if final is None or asked is None:
-            before = after = Gap("not_reported")
-        elif not (self.registered or self.hosted):  # only the tool's own types say what is secret
-            before = after = Gap("unknown_tool")
-        else:
-            after = final.to_record()
-            before = after if asked is final else asked.to_record()
-        return self.run.recorder.fields(names, after, before, gaps)
 
 
 class ProposedCall(NamedTuple):
@@ -177,6 +156,8 @@ class ProposedCall(NamedTuple):
     """Other middleware has changed the arguments."""
     unexpanded: dict[str, Any] | None = None
     """What a request may show, if other middleware has put hidden content in place of references."""
+    may_repeat_request: bool = True
+    """False if the host cannot be handed a request that it has answered once."""
 
 
 class Returned(NamedTuple):

@@ -7,12 +7,13 @@ from typing import Any
 
 from maf_audit.evidence.errors import AuditError, PolicyError
 from maf_audit.evidence.record import Event, Facts
+from maf_audit.gate.recording import MAX_REASON
 from maf_audit.gate.run import Services
 from maf_audit.log.change import Change
-from maf_audit.log.journal import policy_loaded
 from maf_audit.policy.combine import Combined, members
-from maf_audit.policy.judge import MAX_REASON, Judge, Policy
+from maf_audit.policy.judge import Judge, Policy
 from maf_audit.policy.watching import Watched
+from maf_audit.state import policies
 from maf_audit.telemetry.live import Step, contained
 
 logger = logging.getLogger("maf_audit")
@@ -28,7 +29,7 @@ def judges(policy: Policy | None, shadow: Policy | None, timeout: float) -> tupl
     )
 
 
-class InForce:
+class PolicyKeeper:
     """Keeps `services` on the policies that were last given, and on the last good text of their files."""
 
     def __init__(
@@ -50,7 +51,7 @@ class InForce:
                 each.tell(self)
             judge, shadow = judges(policy, self._shadow, self._timeout)
             for text in (*judge.texts, *(shadow.texts if shadow else ())):
-                services.journal.queue(policy_loaded(text))
+                services.journal.queue(policies.loaded(text))
             services.telemetry.metrics.add_rules(judge.rule_ids)
             services.judge, services.shadow = judge, shadow
             self._policy, new, self._watched = policy, watched - self._watched, watched
@@ -87,8 +88,8 @@ class InForce:
             step.end(record)
 
 
-def _watched(*policies: Policy | None) -> set[Watched[Any]]:
-    return {member for policy in policies for member in members(policy) if isinstance(member, Watched)}
+def _watched(*given: Policy | None) -> set[Watched[Any]]:
+    return {member for policy in given for member in members(policy) if isinstance(member, Watched)}
 
 
 def _as_now(policy: Policy | None) -> Policy | None:

@@ -1,26 +1,23 @@
 """What the policy makes of one try of a call."""
 
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from maf_audit.evidence.decision import Outcome, ToolCall
+from maf_audit.evidence.decision import Counters, ToolCall
 from maf_audit.evidence.digest import Undigestible, canonical, detach, off_loop
 from maf_audit.evidence.identity import Gap, checked_name
 from maf_audit.evidence.record import Facts
 from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
-from maf_audit.gate.run import with_engine
+from maf_audit.gate.recording import Recorder, with_engine
+from maf_audit.gate.run import Run
 from maf_audit.gate.shadow import Shadow, ask_shadow
 from maf_audit.policy.judge import Ruling, Snapshot
-from maf_audit.state.measuring import NO_LIMITS, Measured
-
-_LIFTED_WHEN_OBSERVING = ("policy", "no_policy", "policy_error", "identity", "policy_limit")
+from maf_audit.state.limits import charged
 
 
-@dataclass(frozen=True, slots=True)
-class Judgement:
+class Judgement(NamedTuple):
     proposed: ProposedCall
     policy: Snapshot
     ruling: Ruling
@@ -29,63 +26,59 @@ class Judgement:
     """What would run. It is `judged` itself, unless a transform takes effect."""
     judged_identity: str | None
     identity: str | None
-    transformed: bool = False
     counted: bool = False
     """The run's counters hold the call. If it does not start after all, it must be given back."""
     shadow: Shadow | None = None
+    transformed: bool = False
     earlier_version: str | None = None
     """Of the policy under which the call's request was made, if that was another."""
-    halt_id: str | None = None
-    measured: Measured = NO_LIMITS
 
-    @property
-    def binds(self) -> bool:
-        if self.halt_id:
-            return True
-        services = self.proposed.call.run.services
-        if self.identity is None and self.proposed.shown is None:  # code may pass objects that have no digest
-            return services.settings.enforcing and services.judge.has_policy
-        return services.settings.enforcing or self.ruling.source not in _LIFTED_WHEN_OBSERVING
-
-    @property
-    def outcome(self) -> Outcome:
-        """The outcome that takes effect."""
-        return self.ruling.decision.outcome if self.binds else "allow"
-
-    def overruled(self, denial: Ruling) -> "Judgement":
-        """Deny after all, keeping the name of the rule that led here."""
-        earlier = self.ruling.decision
-        decision = replace(denial.decision, rule=earlier.rule, engine=earlier.engine)
-        return replace(
-            self, ruling=self.ruling._replace(decision=decision, source=denial.source, quotes_payload=False)
+    def as_shown(self) -> "Judgement":
+        """For a call that an approver is to see. Hidden content stays hidden, and the record says so."""
+        proposed = self.proposed
+        if proposed.unexpanded is None or self.enforced is not self.judged or not self.identity:
+            return self
+        call = proposed.call.with_gap("arguments", Gap("shown_unexpanded"))
+        return self._replace(
+            proposed=proposed._replace(call=call), identity=call.identity(proposed.unexpanded)
         )
 
-    def facts(self, **changes: Any) -> Facts:
-        proposed = self.proposed
-        gaps = proposed.call.run.facts.gaps | proposed.call.gaps
-        verdict = self.policy.verdict(self.ruling, gaps, enforced=self.binds, transformed=self.transformed)
+    def facts(self, recorder: Recorder, ruling: Ruling, **changes: Any) -> Facts:
+        """`ruling` is the one that came of `decide`."""
+        proposed, call, recording = self.proposed, self.proposed.call, self.policy.recording
+        gaps = call.caller.facts.gaps | call.gaps
+        fields = recorder.verdicts(
+            recording, call.tool, ruling, self.shadow, gaps, transformed=self.transformed
+        )
         if self.earlier_version:
             earlier = checked_name("earlier_version", self.earlier_version, gaps)
-            verdict = msgspec.structs.replace(verdict, earlier_version=earlier)
-        fields = {"decision": verdict, "attempt": proposed.attempt, "rewritten": proposed.rewritten}
-        if self.shadow:
-            changes["shadow"] = self.shadow.verdict
-            gaps |= self.shadow.gaps
-        if self.measured.shares:
-            changes["limits"] = self.measured.shares
-        if self.halt_id:
-            changes["halt_id"] = self.halt_id
-        if recording := self.policy.recording:
-            changes |= proposed.call.recorded(recording, self.enforced, self.judged, gaps)
-        facts = proposed.call.facts(self.judged_identity, self.identity, gaps=gaps, **fields | changes)
-        if self.ruling.decision.engine is None:
+            fields["decision"] = replace(fields["decision"], earlier_version=earlier)
+        if ruling.charges:
+            fields["limits"] = tuple(charge.share for charge in ruling.charges)
+        if recording:
+            recorded = recorder.arguments(recording, call, self.enforced, self.judged, gaps)
+            sealed = (recorded.get("sealed") or {}) | (fields["sealed"] or {})
+            fields |= recorded | {"sealed": sealed or None}
+        facts = call.facts(
+            self.judged_identity,
+            self.identity,
+            gaps=gaps,
+            attempt=proposed.attempt,
+            rewritten=proposed.rewritten,
+            halt_id=ruling.halt_id,
+            **fields,
+            **changes,
+        )
+        if ruling.decision.engine is None:
             return facts
-        return msgspec.structs.replace(facts, correlation=with_engine(facts.correlation, self.ruling, gaps))
+        return replace(facts, correlation=with_engine(facts.correlation, ruling, gaps))
 
 
-async def judge(proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, resumed: bool) -> Judgement:
+async def judge(
+    run: Run, proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, resumed: bool
+) -> Judgement:
     """Ask the policy, unless the call fails a rule of our own. A `resumed` call matches an open request."""
-    call, settings = proposed.call, proposed.call.run.services.settings
+    call, settings = proposed.call, run.services.settings
     arguments, shown = proposed.arguments, proposed.shown
     if resumed and shown and shown.note and not proposed.rewritten:  # or a change would be made twice
         arguments = tool.validate(shown.as_asked())
@@ -93,45 +86,62 @@ async def judge(proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, r
         arguments, copy, identity = await off_loop(arguments.final, _fixed, call, arguments, policy.may_wait)
     except Undigestible as error:
         proposed = proposed._replace(call=call.with_gap("input_identity", Gap(error.code)))
-        ruling = Ruling.denial("limit", str(error).capitalize())
+        # Code may pass objects that have no digest. That matters only to a policy which is enforced.
+        enforced = shown is not None or (settings.enforcing and policy.judge.has_policy)
+        ruling = policy.denial("limit", str(error).capitalize())._replace(enforced=enforced)
         return Judgement(proposed, policy, ruling, arguments, arguments, None, None)
 
     def counts(ruling: Ruling) -> bool:
         outcome = ruling.decision.outcome if settings.enforcing else "allow"
         return outcome == "allow" or (resumed and outcome == "require_approval")
 
+    def question(counters: Counters, kind: type[Counters]) -> ToolCall:
+        return _question(call, copy, call.caller.question(counters, kind))
+
     validator, shadow = _Validator(tool, arguments), None
-    if proposed.shown and (gap := call.gaps.get("call_id")) and settings.denies(gap):
-        ruling = Ruling.denial("identity", f"The call's ID is not valid ({gap.reason})")
-        call.run.budget.settle(None, call.tool if counts(ruling) else None)
+    call_id_gap = call.gaps.get("call_id")
+    if shown and call_id_gap and settings.denies(call_id_gap):
+        ruling = policy.denial("identity", f"The call's ID is not valid ({call_id_gap.reason})")
+        run.budget.settle(None, call.tool if counts(ruling) else None)
     else:
-        question = partial(question_about, call, arguments=copy)
-        ruling, counters = await call.run.ask_and_count(policy.validating(validator.final), question, counts)
-        if second := call.run.shadow():
+        ruling, counters = await run.ask_and_count(policy.validating(validator.final), question, counts)
+        if second := run.shadow():
             own_copy = await off_loop(arguments.final, detach, arguments.final)
-            again = question(arguments=own_copy, **call.run.identity(counters))
+            again = _question(call, own_copy, call.caller.question(counters))
             shadow = await ask_shadow(second, again, arguments.final)
+    if not settings.enforcing:
+        ruling = ruling._replace(enforced=False)
+
     judgement = Judgement(
-        proposed,
-        policy,
-        ruling,
-        arguments,
-        arguments,
-        identity,
-        identity,
-        counted=counts(ruling),
-        shadow=shadow,
+        proposed, policy, ruling, arguments, arguments, identity, identity, counts(ruling), shadow
     )
-    if (changed := ruling.decision.arguments) is None or ruling.decision.outcome == "deny":
-        return judgement
-    return await off_loop(changed, _transformed, judgement, validator, dict(changed))
+    changed = ruling.decision.arguments
+    if changed is not None and ruling.decision.outcome != "deny":
+        judgement = await off_loop(changed, _transformed, judgement, validator, dict(changed))
+    if policy.limits and judgement.ruling.outcome != "deny":
+        judgement = await off_loop(judgement.enforced.final, _with_charges, run, judgement)
+    return judgement
 
 
-def question_about(call: Call, **fields: Any) -> ToolCall:
+def _question(call: Call, arguments: dict[str, Any], who: dict[str, Any]) -> ToolCall:
     if "run" in call.gaps:  # a task that has outlived its run may be working for anyone by now
-        fields |= {"user": None, "tenant": None, "facts": {}}
-        fields["dropped"] |= {"user", "tenant", "facts"}
-    return ToolCall(tool=call.tool, call_id=call.call_id, occurrence_id=call.occurrence_id, **fields)
+        who |= {"user": None, "tenant": None, "facts": {}, "_lost_facts": None}
+        who["dropped"] |= {"user", "tenant", "facts"}
+    return ToolCall(
+        tool=call.tool, arguments=arguments, call_id=call.call_id, occurrence_id=call.occurrence_id, **who
+    )
+
+
+def _with_charges(run: Run, judgement: Judgement) -> Judgement:
+    """Of the arguments that would run. A sub-agent or a resume must not start a total of its own."""
+    call, limits = judgement.proposed.call, judgement.policy.limits
+    if not any(limit.covers(call.tool) for limit in limits):
+        return judgement
+    conversation = call.caller.conversation
+    who = call.caller.question(run.budget.counters)
+    who |= {"session_id": conversation.session_id, "run_id": conversation.run_id}
+    question = _question(call, judgement.enforced.final, who)
+    return judgement._replace(ruling=charged(judgement.ruling, limits, question, run.keys.limit_key))
 
 
 @dataclass(slots=True)
@@ -169,11 +179,10 @@ def _transformed(judgement: Judgement, validator: _Validator, given: dict[str, A
         enforced = validator.validate(given)
         identity = judgement.proposed.call.identity(enforced.final)
     except Undigestible as error:
-        return judgement.overruled(
-            Ruling.denial("policy_error", f"The policy's transform is unusable: {error}")
-        )
+        ruling = judgement.ruling.overruled("policy_error", f"The policy's transform is unusable: {error}")
+        return judgement._replace(ruling=ruling)
     if identity == judgement.identity:
         return judgement
-    if not judgement.binds:
-        return replace(judgement, transformed=True)
-    return replace(judgement, transformed=True, enforced=enforced, identity=identity)
+    if not judgement.ruling.enforced:
+        return judgement._replace(transformed=True)
+    return judgement._replace(transformed=True, enforced=enforced, identity=identity)

@@ -1,18 +1,32 @@
-"""Putting the arguments that a policy names into a call's records."""
+"""What a policy lets into a call's records: the arguments that it names, and its verdict."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from maf_audit.evidence.identity import Gap, Gaps
-from maf_audit.evidence.record import ASKED, RECORDED, Facts
+from maf_audit.evidence.decision import FixedReason
+from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name, fingerprint
+from maf_audit.evidence.record import (
+    ASKED,
+    DECISION_REASON,
+    RECORDED,
+    SHADOW_REASON,
+    Correlation,
+    Facts,
+    Verdict,
+)
 from maf_audit.evidence.values import MAX_CLEAR_BYTES, MAX_SEALED_BYTES, value_at
+from maf_audit.gate.call import Arguments, Call
+from maf_audit.gate.shadow import Shadow
 from maf_audit.log.change import Change, SealedRow
 from maf_audit.log.sealed import Opening, Owner, row_of
 from maf_audit.log.signing import Keys
-from maf_audit.policy.recording import MAX_NAMES
+from maf_audit.policy.judge import Ruling
+from maf_audit.policy.recording import MAX_NAMES, Recording, names_for, wants_clear_reason
+
+MAX_REASON = 1000
 
 
 class Recorder:
@@ -23,7 +37,58 @@ class Recorder:
         self.requests: dict[str | None, Facts] = {}
         """Those that the run has tried to use, by their record's ID. Who asked owns what is said of them."""
 
-    def fields(self, names: Mapping[str, bool], final: object, asked: object, gaps: Gaps) -> dict[str, Any]:
+    def verdicts(
+        self,
+        recording: Recording,
+        tool: str,
+        ruling: Ruling | None,
+        shadow: Shadow | None,
+        gaps: Gaps,
+        *,
+        transformed: bool = False,
+    ) -> dict[str, Any]:
+        """`decision`, `shadow` and `sealed` of a record's facts."""
+        in_clear = bool(recording) and wants_clear_reason(recording, tool)
+        fields: dict[str, Any] = {}
+        sealed = {}
+        if ruling:
+            fields["decision"], hidden = _verdict(ruling, transformed, in_clear, gaps)
+            if hidden:
+                sealed[DECISION_REASON] = self._seal(msgspec.json.encode(hidden))
+        if shadow:
+            its_gaps: Gaps = {}
+            fields["shadow"], hidden = _verdict(shadow.ruling, shadow.transformed, in_clear, its_gaps)
+            gaps.update((f"shadow.{field}", gap) for field, gap in its_gaps.items())
+            if hidden:
+                sealed[SHADOW_REASON] = self._seal(msgspec.json.encode(hidden))
+        fields["sealed"] = sealed or None
+        return fields
+
+    def arguments(
+        self, recording: Recording, call: Call, final: Arguments | None, asked: Arguments | None, gaps: Gaps
+    ) -> dict[str, Any]:
+        """The facts that hold the arguments which `recording` names. What is left out joins `gaps`."""
+        names = names_for(recording, call.tool)
+        if not names:
+            return {}
+        before: object
+        after: object
+        if final is None or asked is None:
+            before = after = Gap("not_reported")
+        elif not (call.registered or call.hosted):  # only the tool's own types say what is secret
+            before = after = Gap("unknown_tool")
+        else:
+            after = final.to_record()
+            before = after if asked is final else asked.to_record()
+        return self._fields(names, after, before, gaps)
+
+    def _seal(self, value: bytes) -> str:
+        opening = Opening.of(value)
+        commitment = opening.commitment
+        self.unwritten[commitment] = opening
+        return commitment
+
+    def _fields(self, names: Mapping[str, bool], final: object, asked: object, gaps: Gaps) -> dict[str, Any]:
         """`recorded`, `asked` and `sealed` of a call's facts. `asked` is `final` if nothing changed it."""
         clear: dict[str, dict[str, msgspec.Raw]] = {RECORDED: {}, ASKED: {}}
         sealed = {}
@@ -31,9 +96,7 @@ class Recorder:
             if isinstance(value, Gap):
                 gaps[prefix + name] = value
             elif names[name]:
-                opening = Opening.of(value)
-                sealed[prefix + name] = commitment = opening.commitment
-                self.unwritten[commitment] = opening
+                sealed[prefix + name] = self._seal(value)
             else:
                 clear[prefix][name] = msgspec.Raw(value)
         return {"recorded": clear[RECORDED] or None, "asked": clear[ASKED] or None, "sealed": sealed or None}
@@ -53,12 +116,45 @@ class Recorder:
                     owners = [owner for facts in sources for owner in Owner.all_of(facts)]
                     rows[commitment] = row_of(keys, record, name, opening, owners)
         otherwise = change.otherwise and self.with_rows(change.otherwise, keys, around)
-        return replace(change, sealed=[*change.sealed, *rows.values()], otherwise=otherwise)
+        return change._replace(effects=[*change.effects, *rows.values()], otherwise=otherwise)
 
     def written(self, change: Change) -> None:
         """A later record that repeats a commitment must not bring back a value that was erased meanwhile."""
-        for row in change.sealed:
-            self.unwritten.pop(row.key, None)
+        for effect in change.effects:
+            if isinstance(effect, SealedRow):
+                self.unwritten.pop(effect.key, None)
+
+
+def _verdict(ruling: Ruling, transformed: bool, in_clear: bool, gaps: Gaps) -> tuple[Verdict, str | None]:
+    """`ruling` as it may be recorded, and its reason if that must be sealed: code may quote the call."""
+    decision, hidden = ruling.decision, None
+    reason = " ".join(decision.reason.split()) if decision.reason else None
+    if reason and (len(reason) > MAX_REASON or not reason.isprintable()):
+        gaps["reason"] = Gap("too_long" if reason.isprintable() else "not_printable")
+        reason = None
+    elif reason and not (in_clear or isinstance(decision.reason, FixedReason)):
+        reason, hidden = None, reason
+    rule = None if decision.rule is None else checked_name("rule", decision.rule, gaps)
+    if ruling.later_version is not None:
+        # We can't tell a policy that decided and then reloaded from one that reloaded first.
+        gaps["policy_version"] = Gap("changed_while_deciding", fingerprint(ruling.later_version))
+    version = None if ruling.version is None else checked_name("policy_version", ruling.version, gaps)
+    return Verdict(
+        decision.outcome, ruling.enforced, transformed, ruling.source, rule, reason, version
+    ), hidden
+
+
+def with_engine(correlation: Correlation | None, ruling: Ruling, gaps: Gaps) -> Correlation | None:
+    """`correlation` with an outside engine's own identities beside ours."""
+    if correlation is None or (engine := ruling.decision.engine) is None:
+        return correlation
+    values = {
+        "engine": engine.name,
+        "engine_input_identity": engine.input_identity,
+        "engine_enforced_identity": engine.enforced_identity,
+    }
+    checked = {field: checked_id(field, value, gaps) for field, value in values.items() if value is not None}
+    return replace(correlation, **checked)
 
 
 def _values(

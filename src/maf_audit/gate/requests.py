@@ -2,26 +2,30 @@
 
 import dataclasses
 import uuid
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from maf_audit.evidence.decision import Decision
 from maf_audit.evidence.digest import Undigestible, off_loop
-from maf_audit.evidence.identity import Gap, checked_id, fingerprint, person
-from maf_audit.evidence.record import Approval, Event, Facts, Record, RequestKind, timestamp
-from maf_audit.evidence.terms import Terms, asks_no_more, joined
-from maf_audit.gate import controls
-from maf_audit.gate.call import OWN_HANDLE, Arguments, Call, Parameters, Paused, ProposedCall, for_approver
-from maf_audit.gate.controls import Stopped
+from maf_audit.evidence.identity import Gap, checked_id, fingerprint
+from maf_audit.evidence.record import Approval, Binding, Event, Facts, Record, RequestKind, timestamp
+from maf_audit.evidence.terms import Terms, joined
+from maf_audit.gate.call import Arguments, Call, Parameters, Paused, ProposedCall, for_approver
+from maf_audit.gate.decide import refuses
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run
-from maf_audit.log.change import Change, SealedRow
+from maf_audit.log.schema import Table
+from maf_audit.policy.judge import Ruling
+from maf_audit.state.approvals import rows
+from maf_audit.state.approvals.answering import refuses_copy
 from maf_audit.state.approvals.sealed import with_call
 from maf_audit.state.approvals.table import (
+    OWN_HANDLE,
     REPLACEMENT,
     Refusal,
     Request,
@@ -30,8 +34,7 @@ from maf_audit.state.approvals.table import (
     request_handle,
     request_key,
 )
-from maf_audit.state.approvals.votes import requester_of
-from maf_audit.telemetry.live import Step
+from maf_audit.state.commit import Attempt, Step, commit
 
 
 class Draft(NamedTuple):
@@ -43,316 +46,255 @@ class Draft(NamedTuple):
     shown: Shown
     facts: Facts
     policy_version: str | None
-    replaces: Request | None = None
     approvers: Terms = ()
     expires: timedelta | None = None
+
+
+class Question(NamedTuple):
+    """What an approver is shown. See `for_approver`."""
+
+    arguments: dict[str, Any]
+    original: str | None
 
 
 # Putting requests on record.
 
 
-async def record(run: Run, drafts: Sequence[Draft]) -> bool:
-    """Record requests that others made, all or none. False if one that they replace has moved since."""
-    with ExitStack() as stack:
-        steps = [stack.enter_context(run.step()) for _ in drafts]
-        while True:
-            records: list[Record] = []
-            requests: dict[str, Request] = {}
-            for draft, step in zip(drafts, steps, strict=True):
-                key = request_key(draft.id)
-                taken = None if draft.replaces else requests.get(key) or await run.approvals.load(draft.id)
-                made, request = await _made(_without_its_id(draft) if taken else draft, step)
-                records.append(made)
-                if request := replace(taken, state=State.AMBIGUOUS) if taken else request:
-                    requests[key] = request
-            if await run.write(Change(records, [each.row() for each in requests.values()])):
-                break
-            if any(draft.replaces for draft in drafts):
-                return False
-        for step, made in zip(steps, records, strict=True):
-            step.end(made)
-    return True
+async def record(run: Run, drafts: Sequence[Draft]) -> None:
+    """Record requests that others made, all or none."""
+    await commit(run, partial(_record, run=run, drafts=drafts))
+
+
+async def _record(attempt: Attempt, run: Run, drafts: Sequence[Draft]) -> None:
+    for draft in drafts:
+        key = request_key(draft.id)
+        attempt.guess(Table.APPROVALS, key, None)
+        taken = await rows.read(attempt, key)
+        if taken is None:
+            await _open(run, attempt, attempt.new_step(), draft, None)
+            continue
+        await _open(run, attempt, attempt.new_step(), _without_its_id(draft), None, reuses_id=True)
+        rows.put(attempt, replace(taken, state=State.AMBIGUOUS), taken)
+
+
+async def record_in_place_of(run: Run, earlier: Request, answered: Shown, draft: Draft) -> Refusal | None:
+    """Record what other middleware asks about a call that came `answered`, or why that may not be."""
+    refusal = await why_refused(run, earlier, answered, draft.policy_version)
+
+    async def plan(attempt: Attempt) -> Refusal | None:
+        current = await rows.read_again(attempt, earlier)
+        why = refusal or (current.closed_because() if current else Refusal.STALE)
+        if why:
+            await refuse(attempt, earlier, why, replace(draft.facts, decision=None))
+        else:
+            call = dataclasses.replace(draft.call, caller=draft.call.caller.going_on_from(earlier, run.keys))
+            shared = call.caller.facts
+            facts = replace(
+                draft.facts,
+                host=shared.host,
+                conversation=shared.conversation,
+                gaps=draft.facts.gaps | shared.gaps,
+            )
+            await _open(run, attempt, attempt.new_step(), draft._replace(call=call, facts=facts), current)
+        return why
+
+    return await commit(run, plan)
+
+
+async def question_for(judgement: Judgement, tool: Parameters) -> Question | None:
+    """None if JSON cannot show the call."""
+    judged, enforced, unexpanded = judgement.judged, judgement.enforced, judgement.proposed.unexpanded
+    if unexpanded is not None:
+        if enforced is not judged:  # a transform of hidden content would disclose it
+            return None
+        judged = enforced = Arguments(unexpanded, unexpanded)
+    try:
+        return Question(*await off_loop(enforced.final, for_approver, tool, judged, enforced))
+    except ValueError:
+        return None
 
 
 async def ask(
-    step: Step, judgement: Judgement, facts: Facts, earlier: Request | None, tool: Parameters
-) -> Paused | Refusal | None:
-    """Record a request of our own, in place of the `earlier` one. None if JSON cannot show the call."""
-    proposed, judged, enforced = judgement.proposed, judgement.judged, judgement.enforced
-    call, run = proposed.call, proposed.call.run
+    run: Run,
+    attempt: Attempt,
+    step: Step,
+    judgement: Judgement,
+    ruling: Ruling,
+    question: Question,
+    earlier: Request | None,
+) -> Paused:
+    """Record a request of our own, in place of the `earlier` one."""
+    proposed, call = judgement.proposed, judgement.proposed.call
     assert proposed.shown is not None
-    if proposed.unexpanded is not None:
-        if enforced is not judged:  # a transform of hidden content would disclose it
-            return None
-        judged = enforced = Arguments(proposed.unexpanded, proposed.unexpanded)
-    try:
-        arguments, original = await off_loop(enforced.final, for_approver, tool, judged, enforced)
-    except ValueError:
-        return None
-    first = not proposed.answered or (earlier is not None and earlier.is_held)
-    version = judgement.policy.version_of(judgement.ruling)
-    wanted = _in_force(judgement)
+    facts = judgement.as_shown().facts(run.recorder, ruling)
     usable = call.occurrence_id or call.gaps.get("occurrence_id") == Gap("reissued")
     handle = (usable and proposed.handle) or OWN_HANDLE + uuid.uuid4().hex
+    if earlier is None:
+        attempt.guess(Table.APPROVALS, request_key(handle), None)
+        if await attempt.row(Table.APPROVALS, request_key(handle)):  # another call has this ID
+            facts = _marked_as_reused(facts, "occurrence_id", handle)
+            handle = OWN_HANDLE + uuid.uuid4().hex
 
-    while True:
-        # The framework binds an old answer to a new request for the same call, unless the ID differs.
-        request_id = f"{handle}{REPLACEMENT}{uuid.uuid4().hex}" if proposed.answered else handle
-        note = {"request_id": request_id} | ({"original": original} if original else {})
-        shown = proposed.shown._replace(
-            arguments=arguments, note=note if proposed.answered or original else None
-        )
-        kind: RequestKind = "policy" if first else "asked_again"
-        draft = Draft(
-            call, request_id, kind, shown, facts, version, earlier, wanted.approvers, wanted.expires
-        )
-        made, request = await _made(draft, step)
-        if request is None:
-            return None
-        if await run.approvals.store(request, made):
-            step.end(made)
-            return Paused(request_id, shown)
-        if earlier is None:  # another call has this ID, so go by one of our own
-            handle, facts = OWN_HANDLE + uuid.uuid4().hex, _without_its_id(draft).facts
-        elif isinstance(current := await reloaded(run, earlier), Refusal):
-            return current
-        else:
-            earlier = current
+    # The framework binds an old answer to a new request for the same call, unless the ID differs.
+    request_id = f"{handle}{REPLACEMENT}{uuid.uuid4().hex}" if proposed.answered else handle
+    note = None
+    if question.original:
+        note = {"request_id": request_id, "original": question.original}
+    elif proposed.answered:
+        note = {"request_id": request_id}
+    shown = proposed.shown._replace(arguments=question.arguments, note=note)
 
-
-async def carry_counters(run: Run, request_ids: Iterable[object]) -> None:
-    """A paused call's siblings may have spent more since it was put on record."""
-    for request_id in request_ids:
-        while request := await run.approvals.load(request_id):
-            counters = run.budget.counters
-            if request.asked.run_id != run.id or request.counters == counters:
-                break
-            await run.approvals.store(replace(request, counters=counters))
-
-
-async def _made(draft: Draft, step: Step) -> tuple[Record, Request | None]:
-    """The record, and the row if an approval can be bound to the request."""
-    run, earlier, held = draft.call.run, draft.replaces, draft.kind == "held"
-    gaps = dict(draft.facts.gaps)
-    trusted = "request_id" not in gaps and (
-        "occurrence_id" not in gaps or str(draft.id).startswith(OWN_HANDLE)
+    is_first = not proposed.answered or (earlier is not None and earlier.is_held)
+    wanted = ruling.decision if ruling.enforced else Decision.allow()
+    kind: RequestKind = "policy" if is_first else "asked_again"
+    draft = Draft(
+        call, request_id, kind, shown, facts, ruling.bound_version, wanted.approvers, wanted.expires
     )
-    digests = None
-    if trusted and draft.id and draft.facts.salt_id:
-        with suppress(Undigestible):  # such a call is denied when it comes back
-            digests = await off_loop(draft.shown.arguments, draft.shown.digests, draft.call.salt)
+    await _open(run, attempt, step, draft, earlier)
+    return Paused(request_id, shown)
+
+
+async def _open(
+    run: Run, attempt: Attempt, step: Step, draft: Draft, earlier: Request | None, *, reuses_id: bool = False
+) -> None:
+    """Add the request's record, and its row if an approval can be bound to it."""
+    held, gaps = draft.kind == "held", dict(draft.facts.gaps)
+    binding = None if reuses_id else await _binding(run, draft, earlier)
+    request_id = None if held else checked_id("request_id", draft.id, gaps)
     # To be asked again must be no way round the terms. Only a new policy may ask for less.
     kept = earlier.terms.approvers if earlier and earlier.policy_version == draft.policy_version else ()
-    requester = requester_of(earlier.asked) if earlier else None
     expires = timestamp(datetime.now(UTC) + (draft.expires or run.services.settings.approval_ttl))
     terms = Approval(
-        request_id=None if held else checked_id("request_id", draft.id, gaps),
+        request_id=request_id,
         kind=draft.kind,
         expires=expires,
         replaces=earlier.asked.id if earlier else None,
         approvers=joined(kept, draft.approvers),
-        requester=None if draft.facts.host and draft.facts.host.user == requester else requester,
+        key=None if request_id else request_key(draft.id),
+        binding=binding,
+        reuses_id=reuses_id,
     )
     event = Event.TOOL_HELD if held else Event.APPROVAL_REQUESTED
-    made = step.site.record(
+    asked = step.site.record(
         event, replace(draft.facts, approval=terms, gaps=gaps), earlier.links if earlier else ()
     )
-    if digests is None:
-        return made, None
-    to_seal: list[SealedRow] = []
-    if not held:
+    if binding and not held:
         run.services.expiry.watch(expires)
         if run.services.settings.inbox:
-            keys = run.services.journal.keys
-            made, to_seal = await off_loop(draft.shown.arguments, with_call, keys, made, draft.shown)
-    request = Request(
-        key=request_key(draft.id),
-        id_fingerprint=fingerprint(str(draft.id)),
-        asked=made,
-        binding=digests[0],
-        note=digests[1],
-        tenant=run.tenant,
-        policy_version=draft.policy_version,
-        counters=run.budget.counters,
-        to_seal=to_seal,
-    )
-    return made, replace(request, round=earlier.round + 1, stored=earlier.stored) if earlier else request
+            asked, sealed = await off_loop(draft.shown.arguments, with_call, run.keys, asked, draft.shown)
+            attempt.effects += sealed
+    attempt.add(asked, step)
+    if binding:
+        request = Request.opened_by(asked)
+        await attempt.fetch(Table.APPROVALS, [request.key])
+        rows.put(attempt, request, earlier)
+
+
+async def _binding(run: Run, draft: Draft, earlier: Request | None) -> Binding | None:
+    """None if the request's ID cannot be trusted, or its call has no digest. It is denied when it is back."""
+    has_own_id = "occurrence_id" not in draft.facts.gaps or str(draft.id).startswith(OWN_HANDLE)
+    if not (has_own_id and draft.id and draft.facts.salt_id):
+        return None
+    with suppress(Undigestible):
+        call, note = await off_loop(draft.shown.arguments, draft.shown.digests, draft.call.salt)
+        caller = draft.call.caller
+        return Binding(
+            call,
+            note,
+            caller.tenant_to_ask_in,
+            draft.policy_version,
+            earlier.round + 1 if earlier else 1,
+            run.budget.counters,
+            caller.fact_digests(run.keys),
+        )
+    return None
 
 
 def _without_its_id(draft: Draft) -> Draft:
-    """The draft of a request whose ID another call has used."""
-    facts, field = draft.facts, "request_id" if draft.call.hosted else "occurrence_id"
+    field = "request_id" if draft.call.hosted else "occurrence_id"
+    return draft._replace(facts=_marked_as_reused(draft.facts, field, draft.id))
+
+
+def _marked_as_reused(facts: Facts, field: str, request_id: object) -> Facts:
     assert facts.correlation is not None
-    gaps = facts.gaps | {field: Gap("reused", fingerprint(request_handle(draft.id)))}
-    return draft._replace(
-        facts=replace(facts, correlation=replace(facts.correlation, occurrence_id=None), gaps=gaps)
-    )
+    gaps = facts.gaps | {field: Gap("reused", fingerprint(request_handle(request_id)))}
+    return replace(facts, correlation=replace(facts.correlation, occurrence_id=None), gaps=gaps)
 
 
-# Their terms.
+async def carry_counters(run: Run, request_ids: Iterable[object]) -> None:
+    """A paused call's siblings may have spent more since it was put on record."""
+    keys = list(map(request_key, request_ids))
 
+    async def plan(attempt: Attempt) -> None:
+        await attempt.fetch(Table.APPROVALS, keys)
+        for key in keys:
+            request = await rows.read(attempt, key)
+            if request and request.asked.run_id == run.id:
+                counters = request.counters.at_least(run.budget.counters)
+                if counters != request.counters:
+                    rows.put(attempt, replace(request, counters=counters), request)
 
-def _in_force(judgement: Judgement) -> Decision:
-    return judgement.ruling.decision if judgement.binds else Decision.allow()
-
-
-def lacks_requester(judgement: Judgement, earlier: Request | None) -> bool:
-    """Whether the terms bar a requester whom nobody has named. Who resumes a run need not be who asked."""
-    host = judgement.proposed.call.run.facts.host
-    requester = requester_of(earlier.asked) if earlier else host and host.user
-    return any(each.not_requester for each in _in_force(judgement).approvers) and not person(requester or "")
-
-
-def has_terms_of(request: Request, judgement: Judgement) -> bool:
-    """Whether `request` asks all that the policy asks now. One that the framework made has no terms."""
-    wanted = _in_force(judgement)
-    if wanted.expires and datetime.fromisoformat(request.asked.time) + wanted.expires <= datetime.now(UTC):
-        return False
-    return asks_no_more(wanted.approvers, request.terms.approvers)
+    await commit(run, plan)
 
 
 # Using them.
 
 
-async def claimed(proposed: ProposedCall) -> tuple[ProposedCall, Request | None]:
+async def claimed(run: Run, proposed: ProposedCall) -> tuple[ProposedCall, Request | None]:
     """The request that an answered call refers to. The call takes its salt, so that equal actions match."""
-    call = proposed.call
-    request = await call.run.approvals.load(proposed.handle) if proposed.handle else None
+    request = await rows.load(run, proposed.handle) if proposed.handle else None
     if request is None:
         return proposed, None
     if request.state is State.AMBIGUOUS:
-        return proposed._replace(call=call.with_reused_occurrence()), None
-    return proposed._replace(call=_with_salt_of(request, call)), request
+        return proposed._replace(call=proposed.call.with_reused_occurrence()), None
+    return proposed._replace(call=with_salt_of(run, request, proposed.call)), request
 
 
-def _with_salt_of(request: Request, call: Call) -> Call:
-    return call if request.is_pruned else dataclasses.replace(call, salt_id=request.salt_id)
+def with_salt_of(run: Run, request: Request, call: Call) -> Call:
+    if request.is_pruned:
+        return call
+    return dataclasses.replace(call, salt_id=request.salt_id, salt=run.keys.salt(request.salt_id))
 
 
-async def refusal(run: Run, request: Request, shown: Shown, policy_version: str | None) -> Refusal | None:
+async def why_refused(run: Run, request: Request, shown: Shown, policy_version: str | None) -> Refusal | None:
     """Why the call that the session holds may not use `request`."""
     run.recorder.requests[request.asked.id] = request.asked.data
     return (
-        request.refuses_tenant(run.tenant)
-        or await run.approvals.refuses_copy(request, shown)
-        or request.closed_because()
-        or (Refusal.POLICY_CHANGED if await voided(run, request, policy_version) else None)
+        request.refuses_tenant(run.caller.tenant)
+        or await refuses_copy(run.keys, request, shown)
+        or refuses(request, policy_version, run.services.settings)
     )
 
 
-async def voided(run: Run, request: Request, policy_version: str | None) -> bool:
-    """Close a request that another version of the policy made. No worker of that version can then use it."""
-    if (
-        not run.services.settings.enforcing
-        or run.services.settings.on_policy_change == "rejudge"
-        or request.kind == "hosted"
-        or request.policy_version == policy_version
-    ):
-        return False
-    current: Request | Refusal = request
-    while isinstance(current, Request):
-        facts = current.facts(reason=Refusal.POLICY_CHANGED)
-        if await run.approvals.move(current, Event.APPROVAL_VOIDED, facts):
-            break
-        current = await reloaded(run, current)
-    return True
+async def refuse(
+    attempt: Attempt, request: Request, refusal: Refusal, facts: Facts, step: Step | None = None
+) -> None:
+    """Record a refusal. A request of another policy is closed, so that no worker of that one can use it."""
+    if refusal is Refusal.POLICY_CHANGED:
+        current = await rows.read_again(attempt, request)
+        if current and current.is_open:
+            rows.move(attempt, current, Event.APPROVAL_VOIDED, current.facts(reason=refusal))
+    facts = replace(facts, approval=request.reference(), reason=refusal.value)
+    attempt.note(Event.APPROVAL_REFUSED, facts, request.links, step)
 
 
-def rejudged(judgement: Judgement, request: Request | None) -> Judgement:
-    """`judgement`, naming the version that made `request` if that was another."""
-    if (
-        request is None
-        or judgement.proposed.call.run.services.settings.on_policy_change != "rejudge"
-        or request.policy_version == judgement.policy.version_of(judgement.ruling)
-    ):
-        return judgement
-    return dataclasses.replace(judgement, earlier_version=request.policy_version or "unversioned")
-
-
-def lacks_approver(run: Run, request: Request, *, policy_asks: bool = False) -> bool:
-    """Whether all there is to go on is a plain response, where that is not enough."""
-    accepts = run.services.settings.accepts_plain
-    named = request.is_held or request.approver is not None
-    return not (named or (accepts(request.kind) and (not policy_asks or accepts("policy"))))
-
-
-async def spend(
-    run: Run, step: Step, event: Event, facts: Facts, request: Request, trying: Callable[[Record], object]
-) -> Record | Refusal | Stopped:
-    """Write the record of an execution, and spend `request` in the same transaction.
-
-    `trying` hears of each record before it is sent, since a write that fails may still have landed.
-    """
-    current: Request | Refusal = await reloaded(run, request) if request.is_overdue else request
-    while isinstance(current, Request):
-        if current.lacks_votes:
-            return Refusal.VOTES_MISSING
-        with ExitStack() as stack:
-            records, granting = [], None
-            if current.state is State.PENDING and not current.is_held:  # a plain response is its grant
-                granting = stack.enter_context(run.step())
-                records.append(
-                    granting.site.record(Event.APPROVAL_GRANTED, current.plain_answer(), current.links)
-                )
-                current = current.after(records[0])
-            execution = step.site.record(event, current.authorising(facts), current.links)
-            trying(execution)
-            change = Change([*records, execution], [current.after(execution).row()])
-            if await controls.write_start(run, change):
-                if granting:
-                    granting.end(records[0], answers=current.asked)
-                return execution
-        expected, current = current.stored, await reloaded(run, current)
-        if isinstance(current, Request) and current.stored == expected:  # so it was not the request
-            return Stopped.LOOK_AGAIN
-    return current
-
-
-async def reloaded(run: Run, request: Request) -> Request | Refusal:
-    """`request` as it is now, or the refusal that has arisen since it was read."""
-    current = await run.approvals.reload(request)
-    if current is None or current.asked.id != request.asked.id:
-        return Refusal.STALE
-    return current.closed_because() or current
-
-
-async def held_by_halt(call: Call, request: Request) -> bool:
-    """Whether a halt keeps an open approval of a hosted tool from being passed on. If so, record that."""
-    run, facts = call.run, call.facts()
-    if (halt := await controls.halt_on(run, facts)) is None:
-        return False
-    facts = replace(facts, approval=request.reference(), reason=Refusal.HALTED.value, halt_id=halt.id)
-    run.note(Event.APPROVAL_REFUSED, facts, request.links)
-    return True
-
-
-async def forward(call: Call, request_id: object, shown: Shown) -> Refusal | None:
-    """Spend the approval of a hosted tool. The provider runs that, so passing the yes on is what uses it."""
-    run, arguments = call.run, Arguments(shown.arguments, shown.arguments)
-    if (request := await run.approvals.load(request_id)) is None:
-        # It dates from before the plugin was enabled, and only the provider could ask it again.
-        facts = call.with_gap("request", Gap("not_seen")).unjudged(arguments)
-        await record(run, [Draft(call, request_id, "hosted", shown, facts, None)])
-        request = await run.approvals.load(request_id)
-    if request is None:
-        run.note(Event.APPROVAL_REFUSED, call.unjudged(arguments, reason=Refusal.UNKNOWN.value))
-        return Refusal.UNKNOWN
-    facts = _with_salt_of(request, call).unjudged(arguments)
-    with run.step() as step:
-        outcome = (
-            await refusal(run, request, shown, run.services.judge.snapshot().version)
-            or (Refusal.APPROVER_REQUIRED if lacks_approver(run, request) else None)
-            or await spend(run, step, Event.APPROVAL_FORWARDED, facts, request, lambda _: None)
+def spend(attempt: Attempt, request: Request, event: Event, facts: Facts, step: Step) -> Record:
+    """Spend `request`, and return the record of the execution for the caller to add."""
+    granted = request
+    if request.state is State.PENDING and not request.is_held:  # a plain response is its grant
+        grant = attempt.note(
+            Event.APPROVAL_GRANTED, request.plain_answer(), request.links, about=request.asked
         )
-        while outcome is Stopped.LOOK_AGAIN:
-            if halt := await controls.halt_on(run, facts):
-                outcome, facts = Refusal.HALTED, replace(facts, halt_id=halt.id)
-            else:
-                outcome = await spend(run, step, Event.APPROVAL_FORWARDED, facts, request, lambda _: None)
-        if isinstance(outcome, Record):
-            run.tool_ran = True
-            step.end(outcome)
-            return None
-        facts = replace(facts, approval=request.reference(), reason=outcome.value)
-        run.note(Event.APPROVAL_REFUSED, facts, request.links, step)
-    return outcome
+        granted = request.after(grant)
+    execution = step.site.record(event, granted.authorising(facts), granted.links)
+    rows.put(attempt, granted.after(execution), request)
+    return execution
+
+
+async def reject_plainly(attempt: Attempt, request: Request) -> Request | None:
+    """Close `request` with a no that names nobody. If it is no longer pending, returns what it is now."""
+    current = await rows.read_again(attempt, request)
+    if current is None or current.state is not State.PENDING:
+        return current or await rows.read(attempt, request.key)
+    rows.move(attempt, current, Event.APPROVAL_REJECTED, current.plain_answer())
+    return None

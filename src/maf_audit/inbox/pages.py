@@ -12,6 +12,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 
 from maf_audit.evidence import assertion as passkeys
 from maf_audit.evidence.errors import ApprovalError
+from maf_audit.evidence.record import Record
 from maf_audit.inbox import ceremonies, words
 from maf_audit.inbox.guards import origin_of
 from maf_audit.inbox.sign_in import Approver
@@ -22,6 +23,7 @@ from maf_audit.state import passkeys as enrolment
 from maf_audit.state.approvals.listing import ApprovalRequest
 from maf_audit.state.approvals.refusals import Refusal
 from maf_audit.state.approvals.table import State
+from maf_audit.state.commit import commit
 
 if TYPE_CHECKING:
     from maf_audit.governance import Governance
@@ -48,6 +50,7 @@ class Pages:
     def __init__(self, governance: "Governance", trace_url: str | None, *, can_sign_out: bool) -> None:
         self._governance = governance
         self._log = governance.audit._journal
+        self._state = governance._services.log
         self._templates = words.templates()
         self._templates.globals |= {"trace_url": trace_url, "can_sign_out": can_sign_out}
 
@@ -105,13 +108,14 @@ class Pages:
             return await self._show(visit, found, "Choose Approve or Reject.", 400)
         if verdict == "reject" and not reason:
             return await self._show(visit, found, "Give a reason for the rejection.", 400)
-        approved, response = verdict == "approve", form.get("passkey")
-        sign = partial(enrolment.assertion_in, self._log, response, approved=approved) if response else None
+        approved, response = verdict == "approve", form.get("passkey") or None
         # The ID in the address, not `found.id`: if the agent has asked again, the new request was not seen.
         seen = visit.http.path_params["id"]
         try:
             with self._governance.scope(tenant=me.tenant):
-                await self._governance._answer(seen, me.name, me.roles, reason, approved=approved, sign=sign)
+                await self._governance._answer(
+                    seen, me.name, me.roles, reason, approved=approved, passkey=response
+                )
         except ApprovalError as error:
             problem = words.refusal_text(Refusal(error.reason))
             return await self._show(visit, await self._find(visit), problem, 409)
@@ -133,7 +137,7 @@ class Pages:
         if found.state is not State.PENDING:
             outcome = await asyncio.to_thread(self._log.query, lambda store: _outcome(store, found))
         elif words.needs_passkey(found):
-            keys = enrolment.keys_in(await enrolment.enrolled(self._log, me.name, me.tenant)).values()
+            keys = enrolment.keys_in(await self._keys_of(me)).values()
             vote = found._row.facts(approver=me.name)
             for approved in signing:
                 challenge = passkeys.challenge(self._log.origin, vote, approved=approved)
@@ -155,7 +159,7 @@ class Pages:
         )
 
     async def passkeys(self, visit: Visit) -> Response:
-        records = await enrolment.enrolled(self._log, visit.me.name, visit.me.tenant)
+        records = await self._keys_of(visit.me)
         keys, site = enrolment.keys_in(records).values(), origin_of(visit.http)
         options = ceremonies.to_enrol(site, self._log.origin, visit.me, keys, visit.token)
         return await self._render(visit, "passkeys.html", section="/passkeys", keys=records, options=options)
@@ -167,10 +171,14 @@ class Pages:
         if key is None:
             raise HTTPException(400, "That is no new passkey that verified its user. Nothing was recorded.")
         try:
-            await enrolment.enrol(self._log, self._governance._new_step, key)
+            self._log.admit()
+            await commit(self._state, partial(enrolment.enrol, key=key))
         except ApprovalError as error:
             raise HTTPException(409, str(error)) from None
         return RedirectResponse(f"{visit.root}/passkeys", 303)
+
+    async def _keys_of(self, me: Approver) -> list[Record]:
+        return await commit(self._state, partial(enrolment.enrolled, approver=me.name, tenant=me.tenant))
 
     async def sign_out(self, visit: Visit) -> Response:
         visit.http.session.clear()

@@ -8,9 +8,8 @@ import multiprocessing.util
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from decimal import Decimal
 from functools import partial
 from itertools import chain
 from typing import Any, Self, TypeVar, cast
@@ -21,15 +20,15 @@ import msgspec
 from maf_audit.evidence.digest import MAX_DEPTH
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gaps, checked_id
-from maf_audit.evidence.record import OUR_PREFIXES, Event, Facts, PolicyText, encode, untraced
-from maf_audit.log.change import Change, Table, Take
+from maf_audit.evidence.record import OUR_PREFIXES, Facts, encode, untraced
+from maf_audit.log.change import Change
 from maf_audit.log.database import Location, Password, StoreError, is_postgres, resolve
 from maf_audit.log.drivers import open_database
 from maf_audit.log.signing import KeySource, open_for_writing
 from maf_audit.log.store import Store, read_store
-from maf_audit.log.transaction import Encoded, encoded, leaf_of, policy_row
+from maf_audit.log.transaction import Encoded, encoded, leaf_of
 from maf_audit.log.waits import Waits
-from maf_audit.log.writer import Job, Read, ReadTotals, Sign, Writer, no_fork
+from maf_audit.log.writer import Job, Read, Sign, Writer, no_fork
 from maf_audit.tlog.note import Checkpoint
 
 MAX_BACKLOG = 100_000
@@ -86,7 +85,7 @@ class Journal:
         """
         self._require_open()
         job = Job(encoded(change))  # here, where the caller hears of a record that no retry would mend
-        if not change.only_appends:
+        if change.effects:
             self._writer.last_of_state = job
         self._writer.submit(job)
 
@@ -103,21 +102,15 @@ class Journal:
         task = Encoded(change, [leaf_of(change.records[0], body)]) if body else encoded(change)
         return bool(self._block_on(task))
 
-    async def read(self, table: Table, *keys: str) -> list[bytes | None]:
-        """The body of each row, no older than any change that this process has waited for or queued.
+    async def read(self, query: Callable[[Store], T]) -> T:
+        """Run a quick `query` on the writer's connection. It sees all that this process has queued.
 
         It takes no lock, so a row may change at once: only a `Change` that expects it can rely on it.
         """
-        return cast(list[bytes | None], await self._read(Read(table, keys)))
-
-    async def totals(self, takes: Sequence[Take]) -> list[Decimal]:
-        """What is already in the window of each. Like `read`, it takes no lock."""
-        return cast(list[Decimal], await self._read(ReadTotals(takes)))
-
-    async def _read(self, task: Read | ReadTotals) -> object:
-        if (queued := self._writer.last_of_state) and not queued.finished:
+        queued = self._writer.last_of_state
+        if queued and not queued.finished:
             await self.write(Change())
-        return await self._await(task)
+        return cast(T, await self._await(Read(query)))
 
     def query(self, read: Callable[[Store], T]) -> T:
         """Run `read` on one snapshot. It blocks, on a connection of its own, so no agent waits for it."""
@@ -130,10 +123,6 @@ class Journal:
     def flush(self) -> None:
         """Block until all that was queued is durable."""
         self.write_blocking(Change())
-
-    def remember_policy(self, policy: PolicyText) -> None:
-        """Keep the text of a policy version, unless the log has it."""
-        self.write_blocking(policy_loaded(policy))
 
     def checkpoint(self) -> Checkpoint:
         self._require_open()
@@ -157,7 +146,7 @@ class Journal:
         finally:
             self._writer.stop(timeout=1 if self._writer.backlog else self._timeout)
 
-    async def _await(self, task: Encoded | Read | ReadTotals) -> object:
+    async def _await(self, task: Encoded | Read) -> object:
         self._require_open()
         loop = asyncio.get_running_loop()
         if (waits := self._waits.get(id(loop))) is None:
@@ -287,12 +276,6 @@ class AuditLog:
 
     def _close_at_exit(self) -> None:
         _at_exit(self._journal, Journal.close)
-
-
-def policy_loaded(policy: PolicyText) -> Change:
-    """It lands only in a log that lacks this version."""
-    record = untraced(Event.POLICY_LOADED, Facts(policy=policy, gaps={}))
-    return Change([record], [policy_row(policy.version, record.id)])
 
 
 def _at_exit(journal: Journal, sign: Callable[[Journal], object]) -> None:

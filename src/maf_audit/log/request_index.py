@@ -12,12 +12,12 @@ import msgspec
 
 from maf_audit.evidence.identity import fingerprint, person
 from maf_audit.evidence.record import Event, Record
-from maf_audit.log.change import Table
 from maf_audit.log.database import Database
+from maf_audit.log.schema import Table
 
 NO_TENANT = ""
 
-_TABLE = "maf_audit_requests"
+_TABLE = Table.REQUEST_INDEX
 # A request has an entry for each audience, so that every page is read from the start of a few ranges.
 _ALL, _ANY_ROLE, _ROLE, _UNLISTED = "all", "any role", "role:", "unlisted"
 _PAGE = 200
@@ -48,12 +48,12 @@ Position = tuple[str, str]
 
 
 class _Row(msgspec.Struct):
-    """What the index reads of an `approvals.table.Request`."""
+    """What the index reads of a `state.approvals.table.Request`."""
 
     request: Record
     tenant: str | None = None
     state: str = "pending"
-    unheard: bool = False
+    session_still_waits: bool = msgspec.field(name="unheard", default=False)
 
 
 _decode = msgspec.json.Decoder(_Row).decode
@@ -77,6 +77,21 @@ def build(database: Database) -> None:
     while rows := database.execute(sql, (after,)):
         _insert(database, [entry for key, body in rows for entry in _entries(key, body)])
         after = rows[-1][0]
+
+
+def first_difference(database: Database) -> str | None:
+    """The key of a request whose entries are not what its row makes them, if there is one."""
+    rows_sql = f"SELECT key, body FROM {Table.APPROVALS} WHERE key > ? ORDER BY key LIMIT {_PAGE}"
+    entries_sql = f"SELECT * FROM {_TABLE} WHERE key > ? AND key <= ?"
+    after = ""
+    while rows := database.execute(rows_sql, (after,)):
+        last = rows[-1][0]
+        expected = {entry for key, body in rows for entry in _entries(key, body)}
+        if differing := expected.symmetric_difference(database.execute(entries_sql, (after, last))):
+            return min(str(entry[0]) for entry in differing)
+        after = last
+    [(stray,)] = database.execute(f"SELECT min(key) FROM {_TABLE} WHERE key > ?", (after,))
+    return None if stray is None else str(stray)
 
 
 def page(
@@ -118,15 +133,18 @@ def next_due(database: Database, limit: int) -> list[tuple[str, str]]:
 def _entries(key: str, body: bytes) -> list[tuple[str | None, ...]]:
     try:
         row = _decode(body)
-    except (ValueError, RecursionError):  # `verify` reports a damaged row
+    except (ValueError, TypeError, RecursionError):  # `verify` reports a damaged row
         return []
     record, facts = row.request, row.request.data
     if record.event != Event.APPROVAL_REQUESTED or facts.approval is None:
         return []
     is_open, terms = row.state in ("pending", "granted"), facts.approval
-    stage = (
-        Stage.PENDING if row.state == "pending" else Stage.ANSWERED if is_open or row.unheard else Stage.DONE
-    )
+    if row.state == "pending":
+        stage = Stage.PENDING
+    elif is_open or row.session_still_waits:
+        stage = Stage.ANSWERED
+    else:
+        stage = Stage.DONE
     roles = {_ROLE + each.role if each.role else _ANY_ROLE for each in terms.approvers} or {_ANY_ROLE}
     audiences = [_ALL, *roles] if terms.request_id else [_UNLISTED]
     user, gap = terms.requester or (facts.host and facts.host.user), facts.gaps.get("session_id")

@@ -1,13 +1,26 @@
 """The store's tables, and what each format changed. The SQL is the same for both databases.
 
-A store's format is its own, apart from that of the records in it. `{bytes}`, `{index}`, `{key}` and
-`{clustered}` stand for what each database calls them. SQLite skips a statement marked `{if_postgres}`.
+`{bytes}`, `{index}`, `{key}` and `{clustered}` stand for what each database calls them. SQLite skips a
+statement marked `{if_postgres}`.
 """
 
-from maf_audit.evidence.record import Lookup
-from maf_audit.log.change import Table
+from enum import StrEnum
 
-FORMAT = 2
+from maf_audit.evidence.record import FORMAT as FORMAT
+from maf_audit.evidence.record import Lookup
+
+
+class Table(StrEnum):
+    """The tables beside the tree."""
+
+    APPROVALS = "maf_audit_approvals"
+    POLICIES = "maf_audit_policy_versions"
+    HALTS = "maf_audit_halts"
+    PASSKEYS = "maf_audit_passkeys"
+    TOTALS = "maf_audit_shares"
+    SEALED = "maf_audit_sealed"
+    REQUEST_INDEX = "maf_audit_requests"
+
 
 ID_COLUMNS = ("id", "run_id", "trace_id", "session_id", "call_id", "occurrence_id", "request_id")
 LOOKUP_COLUMNS = ", ".join(Lookup._fields)
@@ -46,14 +59,13 @@ SINCE_1 = (
     "CREATE INDEX maf_audit_open ON maf_audit_approvals (key) WHERE state IN ('pending', 'granted')",
 )
 
-# A new log and a migrated one both run these, so a table that starts empty needs only its line here.
 SINCE_2 = (
     # Which blocks have which IDs.
     "CREATE TABLE maf_audit_ids (key {key}, block {index}, PRIMARY KEY (key, block)) {clustered}",
     _state_table(Table.POLICIES),
     _state_table(Table.HALTS),
     _state_table(Table.PASSKEYS),
-    # What each start took of each limit: see `shares`.
+    # See `totals`.
     """CREATE TABLE maf_audit_shares (
         key {key}, taken {index}, lasts {index} NOT NULL, start_id TEXT NOT NULL,
         opening TEXT NOT NULL, closing TEXT NOT NULL, PRIMARY KEY (key, taken)) {clustered}""",
@@ -73,10 +85,20 @@ SINCE_2 = (
     "CREATE INDEX maf_audit_requests_by_due ON maf_audit_requests (due) WHERE due IS NOT NULL",
 )
 
+# A new log and a migrated one both run these, so a table that starts empty needs only its line here.
+SINCE_3: tuple[str, ...] = ()
+
+_CREATED = (SINCE_1, SINCE_2, SINCE_3)
+
 ONLY_IN_1 = (
     *(f"DROP INDEX IF EXISTS maf_audit_by_{column}" for column in ID_COLUMNS),
     "DROP TABLE maf_audit_policies",
 )
+
+
+def has_table(form: int, table: Table) -> bool:
+    """Whether a store of this format has `table`."""
+    return any(f"CREATE TABLE {table} (" in statement for added in _CREATED[:form] for statement in added)
 
 
 def index_block(block: int) -> str:

@@ -4,9 +4,9 @@ A row is found by its commitment, so a record that repeats an earlier one's data
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -16,11 +16,14 @@ from msgspec.structs import replace
 from maf_audit.evidence.digest import digest
 from maf_audit.evidence.identity import fingerprint
 from maf_audit.evidence.record import Facts, Record, Subject, python_value
-from maf_audit.log.change import SealedRow, Table
+from maf_audit.log.change import SealedRow
+from maf_audit.log.schema import Table
 from maf_audit.log.signing import Contradiction, Keys
-from maf_audit.log.store import Store, pages
+from maf_audit.log.store import Store
 
 SALT_BYTES = 32
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +80,7 @@ class _Box(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Reader(Protocol):
-    async def read(self, table: Table, *keys: str) -> list[bytes | None]: ...
+    async def read(self, query: Callable[[Store], T]) -> T: ...
 
 
 def seal(
@@ -113,12 +116,7 @@ def unseal(keys: Keys, store: Store, record: Record) -> Unsealed:
 def unseal_all(keys: Keys, store: Store, records: Sequence[Record]) -> list[Unsealed]:
     """`unseal` for each record, in few queries."""
     wanted = [commitment for record in records for commitment in (record.data.sealed or {}).values()]
-    bodies: dict[str, bytes] = {}
-    if wanted and store.head().format > 1:
-        for marks, some in pages(wanted):
-            bodies.update(
-                store.database.execute(f"SELECT key, body FROM {Table.SEALED} WHERE key IN ({marks})", some)
-            )
+    bodies = store.bodies(Table.SEALED, wanted) if wanted and store.has(Table.SEALED) else {}
     return [_opened(keys, record, record.data.sealed or (), bodies) for record in records]
 
 
@@ -126,8 +124,10 @@ async def read_sealed(keys: Keys, log: Reader, record: Record, *names: str) -> U
     """`unseal` through a `Journal`: those of `names` that the record has, or with none given, all."""
     sealed = record.data.sealed or {}
     wanted = {name: sealed[name] for name in names or sealed if name in sealed}
-    bodies = await log.read(Table.SEALED, *wanted.values()) if wanted else []
-    return _opened(keys, record, wanted, dict(zip(wanted.values(), bodies, strict=True)))
+    if not wanted:
+        return {}
+    bodies = await log.read(lambda store: store.bodies(Table.SEALED, list(wanted.values())))
+    return _opened(keys, record, wanted, bodies)
 
 
 def subject_digest(keys: Keys, kind: Subject, name: str) -> str:
@@ -137,8 +137,6 @@ def subject_digest(keys: Keys, kind: Subject, name: str) -> str:
 
 def commitments_of(store: Store, kind: Subject, digest: str) -> list[str]:
     """The values of the user or session with this digest. It reads the whole table."""
-    if store.head().format == 1:
-        return []
     sql = f"SELECT key FROM {Table.SEALED} WHERE {kind}_digest LIKE ?"
     return [key for (key,) in store.database.execute(sql, (f"%{digest}%",))]
 

@@ -22,7 +22,7 @@ from maf_audit.evidence.record import Facts, Record, encode, now, untraced
 from maf_audit.log.database import Location, StoreError
 from maf_audit.log.drivers import open_database
 from maf_audit.log.files import make_folder, sync_folder
-from maf_audit.log.schema import FORMAT, SINCE_1, SINCE_2
+from maf_audit.log.schema import FORMAT, SINCE_1, SINCE_2, SINCE_3
 from maf_audit.log.store import Head, Store
 from maf_audit.log.transaction import Transaction, transaction
 from maf_audit.tlog import merkle
@@ -143,15 +143,15 @@ def open_for_writing(store: Store, source: KeySource, *, create: bool) -> tuple[
             if not store.exists():
                 keys = source.load_or_create()
                 signer = Signer(f"maf-audit/{os.urandom(8).hex()}", keys.seeds[-1])
-                database.create([*SINCE_1, *SINCE_2])
+                database.create([*SINCE_1, *SINCE_2, *SINCE_3])
                 database.execute(
                     "INSERT INTO maf_audit_head VALUES (?, ?, ?, 0, ?)",
                     (FORMAT, str(signer.verifier), keys.secret_id, b""),
                 )
     with transaction(store) as txn:
         keys = source.load()
-        signer = current_signer(txn.head, keys, source)  # first: a migration stops the workers that run now
-        if txn.migrate():
+        signer = current_signer(txn.head, keys, source)  # with other keys, a migration is undone
+        if txn.migrated:
             add_checkpoint(txn, signer)
     return keys, txn.head
 
@@ -239,8 +239,8 @@ def add_checkpoint(txn: Transaction, *signers: Signer) -> Checkpoint:
 def keep_cosignatures(store: Store, checkpoint: Checkpoint) -> Checkpoint:
     """Add the cosignatures on `checkpoint` to the stored note of its size, and return that note."""
     execute, size = store.database.execute, checkpoint.size
-    with store.database.writing():
-        require_extension(store, store.head(), size, checkpoint.root)
+    with transaction(store) as txn:
+        require_extension(store, txn.head, size, checkpoint.root)
         for (note,) in execute("SELECT note FROM maf_audit_checkpoints WHERE size = ?", (size,)):
             if not str(note).startswith(checkpoint.text + "\n"):
                 raise Contradiction(f"{store.database.name} holds another checkpoint of size {size}")

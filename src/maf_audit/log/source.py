@@ -169,14 +169,6 @@ class StoreSource:
             yield from page
             after = page[-1][0]
 
-    def approvals(self) -> Iterator[Any]:
-        """`(key, state, body)` of every row, open or not, as it is stored."""
-        sql = f"SELECT key, state, body FROM maf_audit_approvals WHERE key > ? ORDER BY key LIMIT {_PAGE}"
-        after = ""
-        while page := self.store.database.execute(sql, (after,)):
-            yield from page
-            after = page[-1][0]
-
     def body(self, index: int) -> bytes:
         """The record at `index`, which must be there and not pruned."""
         entry = next(_entries(self.store.rows(_COLUMNS, "idx = ?", (index,), start=index)))

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from maf_audit.evidence.record import Event, Lookup
 from maf_audit.log import schema
-from maf_audit.log.change import Table
 from maf_audit.log.database import Database, Location, Password, Statement, StoreError
 from maf_audit.log.drivers import open_database
-from maf_audit.log.schema import BLOCK, FORMAT, RECORD_KEY, STORED_LEVEL
+from maf_audit.log.schema import BLOCK, FORMAT, RECORD_KEY, STORED_LEVEL, Table
 from maf_audit.tlog import merkle
 from maf_audit.tlog.note import Checkpoint, Verifier
 
@@ -123,15 +122,14 @@ class Store:
 
     def drop_bodies(self, first: int, end: int) -> None:
         """Leave only the index and hash of the records from `first` up to `end`, and no sealed value."""
-        execute, head = self.database.execute, self.head()
-        indexed = head.tree.size // BLOCK if head.format > 1 else 0
+        execute = self.database.execute
+        indexed = self.head().tree.size // BLOCK
         blocks = range(first // BLOCK, min(indexed, (end - 1) // BLOCK + 1))
         for block in blocks:  # each is indexed anew, so an ID leaves with the last record that has it
             keys = f"SELECT key FROM ({schema.mentions(block)}) AS mentions"
             execute(f"DELETE FROM maf_audit_ids WHERE block = {block} AND key IN ({keys})")
-        if head.format > 1:
-            ids = "SELECT id FROM maf_audit_records WHERE idx >= ? AND idx < ?"
-            execute(f"DELETE FROM {Table.SEALED} WHERE record_id IN ({ids})", (first, end))
+        ids = "SELECT id FROM maf_audit_records WHERE idx >= ? AND idx < ?"
+        execute(f"DELETE FROM {Table.SEALED} WHERE record_id IN ({ids})", (first, end))
         blank = ", ".join(f"{name} = NULL" for name in ("body", *Lookup._fields))
         execute(f"UPDATE maf_audit_records SET {blank} WHERE idx >= ? AND idx < ?", (first, end))
         for block in blocks:
@@ -159,9 +157,28 @@ class Store:
                 raise StoreError(f"The last checkpoint of {self.database.name} is damaged") from None
         return None
 
-    def row(self, table: Table, key: str) -> bytes | None:
+    def has(self, table: Table) -> bool:
+        """Whether the store's format has `table`. Only a reader meets a store that may not."""
+        return schema.has_table(self.head().format, table)
+
+    def row(self, table: str, key: str) -> bytes | None:
         rows = self.database.execute(f"SELECT body FROM {table} WHERE key = ?", (key,))
         return rows[0][0] if rows else None
+
+    def bodies(self, table: str, keys: Sequence[str]) -> dict[str, bytes]:
+        """Of those rows that exist, by key."""
+        return dict(row for query in row_lookups(table, keys) for row in self.database.execute(*query))
+
+    def state_rows(self, table: Table, where: str = "TRUE") -> Iterator[tuple[str, str, bytes]]:
+        """The key, state and body of each row, as they are stored, a page in memory at a time."""
+        sql = f"SELECT key, state, body FROM {table} WHERE {where} AND key > ? ORDER BY key LIMIT {_PAGE}"
+        after = ""
+        while page := self.database.execute(sql, (after,)):
+            yield from page
+            after = page[-1][0]
+
+    def open_rows(self, table: Table) -> Iterator[tuple[str, str, bytes]]:
+        return self.state_rows(table, "state IN ('pending', 'granted')")
 
     def tools(self) -> list[str]:
         """Every tool that a record names. This reads the whole log."""
@@ -176,17 +193,6 @@ class Store:
         )
         events = (Event.TOOL_COMPLETED, Event.TOOL_FAILED, Event.TOOL_STARTED, Event.TOOL_STARTED)
         return [run_id for (run_id,) in self.database.execute(sql, [event.value for event in events])]
-
-    def open_rows(self, table: Table) -> Iterator[bytes]:
-        """The body of each row whose state is pending or granted."""
-        sql = (
-            f"SELECT key, body FROM {table}"
-            f" WHERE state IN ('pending', 'granted') AND key > ? ORDER BY key LIMIT {_PAGE}"
-        )
-        after = ""
-        while page := self.database.execute(sql, (after,)):
-            yield from (body for _, body in page)
-            after = page[-1][0]
 
     def _check_format(self, rows: list[Any]) -> None:
         if len(rows) != 1:
@@ -203,6 +209,11 @@ def pages(values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
     for offset in range(0, len(values), _PAGE):
         some = values[offset : offset + _PAGE]
         yield ", ".join("?" * len(some)), some
+
+
+def row_lookups(table: str, keys: Sequence[str]) -> list[Statement]:
+    """Queries for the key and body of each of these rows."""
+    return [(f"SELECT key, body FROM {table} WHERE key IN ({marks})", some) for marks, some in pages(keys)]
 
 
 @contextmanager

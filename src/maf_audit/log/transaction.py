@@ -1,26 +1,34 @@
 """Changing a log. A transaction holds the write lock, so what it reads stays true until it commits."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Record, encode, lookup, untraced
-from maf_audit.log import request_index, schema
-from maf_audit.log.change import HALTS_KEY, Change, Row, SealedRow, Table, Take
-from maf_audit.log.database import Rows, Statement
-from maf_audit.log.schema import BLOCK, LOOKUP_COLUMNS, STORED_LEVEL
-from maf_audit.log.shares import Shares, lookups
-from maf_audit.log.store import READ_HEAD, Head, Store
+from maf_audit.log import migration, request_index, schema, totals
+from maf_audit.log.change import (
+    AddAmount,
+    CancelAmount,
+    Change,
+    Condition,
+    Effect,
+    Erase,
+    HasRecord,
+    PutRow,
+    RowIs,
+    SealedRow,
+    TotalAtMost,
+)
+from maf_audit.log.database import Rows
+from maf_audit.log.schema import BLOCK, LOOKUP_COLUMNS, STORED_LEVEL, Table
+from maf_audit.log.store import READ_HEAD, Head, Store, row_lookups
 from maf_audit.tlog import merkle
 
 _RECORDS = f"maf_audit_records (idx, hash, {LOOKUP_COLUMNS}, body)"
 _MOVE_HEAD = "UPDATE maf_audit_head SET size = ?, frontier = ?"
 _ADD_SEALED = f"INSERT INTO {Table.SEALED} VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) DO NOTHING"
-_READ_HEAD_AND_HALTS: Statement = (
-    f"SELECT *, (SELECT body FROM {Table.HALTS} WHERE key = '{HALTS_KEY}') FROM ({READ_HEAD[0]}) AS head",
-    (),
-)
 _SUBTREE = 1 << STORED_LEVEL
 
 Leaf = tuple[Any, ...]
@@ -55,9 +63,10 @@ class Transaction:
         self._hashes = leaves
         """Leaf hashes that came with the head, by index."""
         self._leaves: list[Leaf] = []
-        self.shares = Shares(store.database)
-        self.halts: bytes | None = None
-        """The row of halts, if it came with the head."""
+        self._totals = totals.StoredTotals(store.database)
+        self._rows: dict[tuple[str, str], bytes | None] = {}
+        """Those that were read or put, by table and key."""
+        self.migrated = False
 
     def append(self, record: Record, body: bytes | None = None) -> Record:
         self._leaves.append(leaf_of(record, body))
@@ -65,50 +74,49 @@ class Transaction:
 
     def apply(self, write: Encoded) -> bool:
         """Make the change if its conditions hold, and else try its `otherwise`. Returns whether they held."""
-        change = write.change
-        if (
-            (change.halts is not None and change.halts != self.halts)
-            or (change.requires is not None and not self.has(change.requires))
-            or (change.rows and any(self.row(row.table, row.key) != row.expected for row in change.rows))
-            or (change.takes and not self.shares.fit(change.takes))
-        ):
+        if not all(map(self._holds, write.change.conditions)):
             if write.otherwise:
                 self.apply(write.otherwise)
             return False
-        for row in change.rows:
-            self.set_row(row)
-        for take in change.takes:
-            self.shares.add(take)
-        for take in change.gives_back:
-            self.shares.give_back(take)
-        self._set_sealed(change.sealed, change.erase)
+        for effect in write.change.effects:
+            self._do(effect)
         self._leaves += write.leaves
         return True
 
-    def has(self, record_id: str) -> bool:
-        self.flush()
-        return bool(self.store.positions(["id"], [record_id]))
+    def _holds(self, condition: Condition) -> bool:
+        match condition:
+            case RowIs(table, key, body):
+                if (table, key) not in self._rows:
+                    self._rows[table, key] = self.store.row(table, key)
+                return self._rows[table, key] == body
+            case TotalAtMost(window, most):
+                return self._totals.totals([window])[0] <= most
+            case HasRecord(record_id):
+                self.flush()
+                return bool(self.store.positions(["id"], [record_id]))
 
-    def row(self, table: Table, key: str) -> bytes | None:
-        return self.store.row(table, key)
+    def _do(self, effect: Effect) -> None:
+        match effect:
+            case PutRow():
+                self._put(effect)
+            case AddAmount():
+                self._totals.add(effect)
+            case CancelAmount():
+                self._totals.cancel(effect)
+            case SealedRow():
+                self.store.database.defer(_ADD_SEALED, effect)
+            case Erase():
+                self.store.database.defer(f"DELETE FROM {Table.SEALED} WHERE key = ?", effect)
 
-    def set_row(self, row: Row) -> None:
-        if row.table is Table.HALTS:
-            self.halts = row.body
+    def _put(self, row: PutRow) -> None:
+        self._rows[row.table, row.key] = row.body
         self.store.database.defer(
             f"INSERT INTO {row.table} VALUES (?, ?, ?)"
             " ON CONFLICT (key) DO UPDATE SET state = excluded.state, body = excluded.body",
             (row.key, str(row.state), row.body),
         )
-        self._set_sealed(row.sealed, row.erase)
-        if row.table is Table.APPROVALS and self.head.format > 1:
+        if row.table == Table.APPROVALS:
             request_index.update(self.store.database, row.key, row.body)
-
-    def _set_sealed(self, rows: Sequence[SealedRow], erase: Sequence[str]) -> None:
-        for sealed in rows:
-            self.store.database.defer(_ADD_SEALED, sealed)
-        for commitment in erase:
-            self.store.database.defer(f"DELETE FROM {Table.SEALED} WHERE key = ?", (commitment,))
 
     def set_verifier(self, verifier: str) -> None:
         self.store.database.defer("UPDATE maf_audit_head SET verifier = ?", (verifier,))
@@ -119,7 +127,7 @@ class Transaction:
 
     def flush(self) -> None:
         """Send the appended records to the database, and bring `head` up to date."""
-        self.shares.flush()
+        self._totals.flush()
         if not self._leaves:
             return
         defer, tree, start = self.store.database.defer, self.head.tree, self.head.tree.size
@@ -129,29 +137,17 @@ class Transaction:
             if len(completed) >= STORED_LEVEL:
                 for level, node in enumerate(completed[STORED_LEVEL - 1 :], STORED_LEVEL):
                     defer("INSERT INTO maf_audit_subtrees VALUES (?, ?, ?)", (level, index >> level, node))
-        if self.head.format > 1:  # an operator's command leaves an old store as it is
-            for block in range(start // BLOCK, tree.size // BLOCK):
-                defer(schema.index_block(block))
+        for block in range(start // BLOCK, tree.size // BLOCK):
+            defer(schema.index_block(block))
         defer(_MOVE_HEAD, (tree.size, b"".join(tree.hashes)))
         self._leaves = []
 
-    def migrate(self) -> bool:
-        """Bring the store to the current format, if it is older. An old worker refuses it from then on."""
-        if self.head.format == schema.FORMAT:
-            return False
-        database = self.store.database
-        policies = database.execute("SELECT version, record_id FROM maf_audit_policies")
-        database.create([*schema.ONLY_IN_1, *schema.SINCE_2])
-        request_index.build(database)
-        for version, record_id in policies:
-            self.set_row(policy_row(version, record_id))
-        for block in range(self.head.tree.size // BLOCK):
-            database.execute(schema.index_block(block))
-        database.execute("UPDATE maf_audit_head SET format = ?", (schema.FORMAT,))
+    def _migrate(self) -> None:
+        migration.migrate(self.store.database, self.head.format, self.head.tree.size)
         reason = f"format {self.head.format} to {schema.FORMAT}"
         self.head = self.head._replace(format=schema.FORMAT)
         self.append(untraced(Event.LOG_MIGRATED, Facts(reason=reason, gaps={})))
-        return True
+        self.migrated = True
 
     def _subtree(self, level: int, index: int) -> bytes:
         span = range(index << level, (index + 1) << level)
@@ -161,26 +157,45 @@ class Transaction:
 
 
 @contextmanager
-def transaction(
-    store: Store, since: int = 0, *, with_halts: bool = False, takes: Sequence[Take] = ()
-) -> Iterator[Transaction]:
-    """`since` is the size of a tree that `extends` will be asked about, so that one trip fetches all.
+def transaction(store: Store, since: int = 0, conditions: Sequence[Condition] = ()) -> Iterator[Transaction]:
+    """A store of an older format is migrated first, which is undone if the block raises.
 
-    A change that expects a row of halts needs `with_halts`. The totals of `takes` come in that trip too.
+    One trip fetches all that is known to be needed: what `conditions` ask about, and the hashes for
+    `extends` on a tree of the size `since`.
     """
-    read_head = _READ_HEAD_AND_HALTS if with_halts else READ_HEAD
-    sql = "SELECT idx, hash FROM maf_audit_records WHERE idx >= ? AND idx < ?"
-    queries = (read_head, (sql, (since, since + -since % _SUBTREE)), *lookups(takes))
-    with store.database.writing(*queries) as (head, leaves, *totals):
-        txn = Transaction(
-            store, store.parse_head(head), {at: leaf for at, leaf in leaves if type(leaf) is bytes}
-        )
-        if with_halts:
-            txn.halts = head[0][-1] or b""
-        for rows in totals:
-            txn.shares.learn(rows)
+    keys: defaultdict[str, list[str]] = defaultdict(list)
+    for condition in conditions:
+        if isinstance(condition, RowIs):
+            keys[condition.table].append(condition.key)
+    of_rows = [(table, query) for table in keys for query in row_lookups(table, [*{*keys[table]}])]
+    of_totals = totals.lookups(each.window for each in conditions if isinstance(each, TotalAtMost))
+    of_hashes = "SELECT idx, hash FROM maf_audit_records WHERE idx >= ? AND idx < ?"
+    queries = [
+        READ_HEAD,
+        (of_hashes, (since, since + -since % _SUBTREE)),
+        *(q for _, q in of_rows),
+        *of_totals,
+    ]
+
+    with store.database.writing(*queries) as (head, hashes, *found):
+        leaves = {index: leaf for index, leaf in hashes if type(leaf) is bytes}
+        txn = Transaction(store, store.parse_head(head), leaves)
+        txn._rows = {(table, key): None for table in keys for key in keys[table]}
+        for (table, _), rows in zip(of_rows, found, strict=False):
+            txn._rows.update(((table, key), body) for key, body in rows)
+        for rows in found[len(of_rows) :]:
+            txn._totals.learn(rows)
+        if txn.head.format < schema.FORMAT:
+            txn._migrate()
         yield txn
         txn.flush()
+
+
+def make_current(store: Store) -> None:
+    """Migrate `store` if it is of an older format, for a writer that reads before it writes."""
+    if store.head().format < schema.FORMAT:
+        with transaction(store):
+            pass
 
 
 def fits_one_statement(head: Head, count: int) -> bool:
@@ -188,23 +203,24 @@ def fits_one_statement(head: Head, count: int) -> bool:
     return 0 < count < _SUBTREE - head.tree.size % _SUBTREE
 
 
-def append_at(store: Store, head: Head, leaves: Sequence[Leaf], grown: merkle.Frontier) -> bool:
-    """Commit `leaves`, which make the tree `grown`, if the log is still at `head` and nobody has the lock.
+def append_at(
+    store: Store, head: Head, rows: Collection[RowIs], leaves: Sequence[Leaf], grown: merkle.Frontier
+) -> bool:
+    """Commit `leaves`, which make the tree `grown`, if `head` and `rows` hold and nobody has the lock.
 
     This reads nothing first, so it takes one trip to a server.
     """
-    move: Statement = (
-        f"{_MOVE_HEAD} WHERE format = ? AND verifier = ? AND size = ? AND frontier = ?",
-        (
-            *(grown.size, b"".join(grown.hashes)),
-            *(head.format, head.verifier, head.tree.size, b"".join(head.tree.hashes)),
-        ),
-    )
-    return store.database.insert_if(move, _RECORDS, _numbered(head.tree.size, leaves))
-
-
-def policy_row(version: str, record_id: str) -> Row:
-    return Row(Table.POLICIES, version, None, "loaded", record_id.encode())
+    sql = f"{_MOVE_HEAD} WHERE format = ? AND verifier = ? AND size = ? AND frontier = ?"
+    values: list[object] = [grown.size, b"".join(grown.hashes)]
+    values += head.format, head.verifier, head.tree.size, b"".join(head.tree.hashes)
+    for table, key, body in rows:
+        if body is None:
+            sql += f" AND NOT EXISTS (SELECT 1 FROM {table} WHERE key = ?)"
+            values.append(key)
+        else:
+            sql += f" AND EXISTS (SELECT 1 FROM {table} WHERE key = ? AND body = ?)"
+            values += key, body
+    return store.database.insert_if((sql, values), _RECORDS, _numbered(head.tree.size, leaves))
 
 
 def _numbered(start: int, leaves: Sequence[Leaf]) -> Rows:

@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, untraced
 from maf_audit.log import signing
-from maf_audit.log.change import Change, Table, Take
+from maf_audit.log.change import Change, RowIs
 from maf_audit.log.database import Diverged, Rejected, StoreError
-from maf_audit.log.shares import Shares
 from maf_audit.log.store import Head, Store
 from maf_audit.log.transaction import (
     Encoded,
@@ -36,18 +35,13 @@ from maf_audit.tlog.merkle import Frontier
 
 logger = logging.getLogger("maf_audit")
 
-_LINGER = 0.01  # how long a record that nobody waits for may wait for company
+_LINGER = 0.01  # the longest delay for batching a record that nobody waits for
 _RETRY = 0.1
 _BATCH = 1000
 
 
 class Read(NamedTuple):
-    table: Table
-    keys: Sequence[str]
-
-
-class ReadTotals(NamedTuple):
-    takes: Sequence[Take]
+    query: Callable[[Store], object]
 
 
 class Sign:
@@ -56,7 +50,7 @@ class Sign:
 
 @dataclass(slots=True, eq=False)
 class Job:
-    task: Encoded | Read | ReadTotals | Sign
+    task: Encoded | Read | Sign
     waiter: asyncio.Future[None] | threading.Event | None = None
     """A change that nobody waits for is kept until it is durable, or the record of its loss is."""
     withdrawn: bool = False
@@ -81,8 +75,6 @@ class Writer:
         self._interval = interval
         self._known = head
         """The newest head that this process has seen. Whoever can edit the database cannot edit this."""
-        self._halts: bytes | None = None
-        """The row of halts as of `_known`, if we know it. It stays so for as long as the head does."""
         self._origin = head.key.name
         self._alone = True
         """Whether nobody else wrote between our last two commits, so the head is likely as we left it."""
@@ -98,7 +90,7 @@ class Writer:
         self._batch: list[Job] = []
         self._singly = 0
         """How many jobs go one at a time, to find the one that made the database reject their batch."""
-        self._doubt: Frontier | None = None
+        self._unconfirmed_tree: Frontier | None = None
         """The tree after a commit that was sent. It can succeed although its answer is lost."""
         self._turned_away = 0
         self._bell: queue.SimpleQueue[_Bell] = queue.SimpleQueue()
@@ -131,7 +123,7 @@ class Writer:
         """Queue `job`. Changes commit in order, so one that is done vouches for the kept ones before it."""
         if self._thread is None:
             self._start()
-        if isinstance(job.task, Read | ReadTotals):
+        if isinstance(job.task, Read):
             self._reads.append(job)
             self._bell.put(_Bell.READ)
             return
@@ -206,7 +198,7 @@ class Writer:
     def _take(self) -> None:
         while not self._bell.empty():
             self._bell.get()
-        if not self._doubt:  # else the batch must stay as it was, until we know whether it landed
+        if not self._unconfirmed_tree:  # else the batch must stay as it was, until we know whether it landed
             batch = self._batch = [job for job in self._batch if not job.withdrawn]
             if not batch and self._due is not None and self._due <= time.monotonic():
                 batch.append(Job(Sign()))
@@ -225,12 +217,12 @@ class Writer:
         answered = []
         while self._reads:
             job = self._reads[0]
-            assert isinstance(job.task, Read | ReadTotals)
+            assert isinstance(job.task, Read)
             with self._connection:
                 try:
                     if not job.withdrawn:
                         self._require_same_log()
-                        job.result = self._read(job.task)
+                        job.result = job.task.query(self._store)
                 except Exception as error:
                     failure = job.error = self._note_failure(error)
                     if failure.transient:
@@ -238,11 +230,6 @@ class Writer:
                         break
             answered.append(self._reads.popleft())
         _finish(answered)
-
-    def _read(self, task: Read | ReadTotals) -> object:
-        if isinstance(task, ReadTotals):
-            return Shares(self._store.database).totals(task.takes)
-        return [self._store.row(task.table, key) for key in task.keys]
 
     def _attempt(self) -> Sequence[Job]:
         """Try to commit the batch. Returns the jobs that are finished, well or badly."""
@@ -253,7 +240,7 @@ class Writer:
             except Exception as error:
                 if not self._blame_a_job(error):
                     raise
-                self._doubt = None
+                self._unconfirmed_tree = None
         except Exception as error:  # the thread must outlive anything, or nothing is written again
             return self._fail(self._note_failure(error), queued)
         done, self._batch = self._batch, []
@@ -305,7 +292,7 @@ class Writer:
         records = job.task.change.records
         events = ", ".join(sorted({record.event for record in records}))
         facts = Facts(count=len(records), reason=events or None, error_type=type(error).__name__, gaps={})
-        self._doubt = None
+        self._unconfirmed_tree = None
         self._commit([Job(_record_of(Event.LOG_DROPPED, facts, records[0].trace_id if records else None))])
         logger.error("The audit log rejected a write (%s), and has recorded the loss: %s", events, error)
 
@@ -336,19 +323,18 @@ class Writer:
 
     def _commit(self, batch: Sequence[Job]) -> None:
         self._require_same_log()
-        if self._doubt or not (self._alone and self._append_unread(batch)):
-            self._halts = None
-            takes = [take for job in batch if isinstance(job.task, Encoded) for take in job.task.change.takes]
-            with transaction(self._store, self._known.tree.size, with_halts=True, takes=takes) as txn:
+        if self._unconfirmed_tree or not (self._alone and self._append_unread(batch)):
+            changes = (job.task.change for job in batch if isinstance(job.task, Encoded))
+            conditions = [condition for change in changes for condition in change.conditions]
+            with transaction(self._store, self._known.tree.size, conditions) as txn:
                 self._catch_up(txn)
-                if not (self._doubt and txn.extends(self._doubt)):
-                    self._doubt = None
+                if not (self._unconfirmed_tree and txn.extends(self._unconfirmed_tree)):
+                    self._unconfirmed_tree = None
                     self._apply(batch, txn)
-            self._halts = txn.halts
-        if self._doubt:
-            if self._doubt.size > self._known.tree.size:
-                self._known = self._known._replace(tree=self._doubt)
-            self._doubt, self._due = None, self._due or time.monotonic() + self._interval
+        if self._unconfirmed_tree:
+            if self._unconfirmed_tree.size > self._known.tree.size:
+                self._known = self._known._replace(tree=self._unconfirmed_tree)
+            self._unconfirmed_tree, self._due = None, self._due or time.monotonic() + self._interval
         if self.failure:
             logger.warning("The audit log can be written again")
             self.failure = None
@@ -356,21 +342,24 @@ class Writer:
     def _append_unread(self, batch: Sequence[Job]) -> bool:
         """Commit a small batch that needs nothing read, on the guess that the head is where we left it."""
         leaves: list[Leaf] = []
+        rows: set[RowIs] = set()
         for job in batch:
-            if not isinstance(job.task, Encoded) or not job.task.change.only_appends:
+            if not isinstance(job.task, Encoded) or job.task.change.effects:
                 return False
-            if job.task.change.halts not in (None, self._halts):
-                return False
+            for condition in job.task.change.conditions:
+                if not isinstance(condition, RowIs):
+                    return False
+                rows.add(condition)
             leaves += job.task.leaves
             job.result = True
         if not fits_one_statement(self._known, len(leaves)):
             return False
-        self._doubt = grown = self._known.tree.copy()
+        self._unconfirmed_tree = grown = self._known.tree.copy()
         for leaf in leaves:
             grown.append(leaf[0])
-        if not append_at(self._store, self._known, leaves, grown):
-            self._doubt = None
-        return self._doubt is not None
+        if not append_at(self._store, self._known, rows, leaves, grown):
+            self._unconfirmed_tree = None
+        return self._unconfirmed_tree is not None
 
     def _apply(self, batch: Sequence[Job], txn: Transaction) -> None:
         for job in batch:
@@ -383,7 +372,7 @@ class Writer:
                 job.result = signing.add_checkpoint(txn, signer)
         txn.flush()
         if txn.head.tree.size > self._known.tree.size:
-            self._doubt = txn.head.tree
+            self._unconfirmed_tree = txn.head.tree
 
     def _catch_up(self, txn: Transaction) -> None:
         """Take in what others wrote. A log that forgot records has also forgotten what was spent."""

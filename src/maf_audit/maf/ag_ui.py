@@ -3,17 +3,17 @@
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from agent_framework import AgentSession
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
-from maf_audit.evidence.identity import fingerprint
-from maf_audit.evidence.record import Event
+from maf_audit.gate import requests
 from maf_audit.maf import invocation, undocumented
 from maf_audit.maf.middleware import listed
-from maf_audit.state.approvals.answering import Approvals
-from maf_audit.state.approvals.table import State
+from maf_audit.state.approvals import rows
+from maf_audit.state.commit import Log, commit
 
 Rejection = tuple[str | None, AgentSession | None]
 """The ID of a request, and the session that AG-UI found it in."""
@@ -42,17 +42,14 @@ def install(for_every_agent: Sequence[object]) -> None:
     register_post_import_hook(on_import, "agent_framework_ag_ui")
 
 
-async def record(approvals: Approvals, rejection: Rejection) -> None:
+async def record(log: Log, rejection: Rejection) -> None:
     """Close the request with a plain no. No resolver can run here, so the session vouches for the tenant."""
     request_id, session = rejection
-    while (request := await approvals.load(request_id)) and request.state is State.PENDING:
-        asked, gap = request.asked.session_id, request.asked.data.gaps.get("session_id")
-        digest = fingerprint(asked) if asked else gap and gap.sha256
-        if not session or fingerprint(session.session_id) != digest:
-            return
-        if request.is_held or request.refuses_id(request_id):
-            return
-        await approvals.move(request, Event.APPROVAL_REJECTED, request.plain_answer())
+    request = await rows.load(log, request_id)
+    if request is None or request.is_held or request.refuses_id(request_id):
+        return
+    if session and request.was_asked_in(session.session_id):
+        await commit(log, partial(requests.reject_plainly, request=request))
 
 
 def _hear(request_id: str | None, session: AgentSession | None) -> None:
@@ -67,11 +64,12 @@ async def _recording(
     heard: list[Rejection] = []
     async with aclosing(events):
         while True:
-            token = _heard.set(heard)
+            token, repeats = _heard.set(heard), invocation.host_takes_repeats.set(False)
             try:
                 event = await anext(events, None)
             finally:
                 _heard.reset(token)
+                invocation.host_takes_repeats.reset(repeats)
                 while heard:
                     await recorder._rejected_outside_a_run(heard.pop(0))
             if event is None:

@@ -2,49 +2,79 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
-from agent_framework import Content, Message
+from agent_framework import AgentSession, Content, Message
 from msgspec.structs import replace
 
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import checked_id
 from maf_audit.evidence.record import ASKED, RECORDED, Approval, Event, Facts
-from maf_audit.gate import requests
+from maf_audit.gate import hosted, requests
 from maf_audit.gate.run import Run
-from maf_audit.log.change import Change
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.call_tracker import call_of
+from maf_audit.state.approvals import rows
+from maf_audit.state.approvals.sealed import reason_of
 from maf_audit.state.approvals.table import REFUSALS, Refusal, Request, State, request_handle, request_key
+from maf_audit.state.commit import commit
 
 T = TypeVar("T")
 
 _REQUEST, _RESPONSE = "function_approval_request", "function_approval_response"
+_UNFINISHED = "maf_audit.unfinished"
 
 
 class Answers:
-    def __init__(self, run: Run, messages: Sequence[Message]) -> None:
+    def __init__(self, run: Run, messages: Sequence[Message], session: AgentSession | None) -> None:
         self._run = run
-        self._open = _new_answers(messages)
+        self._session = session
+        new = _new_contents(messages)
+        self._open = [content for content in new if content.type == _RESPONSE]
         """The answers whose effect is not on record yet."""
         self._requests: dict[str, Request] = {}
+        self._followed: list[str] = []
+        """The IDs of the requests for which the run goes on."""
+        run.only_answers = not any(map(_says_something, new))
 
     async def look_up(self) -> str | None:
-        """Read the requests that the answers refer to. Returns the ID of the run that asked."""
+        """Read the requests that the run follows from. Returns the ID of the run that asked."""
         run, resumed = self._run, None
+        unfinished = self._session.state.pop(_UNFINISHED, None) if self._session else None
+        for request_id in unfinished if isinstance(unfinished, list) else ():
+            if request := await rows.load(run, request_id):
+                self._follow(request, str(request_id))
         for answer in self._open:
-            request = await run.approvals.load(answer.id)
-            if request and not request.is_held:  # nobody was asked about a held call
+            request = await rows.load(run, answer.id)
+            if request is None:
+                continue
+            if not request.is_held:  # nobody was asked about a held call
                 self._requests[request.key] = request
-            if request and not request.refuses_tenant(run.tenant):
-                # The ID of an old or a foreign request must not let its sender act as that request's user.
-                here = run.facts.correlation and run.facts.correlation.session_id
-                if request.state is not State.SPENT and here and here == request.asked.session_id:
-                    run.resume(request)
+            # An old answer beside a new message must not let its sender act as that request's user.
+            if run.only_answers or request.state is not State.SPENT:
+                self._follow(request, str(answer.id))
+            if not request.refuses_tenant(run.caller.tenant):
                 run.budget.take_over(request.counters)
                 resumed = request.asked.run_id
         return resumed
+
+    def _follow(self, request: Request, request_id: str) -> None:
+        """Go on for whoever asked. The ID of a foreign request lends nobody its user."""
+        run = self._run
+        if not (self._session and request.was_asked_in(self._session.session_id)):
+            return
+        self._followed.append(request_id)
+        if not request.refuses_tenant(run.caller.tenant):
+            run.resume(request)
+        elif run.caller.tenant is None:
+            run.caller = run.caller.with_host_lost()
+
+    def leave_unfinished(self) -> None:
+        """The run has failed. Its retry goes on for the same requests, whatever it is sent."""
+        if self._session and self._followed:
+            self._session.state[_UNFINISHED] = list(dict.fromkeys(self._followed))
 
     def normalised(self, messages: list[Message]) -> list[Message]:
         """An answer counts by its ID alone, but MAF drops one whose copy of the call has another."""
@@ -74,7 +104,7 @@ class Answers:
             call, request = answer.function_call, self._request(answer)
             if not (call and request and request.kind == "hosted") or self._refusal(answer):
                 continue
-            if await requests.held_by_halt(call_of(self._run, call, None), request):
+            if await hosted.note_if_halted(self._run, call_of(self._run, call, None), request):
                 self.claim(answer.id)
                 raise _halted()
 
@@ -98,8 +128,8 @@ class Answers:
     def mark_heard(self) -> None:
         """The session no longer waits for the closed requests that it was sent answers to."""
         for request in self._requests.values():
-            if request.unheard and not request.refuses_tenant(self._run.tenant):
-                self._run.queue(Change(rows=[replace(request, unheard=False).row()]))
+            if request.session_still_waits and not request.refuses_tenant(self._run.caller.tenant):
+                self._run.queue(rows.session_told(request))
 
     async def tell_why_rejected(self, messages: Sequence[Message]) -> None:
         """MAF tells the model that a user said no, and no more. Add the reason, or what really happened."""
@@ -107,11 +137,11 @@ class Answers:
             is_hosted = content.type == _RESPONSE and not content.approved  # MAF passes that no on as it is
             if not (content.id and (is_hosted or undocumented.is_rejection(content))):
                 continue
-            request = await self._run.approvals.load(content.id)
-            if request is None or request.refuses_tenant(self._run.tenant):
+            request = await rows.load(self._run, content.id)
+            if request is None or request.refuses_tenant(self._run.caller.tenant):
                 continue
             if request.state is State.REJECTED and request.answer:
-                reason = await self._run.approvals.reason_of(request.answer)
+                reason = await reason_of(self._run.keys, self._run, request.answer)
                 why = reason and f"Not run: the approver rejected the call, and gave this reason: {reason}"
             else:
                 closed = request.closed_because()
@@ -137,13 +167,15 @@ class Answers:
             if not (answer.type == _RESPONSE and call and call.hosted and answer.approved):
                 continue
             if id(answer) not in new and answer.id in asked:
-                request = await self._run.approvals.load(answer.id)
+                request = await rows.load(self._run, answer.id)
                 if request is None or request.state is State.SPENT:  # older than the plugin, or passed on
                     _replace(messages, answer, [])
                     _replace(messages, asked[answer.id], [])
                     continue
             self.claim(answer.id)
-            refusal = await requests.forward(call_of(self._run, call, None), answer.id, shown_by(call))
+            refusal = await hosted.forward(
+                self._run, call_of(self._run, call, None), answer.id, shown_by(call)
+            )
             if refusal is Refusal.HALTED and not forwarded:
                 raise _halted()
             forwarded |= refusal is None
@@ -157,14 +189,12 @@ class Answers:
                 )
 
     async def _reject(self, answer: Content) -> None:
-        while (
-            (request := self._request(answer))
-            and not self._refusal(answer)
-            and request.state is State.PENDING
-        ):
-            if await self._run.approvals.move(request, Event.APPROVAL_REJECTED, request.plain_answer()):
+        request = self._request(answer)
+        if request and request.state is State.PENDING and not self._refusal(answer):
+            moved = await commit(self._run, partial(requests.reject_plainly, request=request))
+            if moved is None:
                 return
-            self._requests[request.key] = await self._run.approvals.reload(request) or request
+            self._requests[request.key] = moved
         # A request that is rejected has its record, from `Governance.reject` or another copy of the session.
         if (refusal := self._refusal(answer) or Refusal.CONFLICT) is not Refusal.REJECTED:
             self._refuse(answer, refusal)
@@ -176,7 +206,7 @@ class Answers:
         if (request := self._request(answer)) is None:
             return Refusal.UNKNOWN
         return (
-            request.refuses_tenant(self._run.tenant)
+            request.refuses_tenant(self._run.caller.tenant)
             or request.refuses_id(answer.id)
             or request.closed_because()
         )
@@ -187,7 +217,7 @@ class Answers:
 
     def _about(self, answer: Content, refusal: Refusal | None = None) -> Facts:
         """An answer's own copy of the call is the sender's word, so nothing is taken from it."""
-        mine = self._run.facts
+        mine = self._run.caller.facts
         if (request := self._request(answer)) is None:
             gaps = dict(mine.gaps)
             approval = Approval(checked_id("request_id", answer.id, gaps))
@@ -205,6 +235,12 @@ def _halted() -> ApprovalError:
     """A no in its place would close the request at the provider, so the run ends before that is called."""
     message = f"The approval was not passed on: {REFUSALS[Refusal.HALTED]}. Send it again after the lift."
     return ApprovalError(message, Refusal.HALTED.value)
+
+
+def _says_something(content: Content) -> bool:
+    if content.type == "text":
+        return bool(content.text and content.text.strip())
+    return not (content.type.startswith("function_") or content.type.endswith("_tool_result"))
 
 
 def _new_answers(messages: Sequence[Message]) -> list[Content]:

@@ -16,6 +16,7 @@ from maf_audit.gate.call import Arguments, Call, for_approver
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, show_on, shown_by
+from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.table import Refusal, Shown
 
 Runner = Literal["framework", "provider", "application"]
@@ -61,16 +62,17 @@ class CallTracker:
         """Record a call that MAF does not run."""
         call = replace(call_of(self._run, content, None, runner), parent=parent)
         if runner == "application":
-            self._run.note(Event.TOOL_SKIPPED, _unjudged(call, content, None, reason="not_dispatched"))
+            self._run.note(
+                Event.TOOL_SKIPPED, _unjudged(self._run, call, content, None, reason="not_dispatched")
+            )
             return
         self._run.tool_ran = True
         # A stream may only announce a hosted call, and MAF does not fill its arguments in later.
         if content.arguments == "" or content.status in ("in_progress", "searching"):
-            self._run.note(
-                Event.TOOL_OBSERVED, call.with_gap("input_identity", Gap("not_reported")).unjudged(None)
-            )
+            call = call.with_gap("input_identity", Gap("not_reported"))
+            self._run.note(Event.TOOL_OBSERVED, self._run.unjudged(call, None))
         else:
-            self._run.note(Event.TOOL_OBSERVED, _unjudged(call, content, None))
+            self._run.note(Event.TOOL_OBSERVED, _unjudged(self._run, call, content, None))
 
     def claim(self, tool: FunctionTool, call_id: str | None, occurrence_id: str | None) -> Content | None:
         """The model's call that has come to function middleware, if a turn that we heard holds it."""
@@ -98,7 +100,8 @@ class CallTracker:
         for content, tool, _ in skipped:
             reason = "audit_failure" if self._run.fault else "not_dispatched" if tool else "unknown_tool"
             self._run.note(
-                Event.TOOL_SKIPPED, _unjudged(self.new_call(content, tool), content, tool, reason=reason)
+                Event.TOOL_SKIPPED,
+                _unjudged(self._run, self.new_call(content, tool), content, tool, reason=reason),
             )
 
     def record_blocked(
@@ -107,11 +110,11 @@ class CallTracker:
         """Record a call that other middleware kept from the gate, leaving `result` in its place."""
         if not self._run.fault and (verdict := _by_fides(result, "deny")):
             self._run.budget.count_denial()
-            self._run.note(Event.TOOL_DENIED, _unjudged(call, content, tool, decision=verdict))
+            self._run.note(Event.TOOL_DENIED, _unjudged(self._run, call, content, tool, decision=verdict))
         else:
             reason = "audit_failure" if self._run.fault else "blocked"
             self._run.note(
-                Event.TOOL_SKIPPED, _unjudged(call, content, tool, reason=reason, error_type=error)
+                Event.TOOL_SKIPPED, _unjudged(self._run, call, content, tool, reason=reason, error_type=error)
             )
 
     # Requests for approval. Each must be durable before the caller sees it.
@@ -125,19 +128,13 @@ class CallTracker:
         """Record what other middleware asks. If the call came `answered`, this replaces that request."""
         run, content = self._run, request.function_call
         assert content is not None
-        earlier = await run.approvals.load(request.id) if answered else None
+        earlier = await rows.load(run, request.id) if answered else None
         draft = await self._draft(
             call, content, tool, request.id, "middleware", _by_fides(request, "require_approval")
         )
-        while earlier and answered:
-            refusal = await requests.refusal(run, earlier, answered, draft.policy_version)
-            if refusal is None and await requests.record(run, [draft._replace(replaces=earlier)]):
-                break
-            if isinstance(current := refusal or await requests.reloaded(run, earlier), Refusal):
-                facts = _unjudged(call, content, tool, approval=earlier.reference(), reason=current.value)
-                run.note(Event.APPROVAL_REFUSED, facts, earlier.links)
-                return current
-            earlier = current
+        if earlier and answered:
+            if refusal := await requests.record_in_place_of(run, earlier, answered, draft):
+                return refusal
         else:
             await requests.record(run, [draft])
         self.is_on_record(request)
@@ -176,13 +173,13 @@ class CallTracker:
             if (content := request.function_call) is None:
                 continue
             await self.record_pause(content)
-            if request.id not in self._requests and await run.approvals.load(request.id) is None:
+            if request.id not in self._requests and await rows.load(run, request.id) is None:
                 kind: RequestKind = "hosted" if content.hosted else "always_require"
                 await requests.record(
                     run, [await self._draft(call_of(run, content, None), content, None, request.id, kind)]
                 )
             self.is_on_record(request)
-        await requests.carry_counters(run, list(self._requests))
+        await requests.carry_counters(run, self._requests)
 
     async def _draft(
         self,
@@ -193,9 +190,9 @@ class CallTracker:
         kind: RequestKind,
         decision: Verdict | None = None,
     ) -> requests.Draft:
-        shown, version = shown_by(content), self._run.services.judge.snapshot().version
+        shown, version = shown_by(content), self._run.services.judge.version
         facts = await off_loop(
-            shown.arguments, lambda: call.unjudged(_arguments(shown, tool), decision=decision)
+            shown.arguments, lambda: self._run.unjudged(call, _arguments(shown, tool), decision=decision)
         )
         return requests.Draft(call, request_id, kind, shown, facts, version)
 
@@ -205,7 +202,9 @@ def call_of(run: Run, content: Content, tool: FunctionTool | None, runner: Runne
     elsewhere = hosted or runner == "application"
     name = tool.name if tool else content.name or content.tool_name or (content.type if elsewhere else None)
     ids = (content.image_id or content.call_id, content.id)
-    return Call.of(run, name, *ids, registered=tool is not None, hosted=hosted, runs_elsewhere=elsewhere)
+    return Call.of(
+        run.caller, run.keys, name, *ids, registered=tool is not None, hosted=hosted, runs_elsewhere=elsewhere
+    )
 
 
 def tells_of_a_call(content: Content) -> bool:
@@ -246,9 +245,9 @@ def _is_for_the_application(tool: FunctionTool | None) -> bool:
     return tool is not None and tool.declaration_only and tool.approval_mode != "always_require"
 
 
-def _unjudged(call: Call, content: Content, tool: FunctionTool | None, **changes: object) -> Facts:
+def _unjudged(run: Run, call: Call, content: Content, tool: FunctionTool | None, **changes: object) -> Facts:
     has_arguments = content.arguments is not None or content.type == "function_call"
-    return call.unjudged(_arguments(shown_by(content), tool) if has_arguments else None, **changes)
+    return run.unjudged(call, _arguments(shown_by(content), tool) if has_arguments else None, **changes)
 
 
 def _arguments(shown: Shown, tool: FunctionTool | None) -> Arguments:

@@ -75,6 +75,6 @@ def _record(here: Position, tool: FunctionTool, arguments: Arguments | None) -> 
         here.dispatch.attempts += 1  # so that it is not taken for blocked
         made = here.dispatch.call
     else:
-        made = Call.of(here.run, tool.name, None, None)
+        made = Call.of(here.run.caller, here.run.keys, tool.name, None, None)
     here.run.tool_ran = True
-    here.run.note(Event.TOOL_OBSERVED, made.unjudged(arguments))
+    here.run.note(Event.TOOL_OBSERVED, here.run.unjudged(made, arguments))

@@ -17,6 +17,7 @@ from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Parent, Ran
 from maf_audit.gate import gate
 from maf_audit.gate.call import Arguments, Call, Denied, Paused, ProposedCall, Refused, Returned
+from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, as_dict, show_on
@@ -58,6 +59,8 @@ class Release:
     tool: FunctionTool
     final: dict[str, Any]
     as_call: Parent
+    caller: Caller
+    """Whom it runs for, as does all that it starts."""
     observed: bool
     context: FunctionInvocationContext
     token: object = None
@@ -77,12 +80,25 @@ class Position(NamedTuple):
     dispatch: Dispatch | None = None
     inside: Release | None = None
 
+    @property
+    def caller(self) -> Caller:
+        return self.inside.caller if self.inside else self.run.caller
+
+    @property
+    def has_outlived_run(self) -> bool:
+        """A task that a run has left behind may serve others by now. A background agent is the run's own."""
+        if self.run.status is None:
+            return False
+        return not undocumented.delegates_as(self.inside.tool if self.inside else None)
+
 
 position: ContextVar[Position | None] = ContextVar("maf_audit.position", default=None)
 running_tool: ContextVar[FunctionTool | None] = ContextVar("maf_audit.tool", default=None)
 """Set outside governed runs too, since a governed agent may be an ungoverned one's tool."""
 on_ungoverned_call: set[Callable[[FunctionTool], None]] = set()
 """Each is told of every `invoke` outside a governed run."""
+host_takes_repeats: ContextVar[bool] = ContextVar("maf_audit.host_takes_repeats", default=True)
+"""Whether a run may pause again on a request that has been answered. AG-UI fails if it does."""
 DISPATCHED = "_maf_audit_position"
 """The attribute that holds a call's position on its context. Middleware may go on in another task."""
 
@@ -188,7 +204,7 @@ class _Invocation(ToolParameters):
         self._observed = of_guest and not here.run.services.settings.inherit
         proposed = self._proposed()
         with at(None):  # a policy may use tools and models of its own
-            outcome = await (gate.observe if self._observed else gate.govern)(proposed, self)
+            outcome = await (gate.observe if self._observed else gate.govern)(here.run, proposed, self)
 
         match outcome:
             case Returned(result):
@@ -205,9 +221,9 @@ class _Invocation(ToolParameters):
             raise NotRun(text)
         return text
 
-    async def run(self, arguments: Arguments, as_call: Parent) -> object:
+    async def run(self, arguments: Arguments, as_call: Parent, caller: Caller) -> object:
         self._release = release = Release(
-            self._function, arguments.final, as_call, self._observed, self._context
+            self._function, arguments.final, as_call, caller, self._observed, self._context
         )
         with at(self._here._replace(dispatch=None, inside=release)):
             if arguments.error is None:
@@ -245,11 +261,7 @@ class _Invocation(ToolParameters):
             return await self._original(arguments=release.final, context=self._context, **self._options)
 
     def _if_late(self, call: Call) -> Call:
-        """A task that a run has left behind may serve others by now. A background agent is the run's own."""
-        inside = self._here.inside
-        if call.run.status is None or undocumented.delegates_as(inside.tool if inside else None):
-            return call
-        return call.with_gap("run", Gap("outlived"))
+        return call.with_gap("run", Gap("outlived")) if self._here.has_outlived_run else call
 
     def _proposed(self) -> ProposedCall:
         here, dispatch, context = self._here, self._dispatch, self._context
@@ -263,7 +275,7 @@ class _Invocation(ToolParameters):
         if dispatch is None:
             parent = here.inside.as_call if here.inside else None
             where = "inside another call" if parent else "by code, and not by the model,"
-            call = Call.of(here.run, self._function.name, None, None, parent=parent)
+            call = Call.of(here.caller, here.run.keys, self._function.name, None, None, parent=parent)
             return ProposedCall(
                 self._if_late(call), arguments, cannot_pause=f"a call that is made {where} cannot pause"
             )
@@ -281,6 +293,7 @@ class _Invocation(ToolParameters):
             dispatch.attempts,
             rewritten,
             as_dict(hidden) if expanded else None,
+            host_takes_repeats.get(),
         )
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -27,9 +27,10 @@ from opentelemetry import trace
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name
-from maf_audit.evidence.record import FRAMEWORK, Agent, Correlation, Event, Facts, Status, Workflow
+from maf_audit.evidence.record import FRAMEWORK, Agent, Correlation, Event, Facts, Status, Workflow, new_id
 from maf_audit.gate import host
 from maf_audit.gate.budget import Budget
+from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run, Services, error_type
 from maf_audit.maf import invocation, setup, undocumented
 from maf_audit.maf.answers import Answers
@@ -70,16 +71,15 @@ class Runs:
         # `AgentLoopMiddleware` in front of us starts a run for each iteration. They share one budget.
         budget = context.metadata.setdefault("maf_audit.budget", Budget())
         asserted, facts = await self._resolve(context)
-        run = self._new_run(agent, context.session, asserted, gaps, budget)
-        run.host_facts = facts
+        run = self._new_run(agent, context.session, asserted, facts, gaps, budget)
         run.setup = setup.as_configured(self.services.journal.keys, context)
         await _Lifecycle(run, context, self._open).drive(context, call_next)
 
     def note_bypass(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:
         """Refuse or record a run of an agent that calls no middleware."""
         gaps = self._cannot_govern(agent, "does not itself call middleware", chosen)
-        run = self._new_run(agent, session, host.in_scope(), gaps, Budget())
-        run.note(Event.RUN_OBSERVED, run.facts, step=run.span)
+        run = self._new_run(agent, session, host.in_scope(), {}, gaps, Budget())
+        run.note(Event.RUN_OBSERVED, run.caller.facts, step=run.span)
         if run.fault:
             raise run.fault
 
@@ -104,6 +104,7 @@ class Runs:
         agent: SupportsAgentRun | BaseAgent,
         session: object,
         asserted: host.Asserted,
+        host_facts: Mapping[str, Any],
         gaps: Gaps,
         budget: Budget,
     ) -> Run:
@@ -117,10 +118,16 @@ class Runs:
             agent=Agent(checked_id("agent.id", agent.id, gaps), name),
             host=asserted.host,
             workflow=_workflow(gaps),
-            parent=here and (here.inside.as_call if here.inside else here.run.facts.parent),
+            parent=here and (here.inside.as_call if here.inside else here.run.caller.facts.parent),
             gaps=gaps,
         )
-        return Run(self.services, facts, asserted.tenant, budget, here.run if here and facts.parent else None)
+        caller = Caller(new_id(), facts, asserted.tenant, host_facts)
+        if not (here and facts.parent):
+            return Run(self.services, caller, budget)
+        outer = here.caller
+        if here.has_outlived_run:
+            return Run(self.services, caller._replace(around=(outer.facts, *outer.around)), budget, here.run)
+        return Run(self.services, caller.inside(outer), budget, here.run)
 
 
 class _Lifecycle:
@@ -129,7 +136,9 @@ class _Lifecycle:
         saved_as_sent = getattr(context.agent, "require_per_service_call_history_persistence", False)
         unsent = UnsentResults(context.session, saved_as_sent=bool(saved_as_sent))
         self._run = run
-        self._conversation = Conversation(run, Answers(run, context.messages), unsent, _cannot_pause(context))
+        self._conversation = Conversation(
+            run, Answers(run, context.messages, context.session), unsent, _cannot_pause(context)
+        )
         self._position = invocation.Position(run, weakref.ref(context), self._conversation.new_middleware)
         self._open_runs = open_runs
         self._process = os.getpid()

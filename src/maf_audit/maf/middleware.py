@@ -68,7 +68,9 @@ class Conversation:
             turns.record_interrupted_stream()
         self.calls.record_skipped()
         self.answers.record_unused(waiting=not (ended_early or self.asked_model))
-        if not ended_early:
+        if ended_early:
+            self.answers.leave_unfinished()
+        else:
             self.answers.mark_heard()
         if self._watch:
             self._watch.end()
@@ -82,8 +84,8 @@ class Conversation:
             "Have it pass client_kwargs on to the client that it wraps"
         )
         run.tool_ran = True
-        gaps = run.facts.gaps | {"tools": Gap("not_governed")}
-        run.note(Event.RUN_OBSERVED, msgspec.structs.replace(run.facts, gaps=gaps))
+        gaps = run.caller.facts.gaps | {"tools": Gap("not_governed")}
+        run.note(Event.RUN_OBSERVED, msgspec.structs.replace(run.caller.facts, gaps=gaps))
         if run.services.settings.enforcing:
             run.fail(AuditError(problem))
         else:
@@ -126,7 +128,7 @@ class _Turns(ChatMiddleware):
             await call_next()
         finally:  # other middleware may end the turn early, with a response
             if not self._guest_of:  # only now, since they may also have changed what the model is given
-                conversation.run.setup = setup.as_sent(conversation.run.services.journal.keys, context)
+                conversation.run.setup = setup.as_sent(conversation.run.keys, context)
             if isinstance(context.result, ResponseStream):
                 # The first in these lists run last, so they see what MAF will act on.
                 context.stream_transform_hooks.insert(0, self._hear_update)
@@ -242,7 +244,9 @@ class _Calls(FunctionMiddleware):
             content = Content(
                 "function_call", id=occurrence_id, call_id=call_id, name=tool.name, arguments=arguments
             )
-            call = replace(call_of(run, content, tool), parent=guest_of.as_call if guest_of else None)
+            call = call_of(run, content, tool)
+            if guest_of:
+                call = replace(call, parent=guest_of.as_call, caller=guest_of.caller)
 
         cannot_pause = conversation.cannot_pause
         if guest_of:

@@ -7,9 +7,10 @@ from agent_framework import AgentSession, Content
 
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.maf import undocumented
-from maf_audit.state.approvals.answering import Approvals
+from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.refusals import REFUSALS, Refusal
 from maf_audit.state.approvals.table import State
+from maf_audit.state.commit import Log
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
@@ -29,9 +30,7 @@ def _requests_in(paused: object) -> dict[str, Content]:
     }
 
 
-async def responses(
-    approvals: Approvals, paused: object, tenant: str | None, wait: float
-) -> dict[str, Content] | None:
+async def responses(log: Log, paused: object, tenant: str | None, wait: float) -> dict[str, Content] | None:
     """None if `paused` has no request, or one still waits after `wait` seconds."""
     if isinstance(wait, bool) or not isinstance(wait, int | float) or not wait >= 0:
         raise ValueError(
@@ -41,7 +40,7 @@ async def responses(
         return None
     deadline, pause = time.monotonic() + wait, _FIRST_PAUSE
     while True:
-        verdicts = {key: await _verdict(approvals, each, tenant) for key, each in requests.items()}
+        verdicts = {key: await _verdict(log, each, tenant) for key, each in requests.items()}
         if None not in verdicts.values():
             return {
                 key: requests[key].to_function_approval_response(bool(yes)) for key, yes in verdicts.items()
@@ -52,9 +51,9 @@ async def responses(
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-async def _verdict(approvals: Approvals, asked: Content, tenant: str | None) -> bool | None:
+async def _verdict(log: Log, asked: Content, tenant: str | None) -> bool | None:
     """Never a yes that could pass for a plain approval of a request that nobody has answered."""
-    request = await approvals.load(asked.id)
+    request = await rows.load(log, asked.id)
     refusal = Refusal.UNKNOWN if request is None else request.refuses_tenant(tenant) if tenant else None
     if refusal:
         raise ApprovalError(f"There is no answer to give: {REFUSALS[refusal]}.", refusal.value)

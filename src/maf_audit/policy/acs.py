@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maf_audit.evidence.decision import Decision, Engine, RunInput, ToolCall
+from maf_audit.evidence.decision import Decision, Engine, FixedReason, RunInput, ToolCall
 from maf_audit.evidence.errors import PolicyError, needs_extra
 from maf_audit.evidence.record import FRAMEWORK, timestamp
 from maf_audit.policy.rules import RuleError
@@ -64,6 +64,7 @@ class AcsPolicy:
         self.version = sources.version
         self.judges_input = "input" in bound
         self.rule_ids = sources.codes
+        self._reads_facts = sources.names_facts
         self._sessions: dict[str, hooks.AgentContextBuilder] = {}
 
     def __call__(self, call: ToolCall) -> Decision:
@@ -106,7 +107,8 @@ class AcsPolicy:
 
     def _session(self, question: ToolCall | RunInput) -> hooks.AgentContextBuilder:
         # We can't tell what the policy reads, and it would take a dropped name for nobody.
-        if dropped := dropped_names(question):
+        dropped = [name for name in dropped_names(question) if name != "facts" or self._reads_facts]
+        if dropped:
             raise RuleError(f"acs:{dropped[0]}_dropped")
         if question.run_id not in self._sessions:
             self._sessions[question.run_id] = hooks.AgentContextBuilder(
@@ -189,7 +191,7 @@ def _restored(changed: dict[str, Any], shown: dict[str, Any], typed: Mapping[str
 
 def _reason(what: str, rule: str | None) -> str:
     """Our own words. The engine's message is free text, and may quote the call."""
-    return f"The policy {what}" + (f": {rule}" if rule else "")
+    return FixedReason(f"The policy {what}" + (f": {rule}" if rule else ""))
 
 
 class _Sources(NamedTuple):
@@ -198,6 +200,8 @@ class _Sources(NamedTuple):
     version: str
     codes: frozenset[str]
     """The words that the policy's authors wrote in quotes. One that was built from a call is not here."""
+    names_facts: bool
+    """Whether the word "facts" stands in any of them."""
 
 
 class _File(NamedTuple):
@@ -208,12 +212,13 @@ class _File(NamedTuple):
 
 
 def _read_sources(manifest: Path) -> _Sources:
-    digest, codes = hashlib.sha256(), set[str]()
+    digest, codes, names_facts = hashlib.sha256(), set[str](), False
     for name, content, is_code in _manifest_files(manifest, set()):
         digest.update(os.fsencode(name) + b"\0" + hashlib.sha256(content).digest())
+        names_facts |= b"facts" in content
         if is_code:
             codes.update(map(bytes.decode, _CODE.findall(content)))
-    return _Sources("sha256:" + digest.hexdigest(), frozenset(codes))
+    return _Sources("sha256:" + digest.hexdigest(), frozenset(codes), names_facts)
 
 
 def _manifest_files(path: Path, seen: set[Path]) -> Iterator[_File]:

@@ -315,7 +315,7 @@ def _variable(name: str, wanted: Wanted, question: ToolCall | RunInput) -> Any:
         return ForEngine().convert({field: getattr(question, field, None) for field in fields})
     if name == "facts":
         # A scope's facts override the resolver's, so those hold even if the resolver failed.
-        if "facts" in question.dropped and not (wanted and wanted.keys() <= question.facts.keys()):
+        if "facts" in question.dropped and (not wanted or any(map(question._lacks_fact, wanted))):
             raise Unjudgeable("it reads facts, which were dropped")
         return ForEngine().convert(question.facts, wanted)
     if name == "now":

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 import yaml
 from msgspec.structs import replace
 
-from maf_audit.evidence.decision import Decision, ToolCall
+from maf_audit.evidence.decision import Decision, FixedReason, ToolCall
 from maf_audit.evidence.digest import Undigestible, canonical
 from maf_audit.evidence.errors import PolicyError
 from maf_audit.evidence.share import Share, digits, exact, length_of, zone_of
@@ -98,7 +98,7 @@ def _read_limit(document: Document, node: yaml.Node) -> Limit:
     what = most if summed else f"{most} call{'s' * (most != '1')}"
     period = f"a {window}" if window in ("day", "month") else f"in {window}"
     why = read_reason(document, keys["reason"]) if "reason" in keys else f"at most {what} {period}"
-    decision = Decision(outcome, f"Over the limit {limit_id}: {why}", limit_id)
+    decision = Decision(outcome, FixedReason(f"Over the limit {limit_id}: {why}"), limit_id)
     return Limit(
         limit_id,
         read_tools(document, keys["tools"]),

@@ -19,6 +19,8 @@ class Entry(NamedTuple):
     tools: re.Pattern[str]
     clear: tuple[str, ...]
     sealed: tuple[str, ...]
+    reason: str | None
+    """`clear` or `sealed`, for a reason that code computed."""
 
 
 Recording = Sequence[Entry]
@@ -29,16 +31,17 @@ def read_recording(
 ) -> tuple[Entry, ...]:
     entries = []
     for item in document.items(node, "record"):
-        keys = document.mapping(item, "an entry of record", ("tools", *_KINDS))
+        keys = document.mapping(item, "an entry of record", ("tools", *_KINDS, "reason"))
         if "tools" not in keys:
             document.refuse(item, 'this entry has no tools. Name them, or write tools: "*"')
         clear, sealed = (_read_names(document, keys[kind], kind) if kind in keys else () for kind in _KINDS)
-        if not 0 < len(clear + sealed) <= MAX_NAMES:
+        reason = document.choice(keys["reason"], "reason", _KINDS) if "reason" in keys else None
+        if not (clear or sealed or reason) or len(clear + sealed) > MAX_NAMES:
             document.refuse(item, f"an entry of record names 1 to {MAX_NAMES} arguments, in clear or sealed")
         for name in clear:
             if secret := _disclosed_by(name, sealed):
                 document.refuse(keys["clear"], f"{name} in clear would disclose {secret}, which is sealed")
-        entries.append(Entry(read_tools(document, keys["tools"]), clear, sealed))
+        entries.append(Entry(read_tools(document, keys["tools"]), clear, sealed, reason))
     return tuple(entries)
 
 
@@ -48,6 +51,11 @@ def names_for(recording: Recording, tool: str) -> dict[str, bool]:
     sealed = [name for entry in entries for name in entry.sealed]
     clear = {name: bool(_disclosed_by(name, sealed)) for entry in entries for name in entry.clear}
     return clear | dict.fromkeys(sealed, True)
+
+
+def wants_clear_reason(recording: Recording, tool: str) -> bool:
+    """Where entries differ, sealing wins. A run's input has the empty name, which only `*` matches."""
+    return {entry.reason for entry in recording if entry.reason and entry.tools.match(tool)} == {"clear"}
 
 
 def _read_names(document: Document, node: yaml.Node, kind: str) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self, cast
 
 import yaml
 
-from maf_audit.evidence.decision import Decision, Outcome, RunInput, ToolCall
+from maf_audit.evidence.decision import Decision, FixedReason, Outcome, RunInput, ToolCall
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.policy import approvers
 from maf_audit.policy.limits import read_limits
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 _KEYS = ("id", "stage", "tools", "when", "decision", "set", "reason", *approvers.KEYS)
 _DEFAULTS = {
     "allow": None,
-    "deny": "No rule allows this call",
-    "require_approval": "No rule allows this call without approval",
+    "deny": FixedReason("No rule allows this call"),
+    "require_approval": FixedReason("No rule allows this call without approval"),
 }
 _DECISIONS = {"tool": (*_DEFAULTS, "transform"), "input": ("allow", "deny")}
 
@@ -90,7 +90,6 @@ class Rules:
         self._tool_rules = [(rule.tools.match, rule) for rule in rules.values() if rule.tools]
         self._input_rules = [rule for rule in rules.values() if not rule.tools]
         self.judges_input = bool(self._input_rules)
-        self._reasons = frozenset(rule.decision.reason for rule in rules.values()) | {self._default.reason}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -126,11 +125,6 @@ def has_rule_for(rules: Rules, tool: str) -> bool:
     return any(covers(tool) for covers, _ in rules._tool_rules)
 
 
-def is_fixed_reason(rules: Rules, reason: str) -> bool:
-    """Whether `reason` stands in the file, and so cannot come from a call."""
-    return reason in rules._reasons
-
-
 def _read_rule(document: Document, node: yaml.Node) -> _Rule:
     keys = document.mapping(node, "a rule", _KEYS)
     stage = document.choice(keys["stage"], "stage", _DECISIONS) if "stage" in keys else "tool"
@@ -160,6 +154,10 @@ def _read_rule(document: Document, node: yaml.Node) -> _Rule:
         read_expression(document, keys["when"], "when", stage) if "when" in keys else None,
         {name: read_expression(document, value, f"set.{name}", stage) for name, value in changes.items()},
         approvers.with_terms(
-            Decision("allow" if changes else cast(Outcome, decision), reason, rule_id), document, keys
+            Decision(
+                "allow" if changes else cast(Outcome, decision), reason and FixedReason(reason), rule_id
+            ),
+            document,
+            keys,
         ),
     )

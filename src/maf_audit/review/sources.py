@@ -9,7 +9,7 @@ import msgspec
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import fingerprint, id_gap
-from maf_audit.evidence.record import FORMAT, Lookup, Record, decode, lookup
+from maf_audit.evidence.record import VERSIONS, Lookup, Record, decode, lookup
 from maf_audit.export.formats import ExportFile
 from maf_audit.export.objects import Objects, open_objects
 from maf_audit.export.sink import is_sink, open_sink
@@ -87,7 +87,7 @@ def decode_entries(
             note_problem(problems, f"{place} cannot be read")
             continue
         columns = lookup(record)
-        if record.v != FORMAT:
+        if record.v not in VERSIONS:
             note_problem(problems, f"{place} has format {record.v}, which needs a newer maf-audit")
             continue
         if stored_hash not in (None, leaf_hash(body)) or stored_columns not in (None, columns):

@@ -4,19 +4,21 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Event, nanoseconds, now
+from maf_audit.evidence.record import nanoseconds, now
 from maf_audit.log import request_index
-from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from maf_audit.log.signing import Keys
 from maf_audit.log.store import Store
+from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.listing import rows_of
 from maf_audit.state.approvals.table import Request
-from maf_audit.telemetry.live import Step, Telemetry
+from maf_audit.state.commit import commit_blocking
+from maf_audit.state.logs import ThreadLog
+from maf_audit.telemetry.live import Telemetry
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,7 +36,7 @@ class Expiry:
 
     def __init__(self, journal: Journal, telemetry: Telemetry) -> None:
         self._journal = journal
-        self._telemetry = telemetry
+        self._log = ThreadLog(journal, telemetry)
         self._next = float("inf")
         self._woken = threading.Event()
         self._lock = threading.Lock()
@@ -64,7 +66,7 @@ class Expiry:
         """Close all that are overdue, and return how many this call closed. It blocks."""
         count = 0
         while not self._stopped and (overdue := self._journal.query(self._overdue)):
-            count += self._close(overdue)
+            count += commit_blocking(self._log, partial(rows.expire, keys=[each.key for each in overdue]))
         return count
 
     def read(self, find: Callable[Concatenate[Store, Keys, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -87,21 +89,6 @@ class Expiry:
         if first:
             self.watch(first[0][0])
         return []
-
-    def _close(self, overdue: list[Request]) -> int:
-        """All or none: if another worker has moved one, it is likely closing the rest."""
-        with ExitStack() as stack:
-            steps = [stack.enter_context(Step(self._telemetry, None)) for _ in overdue]
-            records = [
-                step.site.record(Event.APPROVAL_EXPIRED, request.facts(), request.links)
-                for step, request in zip(steps, overdue, strict=True)
-            ]
-            rows = [request.after(record).row() for request, record in zip(overdue, records, strict=True)]
-            if not self._journal.write_blocking(Change(records, rows)):
-                return 0
-            for step, record in zip(steps, records, strict=True):
-                step.end(record)
-        return len(records)
 
     def _run(self) -> None:
         while not (self._stopped or self._journal.closed):

@@ -1,5 +1,6 @@
-"""Which calls a halt stops, and the events that put it in force and end it. `verify` shares this table."""
+"""Halts: which calls one stops, and the records that put it in force and end it."""
 
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -8,10 +9,16 @@ import msgspec
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import MAX_ID, is_persons_name, is_tool_pattern
 from maf_audit.evidence.record import Event, Facts, Halt, Record
-from maf_audit.log.change import HALTS_KEY, Row, Table
+from maf_audit.log.schema import Table
+from maf_audit.log.source import StoreSource
+from maf_audit.log.store import Store
+from maf_audit.state.commit import Attempt
+from maf_audit.state.replay import DAMAGE, Difference, Fail, Replay, Rule
 
 MAX_REASON = 1000
 
+_KEY = "all"
+"""The log keeps all that are in force in one row, which every start expects."""
 _decode = msgspec.json.Decoder(tuple[Record, ...]).decode
 
 
@@ -20,35 +27,24 @@ class NotInForce(MafAuditError):
         super().__init__("No halt in force has that ID. `maf-audit halts` lists them.")
 
 
-class InForce(NamedTuple):
-    """The halts that have not been lifted. The log keeps them in one row, which every start must expect."""
+class Halts(NamedTuple):
+    """Those that have not been lifted."""
 
     records: tuple[Record, ...] = ()
     """Their `log.halted` records, oldest first. A record's ID is its halt's."""
-    stored: bytes = b""
-    """The row as it was read. Empty if nothing was ever halted."""
 
     @staticmethod
-    def decode(body: bytes | None) -> "InForce":
-        return InForce(_decode(body), body) if body else InForce()
-
-    def row(self) -> Row:
-        return Row(Table.HALTS, HALTS_KEY, self.stored or None, "in_force", msgspec.json.encode(self.records))
+    def decode(body: bytes | None) -> "Halts":
+        return Halts(_decode(body)) if body else NO_HALTS
 
     def get(self, halt_id: str | None) -> Record | None:
         return next((record for record in self.records if record.id == halt_id), None)
 
-    def after(self, record: Record) -> "InForce":
+    def after(self, record: Record) -> "Halts":
         if record.event == Event.LOG_HALTED:
-            return self._replace(records=(*self.records, record))
+            return Halts((*self.records, record))
         assert record.event == Event.LOG_LIFTED
-        return self._replace(records=tuple(each for each in self.records if each.id != record.data.halt_id))
-
-    def lifting(self, halt_id: str, actor: str) -> Facts:
-        """The data of the record that lifts a halt."""
-        if (halted := self.get(halt_id)) is None:
-            raise NotInForce
-        return Facts(halt=halted.data.halt, halt_id=halted.id, actor=actor, gaps={})
+        return Halts(tuple(each for each in self.records if each.id != record.data.halt_id))
 
     def stopping(self, call: Facts) -> Record | None:
         """The oldest halt that covers `call`."""
@@ -56,6 +52,87 @@ class InForce(NamedTuple):
             if covers(record.data.halt or Halt(), call):
                 return record
         return None
+
+
+NO_HALTS = Halts()
+
+
+class LastSeen:
+    """A worker's memory of the halts, so that a start need not read them. The log checks it."""
+
+    def __init__(self) -> None:
+        self._seen: tuple[bytes | None, Halts] = None, NO_HALTS
+
+    async def read(self, attempt: Attempt) -> Halts:
+        """Whatever `attempt` writes lands only if these are the halts in force."""
+        body, halts = self._seen
+        attempt.guess(Table.HALTS, _KEY, body)
+        if attempt.is_first:
+            return halts
+        body = await attempt.row(Table.HALTS, _KEY)
+        halts = Halts.decode(body)
+        self._seen = body, halts
+        return halts
+
+
+def in_force(store: Store) -> Halts:
+    return Halts.decode(store.row(Table.HALTS, _KEY)) if store.has(Table.HALTS) else NO_HALTS
+
+
+async def halt(attempt: Attempt, terms: Halt, actor: str, reason: str) -> str:
+    """Returns the halt's ID."""
+    halts = Halts.decode(await attempt.row(Table.HALTS, _KEY))
+    record = attempt.note(Event.LOG_HALTED, Facts(halt=terms, actor=actor, reason=reason, gaps={}))
+    _put(attempt, halts.after(record))
+    return record.id
+
+
+async def lift(attempt: Attempt, halt_id: str, actor: str) -> Halts:
+    """Returns the halts that are still in force."""
+    halts = Halts.decode(await attempt.row(Table.HALTS, _KEY))
+    halted = halts.get(halt_id)
+    if halted is None:
+        raise NotInForce
+    facts = Facts(halt=halted.data.halt, halt_id=halted.id, actor=actor, gaps={})
+    left = halts.after(attempt.note(Event.LOG_LIFTED, facts))
+    _put(attempt, left)
+    return left
+
+
+def _put(attempt: Attempt, halts: Halts) -> None:
+    attempt.put(Table.HALTS, _KEY, "in_force", msgspec.json.encode(halts.records))
+
+
+class HaltsReplay(Replay):
+    def __init__(self, fail: Fail, *, rebuilds: bool) -> None:
+        super().__init__(fail, rebuilds=rebuilds)
+        self._halts = NO_HALTS
+
+    def rules(self) -> Mapping[str, Rule]:
+        starts = (Event.TOOL_STARTED, Event.TOOL_OBSERVED, Event.APPROVAL_FORWARDED)
+        return {Event.LOG_HALTED: self._move, Event.LOG_LIFTED: self._move} | dict.fromkeys(
+            starts, self._start
+        )
+
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
+        """Workers go by the table, so a halt that it lacks would stop nothing."""
+        try:
+            agrees = in_force(source.store) == self._halts
+        except DAMAGE:
+            agrees = False
+        if not agrees:
+            yield Difference("the table of halts differs from the halts that the log has in force")
+
+    def _move(self, index: int, record: Record) -> None:
+        if record.event == Event.LOG_LIFTED and not self._halts.get(record.data.halt_id):
+            self.wrong(index, record, "lifts a halt that is not in force")
+        self._halts = self._halts.after(record)
+
+    def _start(self, index: int, record: Record) -> None:
+        if not self._halts.records or not releases(record):
+            return
+        if stopping := self._halts.stopping(record.data):
+            self.wrong(index, record, f"starts a tool while the halt {stopping.id} covers it")
 
 
 def releases(record: Record) -> bool:

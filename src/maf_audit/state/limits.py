@@ -1,43 +1,106 @@
-"""The arithmetic of limits: what a start takes, what an end gives back, and what that adds up to.
-
-The log keeps the same sums in a table. `Totals` keeps them in memory, for `verify` and for policy tests.
-"""
+"""Limits: what a call would take of them, what their totals make of that, and what a start adds."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
 
-from msgspec.structs import replace
+import msgspec
 
-from maf_audit.evidence.record import Record
+from maf_audit.evidence.decision import Decision, FixedReason, ToolCall
+from maf_audit.evidence.record import Record, Source
 from maf_audit.evidence.share import EXACT, Share, exact, length_of, microseconds, window_start
-from maf_audit.log.change import Take
+from maf_audit.evidence.terms import joined
+from maf_audit.log.change import AddAmount, CancelAmount, TotalAtMost, Window
+from maf_audit.log.totals import StoredTotals
+from maf_audit.policy.judge import Charge, Ruling
+from maf_audit.policy.limits import Limit
+from maf_audit.policy.values import Unjudgeable
+from maf_audit.state.commit import Attempt
 
+_STRICTNESS = ("allow", "require_approval", "deny")
 _FEWEST_TO_SWEEP = 1000
 
 
-def takes(shares: Sequence[Share], moment: datetime, start_id: str = "") -> list[Take]:
-    """What a start at `moment` asks of the log. A share that is known to be over is taken regardless."""
-    at = microseconds(moment)
-    return [
-        Take(
-            share.key,
-            start_id,
-            at,
-            window_start(share, moment),
-            length_of(share.window),
-            Decimal(share.amount),
-            None if share.over else Decimal(share.max),
+def charged(
+    ruling: Ruling, limits: Sequence[Limit], call: ToolCall, digest: Callable[[bytes], str]
+) -> Ruling:
+    """`ruling` with what `call` would take of each limit. It denies if a limit cannot tell that.
+
+    `call` has the arguments that would run. `digest` makes a total's key from its name.
+    """
+    charges = []
+    for limit in limits:
+        if not limit.covers(call.tool):
+            continue
+        try:
+            charges.append(Charge(limit.share(call, digest, enforced=ruling.enforced), limit.decision))
+        except Unjudgeable as error:
+            reason = FixedReason(f"Limit {limit.id} cannot be checked: {error}")
+            ruling = _stricter(ruling, Decision.deny(reason, rule=limit.id), "policy_error")
+    return ruling._replace(charges=tuple(charges))
+
+
+def with_totals(ruling: Ruling, totals: Sequence[Decimal]) -> Ruling:
+    """`ruling`, unless the call is over a stricter limit. `totals` are what its windows hold without it."""
+    charges = []
+    for (share, when_over), total in zip(ruling.charges, totals, strict=True):
+        over = is_over(share, total)
+        charges.append(Charge(msgspec.structs.replace(share, over=over), when_over))
+        if over:
+            ruling = _stricter(ruling, when_over, "policy_limit")
+    return ruling._replace(charges=tuple(charges))
+
+
+def is_over(share: Share, total: Decimal) -> bool:
+    return EXACT.add(total, exact(share.amount)) > exact(share.max)
+
+
+def _stricter(ruling: Ruling, answer: Decision, source: Source) -> Ruling:
+    given = ruling.decision
+    if given.outcome == answer.outcome == "require_approval":  # the approver hears of every reason
+        reason = f"{answer.reason}. {given.reason}" if given.reason else str(answer.reason)
+        is_fixed = not given.reason or isinstance(given.reason, FixedReason)
+        both = replace(
+            given,
+            reason=FixedReason(reason) if is_fixed else reason,
+            approvers=joined(given.approvers, answer.approvers),
+            expires=min(filter(None, (given.expires, answer.expires)), default=None),
         )
-        for share in shares
-    ]
+        return ruling._replace(decision=both)
+    if _STRICTNESS.index(answer.outcome) <= _STRICTNESS.index(given.outcome):
+        return ruling
+    arguments = None if answer.outcome == "deny" else given.arguments
+    return ruling._replace(decision=replace(answer, arguments=arguments, engine=given.engine), source=source)
 
 
-def taken_by(start: Record) -> list[Take]:
-    shares = start.data.limits
-    return takes(shares, datetime.fromisoformat(start.time), start.id) if shares else []
+def window_of(share: Share, moment: datetime) -> Window:
+    return Window(share.key, window_start(share, moment))
+
+
+# In the log.
+
+
+async def read_totals(attempt: Attempt, charges: Sequence[Charge], moment: datetime) -> list[Decimal]:
+    windows = [window_of(charge.share, moment) for charge in charges]
+    return await attempt.log.read(lambda store: StoredTotals(store.database).totals(windows))
+
+
+def take(attempt: Attempt, start: Record) -> None:
+    """Add the shares of `start` to their totals. One that it does not call over must still fit."""
+    moment = datetime.fromisoformat(start.time)
+    for share in start.data.limits:
+        attempt.effects.append(amount_of(share, moment, start.id))
+        if not share.over:
+            room = EXACT.subtract(Decimal(share.max), Decimal(share.amount))
+            attempt.conditions.append(TotalAtMost(window_of(share, moment), room))
+
+
+def amount_of(share: Share, moment: datetime, start_id: str = "") -> AddAmount:
+    return AddAmount(
+        share.key, start_id, microseconds(moment), length_of(share.window), Decimal(share.amount)
+    )
 
 
 def gives_back(end: Record) -> bool:
@@ -45,50 +108,53 @@ def gives_back(end: Record) -> bool:
     return end.data.ran == "no"
 
 
-def marked(shares: Sequence[Share], totals: Sequence[Decimal]) -> tuple[Share, ...]:
-    """`shares`, each saying whether it is over, given the total that its window holds without it."""
-    return tuple(
-        replace(share, over=EXACT.add(total, exact(share.amount)) > exact(share.max))
-        for share, total in zip(shares, totals, strict=True)
-    )
+def given_back(start: Record, end: Record) -> list[CancelAmount]:
+    if not (start.data.limits and gives_back(end)):
+        return []
+    at = microseconds(datetime.fromisoformat(start.time))
+    return [CancelAmount(share.key, start.id, at) for share in start.data.limits]
+
+
+# In memory, for `verify` and for trials of a policy.
 
 
 @dataclass(slots=True)
-class _Window:
-    shares: deque[tuple[int, str, Decimal]] = field(default_factory=deque)
-    """When each was taken, by which start, and its amount."""
+class _Running:
+    amounts: deque[tuple[int, str, Decimal]] = field(default_factory=deque)
+    """When each was added, by which start, and how much."""
     total: Decimal = Decimal(0)
     ends: int = 0
 
 
 class Totals:
-    """It forgets a share once a call's window has passed it, so it never counts more than the log did."""
+    """It forgets an amount once a call's window has passed it, so it never counts more than the log did."""
 
     def __init__(self) -> None:
-        self._windows: dict[str, _Window] = {}
+        self._by_key: dict[str, _Running] = {}
         self._sweep_at = _FEWEST_TO_SWEEP
 
-    def total(self, take: Take) -> Decimal:
-        """What is already in the window of `take`."""
-        if (window := self._windows.get(take.key)) is None:
+    def total(self, window: Window) -> Decimal:
+        running = self._by_key.get(window.key)
+        if running is None:
             return Decimal(0)
-        while window.shares and window.shares[0][0] < take.since:
-            window.total = EXACT.subtract(window.total, window.shares.popleft()[2])
-        return window.total
+        while running.amounts and running.amounts[0][0] < window.since:
+            running.total = EXACT.subtract(running.total, running.amounts.popleft()[2])
+        return running.total
 
-    def add(self, take: Take) -> None:
-        if len(self._windows) >= self._sweep_at:
-            self._windows = {key: each for key, each in self._windows.items() if each.ends >= take.at}
-            self._sweep_at = 2 * len(self._windows) + _FEWEST_TO_SWEEP
-        window = self._windows.setdefault(take.key, _Window())
-        at = max(take.at, window.shares[-1][0] + 1) if window.shares else take.at
-        window.shares.append((at, take.start_id, take.amount))
-        window.total, window.ends = EXACT.add(window.total, take.amount), at + take.lasts
+    def add(self, new: AddAmount) -> None:
+        if len(self._by_key) >= self._sweep_at:
+            self._by_key = {key: each for key, each in self._by_key.items() if each.ends >= new.at}
+            self._sweep_at = 2 * len(self._by_key) + _FEWEST_TO_SWEEP
+        running = self._by_key.setdefault(new.key, _Running())
+        at = max(new.at, running.amounts[-1][0] + 1) if running.amounts else new.at
+        running.amounts.append((at, new.record_id, new.amount))
+        running.total = EXACT.add(running.total, new.amount)
+        running.ends = at + new.lasts
 
-    def give_back(self, key: str, start_id: str) -> None:
-        window = self._windows.get(key, _Window())
-        for back, (at, taker, amount) in enumerate(reversed(window.shares), 1):
+    def cancel(self, key: str, start_id: str) -> None:
+        running = self._by_key.get(key, _Running())
+        for back, (at, taker, amount) in enumerate(reversed(running.amounts), 1):
             if taker == start_id:
-                window.shares[-back] = (at, taker, Decimal(0))
-                window.total = EXACT.subtract(window.total, amount)
+                running.amounts[-back] = (at, taker, Decimal(0))
+                running.total = EXACT.subtract(running.total, amount)
                 return

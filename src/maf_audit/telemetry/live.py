@@ -60,6 +60,10 @@ class Telemetry:
         environment = get("deployment.environment.name", get("deployment.environment"))
         return str(name) if is_name(name) else None, str(environment) if is_name(environment) else None
 
+    def step(self) -> "Step":
+        """A span outside any run."""
+        return Step(self, None)
+
     def warn_of_sampling(self) -> None:
         if not self._warned:
             self._warned = True

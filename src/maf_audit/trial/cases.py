@@ -1,4 +1,4 @@
-"""Trying a policy with no agent and no log. Limits are added up in memory, with the gate's own arithmetic."""
+"""Trying a policy with no agent and no log, through the gate's own `decide`."""
 
 import json
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall
 from maf_audit.evidence.digest import Undigestible, same
+from maf_audit.evidence.record import Facts, Host
+from maf_audit.gate.decide import Candidate, Known, Refuse, decide
 from maf_audit.policy.cases import ERROR, Case
 from maf_audit.policy.judge import Ruling
+from maf_audit.policy.limits import Limit
 from maf_audit.policy.rules import RuleError, Rules, has_rule_for
-from maf_audit.state.limits import Totals, marked, takes
-from maf_audit.state.measuring import measure, ruled
+from maf_audit.state.limits import Totals, amount_of, charged, window_of
 
 if TYPE_CHECKING:
     from maf_audit.policy.acs import AcsPolicy
@@ -33,26 +35,36 @@ def answer(
     except RuleError as error:
         return _failed(Decision.deny(str(error), rule=error.rule))
     reached = {decision.rule}
-    if isinstance(policy, Rules) and isinstance(question, ToolCall) and decision.outcome != "deny":
-        totals = Totals()
-        for call in earlier:
-            before = measure(policy.limits, call, bytes.hex)
-            if before.denial:
-                reason = f"An earlier call could not have run. {before.denial.reason}"
-                return _failed(replace(before.denial, reason=reason))
-            for take in takes(before.shares, call.now):
-                totals.add(take)
-        to_run = question if decision.arguments is None else replace(question, arguments=decision.arguments)
-        measured = measure(policy.limits, to_run, bytes.hex)
-        if measured.denial:
-            return _failed(measured.denial)
-        shares = marked(
-            measured.shares, [totals.total(take) for take in takes(measured.shares, question.now)]
-        )
-        decision = ruled(Ruling(decision, "policy"), policy.limits, measured._replace(shares=shares)).decision
-        reached |= {share.id for share in shares if share.over}
+    if isinstance(question, ToolCall) and decision.outcome != "deny":
+        ruling = _decided(policy.limits if isinstance(policy, Rules) else (), decision, question, earlier)
+        if ruling.source == "policy_error":
+            return _failed(ruling.decision)
+        decision = ruling.decision
+        reached |= {share.id for share, _ in ruling.charges if share.over}
     transforms = decision.outcome == "allow" and decision.arguments is not None
     return Answer("transform" if transforms else decision.outcome, decision, reached)
+
+
+def _decided(
+    limits: Sequence[Limit], decision: Decision, call: ToolCall, earlier: Sequence[ToolCall]
+) -> Ruling:
+    """What the gate would make of `decision`, in a run that can pause and after the `earlier` calls."""
+    totals = Totals()
+    for each in earlier:
+        before = charged(Ruling(Decision.allow(), "policy"), limits, each, bytes.hex)
+        if before.source == "policy_error":
+            reason = f"An earlier call could not have run. {before.decision.reason}"
+            return before._replace(decision=replace(before.decision, reason=reason))
+        for share, _ in before.charges:
+            totals.add(amount_of(share, each.now))
+
+    to_run = call if decision.arguments is None else replace(call, arguments=decision.arguments)
+    ruling = charged(Ruling(decision, "policy"), limits, to_run, bytes.hex)
+    state = Known(totals=[totals.total(window_of(share, call.now)) for share, _ in ruling.charges])
+    caller = Facts(host=Host("host", call.tenant, call.user), gaps={})
+    disposition = decide(Candidate(call.tool, caller), ruling, state, call.now)
+    assert not isinstance(disposition, Refuse)  # it has no request
+    return disposition.ruling
 
 
 def miss(policy: "Rules | AcsPolicy", case: Case, given: Answer) -> str | None:

@@ -20,7 +20,7 @@ from maf_audit.admin import prune as pruner
 from maf_audit.cli import admin
 from maf_audit.evidence.record import Event, Facts, Host, untraced
 from maf_audit.log import sealed
-from maf_audit.log.change import Change
+from maf_audit.log.change import Change, Erase
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import read_store
 from maf_audit.testing import ScriptedClient, call
@@ -200,9 +200,11 @@ async def test_forget_leaves_no_copy_in_a_free_page_or_where_a_row_once_was(isol
         for user in chance.choices(list(rows), k=1500):
             record = untraced(Event.TOOL_DENIED, Facts(host=Host("host", user=user), gaps={}))
             record, made = sealed.seal(journal.keys, record, {"x": b"1" * chance.randrange(1, 400)})
-            journal.queue(Change([record], sealed=made))
+            journal.queue(Change([record], made))
             rows[user] += made
-        await journal.write(Change(erase=[row.key for row in rows[BEN][1:]]))  # so that the others move
+        await journal.write(
+            Change(effects=[Erase(row.key) for row in rows[BEN][1:]])
+        )  # so that the others move
         assert maf_audit("forget", "--user", ANNA, "--actor", "ops", "--log", "audit.db").code == 0
         stored = files("audit.db")
     assert [row.body[-16:] in stored for row in (rows[BEN][0], *rows[ANNA])] == [True] + [False] * len(

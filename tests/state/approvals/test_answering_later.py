@@ -24,8 +24,10 @@ REJECTED = "Not run: the approver rejected the call, and gave this reason: "
 
 
 def sealed_rows(bank):
+    """But for the policy's reasons, which stay."""
+    reasons = {data.get("sealed", {}).get("decision.reason") for data in bank.data("")}
     with write_lock(bank.evidence.log) as database:
-        return database.execute("SELECT count(*) FROM maf_audit_sealed")[0][0]
+        return sum(key not in reasons for (key,) in database.execute("SELECT key FROM maf_audit_sealed"))
 
 
 async def resume(bank, **options):
@@ -130,11 +132,12 @@ async def test_what_cannot_be_shown_can_be_rejected_by_id_and_not_approved(open_
     await bank.run([call("pay", amount=1), call("pay", amount=2)])
     with write_lock(bank.evidence.log) as database:
         database.execute(damage)
-    request, _ = await bank.governance.requests()
+    request, other = await bank.governance.requests()
     assert request.arguments is None and why in request.not_shown
     assert request.refuses("mia") == await refusal(bank.approve(request.id)) == "not_shown"
     await bank.governance.reject(request.id, approver="mia")
     assert bank.one("approval.rejected")["approval"]["approver"] == "mia"
+    await bank.governance.reject(other.id, approver="mia")  # or `verify` would find its edited row
 
 
 async def test_a_request_that_is_asked_again_shows_the_new_arguments_under_a_new_id(open_bank):

@@ -68,7 +68,7 @@ class Approvals(RuleBasedStateMachine):
     def revoke(self, asked):
         self.bank.evidence.records()  # waits for what is queued
         was_open = asked.state in ("pending", "granted")
-        assert revoke(self.bank.evidence.log, asked.request.id, "ops") == was_open
+        assert revoke(self.bank.evidence.log, asked.request.id, "ops").closed == was_open
         if was_open:
             asked.state = "closed"
 

@@ -119,10 +119,10 @@ async def test_another_process_may_approve_and_a_plain_response_follow(bank, ope
 
 
 @pytest.mark.parametrize("setting", ["always_require", "all", "none"])
-async def test_one_setting_says_what_a_plain_response_satisfies(open_gated, kind, setting):
+async def test_one_setting_says_what_a_plain_response_satisfies(open_gated, kind, setting, caplog):
     bank = open_gated(plain_approvals=setting)
     result = await bank.send(yes(await bank.ask(call(bank.gated, amount=100))))
-    assert result.user_input_requests == []
+    assert len(result.user_input_requests) == (setting not in (kind, "all"))
     if setting in (kind, "all"):
         assert bank.events() == ["approval.requested", "approval.granted", *RAN]
         for data in bank.data("approval.granted", "tool."):
@@ -130,7 +130,7 @@ async def test_one_setting_says_what_a_plain_response_satisfies(open_gated, kind
             assert data["gaps"] == {"approver": {"reason": "plain_response"}}
     else:
         assert (bank.effects, bank.refusals) == ([], ["approver_required"])
-        assert "governance.approve" in bank.told[0]
+        assert "governance.approve" in caplog.text
 
 
 @pytest.mark.parametrize("edit", ["arguments", "call_id", "tool"])

@@ -87,7 +87,7 @@ async def test_a_damaged_row_hides_no_other_and_a_pruned_one_leaves_the_index(op
         database.execute(change, (b"{", first._row.key))
     assert await bank.governance.requests() == [second] and "damaged" in caplog.text
     with write_lock("audit.db") as database:
-        database.execute(change, (first._row.stored, first._row.key))
+        database.execute(change, (first._row.encode(), first._row.key))
 
     for request in (first, second):
         await bank.governance.reject(request.id, approver="mia", reason="No")

@@ -1,6 +1,7 @@
 """Checking approvers' signatures offline, and the auditor's own list of their keys.
 
-`checks.Replay` holds that a vote has an assertion where its request needs one. Here each assertion passes if:
+`state.approvals.replay` holds that a vote has an assertion where its request needs one.
+Here each assertion passes if:
 
 1. It names a key that was enrolled earlier, for the voter and the request's tenant.
 2. That key is in the auditor's list, if there is one.

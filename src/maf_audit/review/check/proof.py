@@ -17,11 +17,13 @@ import msgspec
 
 from maf_audit.evidence.digest import digest
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import FORMAT, Event, Passkey, Record, decode
+from maf_audit.evidence.record import VERSIONS, Event, Passkey, Record, decode
 from maf_audit.log.source import Entry, Query, scan
 from maf_audit.review.check.passkeys import PasskeyChecks
-from maf_audit.review.check.store import Replay
 from maf_audit.review.check.verification import Disclosed, Opened, Proven, Role, Verification
+from maf_audit.state.approvals.replay import ApprovalsReplay
+from maf_audit.state.kinds import Replays
+from maf_audit.state.starts import StartsReplay
 from maf_audit.tlog.inclusion import Inclusion
 from maf_audit.tlog.note import Checkpoint, Verifier
 
@@ -127,13 +129,13 @@ def verify_proof(
     records = _included(proof, result)
 
     if result.ok:  # 3
-        replay = Replay(partial(result.fail, "meaning"))
+        replay = Replays(partial(result.fail, "meaning"), kinds=(ApprovalsReplay, StartsReplay))
         passkeys = PasskeyChecks(proof.checkpoint.origin, approvers, result)
         for index, record in records.items():
             replay.read(index, record)
             passkeys.read(index, record)
         passkeys.add_caveats()
-        for start in replay.starts.values():
+        for start in replay[StartsReplay].open.values():
             result.note_unfinished(start.index, start.id, start.event)
 
     shown = disclosed(proof.disclosure, list(records.values())) if proof.disclosure else None
@@ -194,7 +196,7 @@ def _included(proof: Proof, result: Verification) -> dict[int, Record]:
             except (ValueError, RecursionError) as error:
                 result.fail("record", f"record {index} is not a record: {error}", index)
                 continue
-            if records[index].v != FORMAT:
+            if records[index].v not in VERSIONS:
                 result.fail("record", f"record {index} has a format that needs a newer maf-audit", index)
     return records
 

@@ -4,14 +4,15 @@ A log passes if:
 
 1. Every part of it can be read.
 2. Its indexes run from 0, with none missing or repeated.
-3. Each record is of a known format, and agrees with the hash and lookup columns kept beside it.
+3. Each record is of a known format, none older than that of a record before it, and agrees
+   with the hash and lookup columns kept beside it.
 4. Each checkpoint has the root of the records that it covers, and none covers more than there are.
 5. Each key rotation is endorsed by both keys, and the trusted key is one of the chain.
 6. Each checkpoint is signed by the key of its time.
 7. A record lacks its body only if a `log.pruned` record, endorsed by the key of its time, lists it.
-8. Every end has its start, and every approved execution its one grant: see `checks.Replay`.
-   No tool starts under a halt, or over a limit: see `controls`.
-9. A database's head, tree hashes, index of IDs, halts and open approvals are what its records make them.
+8. The records keep the rules of each kind of state: see `state.kinds`. So every end has its start, every
+   approved execution its one grant, and no tool starts under a halt or over a limit.
+9. A database's head, tree hashes, index of IDs and tables of state are what its records make them.
 10. If witnesses are given, their quorum cosigned a checkpoint: see `witnesses`.
 11. Each passkey's signature is its voter's, by the list of approvers if one is given: see `passkeys`.
 
@@ -21,15 +22,17 @@ Starts with no end, and records that no checkpoint covers yet, are reported and 
 import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from maf_audit.evidence.record import FORMAT, Event, Lookup, Passkey, Record, decode, lookup
+from maf_audit.evidence.record import VERSIONS, Event, Lookup, Passkey, Record, decode, lookup
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.signing import endorsement_of
 from maf_audit.log.source import Entry, Source, StoreSource
-from maf_audit.review.check.controls import ControlsReplay
 from maf_audit.review.check.passkeys import PasskeyChecks
-from maf_audit.review.check.store import Replay, StoreChecks
-from maf_audit.review.check.verification import Finding, Pruned, Verification, records_text
+from maf_audit.review.check.store import StoreChecks
+from maf_audit.review.check.verification import Finding, Pruned, Verification, add_aside, records_text
+from maf_audit.state.kinds import Replays
+from maf_audit.state.limits_replay import LimitsReplay
+from maf_audit.state.starts import StartsReplay
 from maf_audit.tlog.merkle import Frontier, leaf_hash
 from maf_audit.tlog.note import Checkpoint, KeyChain, Verifier
 from maf_audit.tlog.ranges import Ranges
@@ -66,8 +69,8 @@ class LogVerifier:
         self.chain = KeyChain(self.key)
         self.bodiless = Ranges()
         self.prunings: list[tuple[int, Record, Checkpoint | None]] = []
-        self.replay = Replay(self.fail_unless_pruned)
-        self.controls = ControlsReplay(self.fail_unless_pruned)
+        self.replay = Replays(self.fail_unless_pruned, rebuilds=isinstance(source, StoreSource))
+        self.version = VERSIONS[0]
         self.passkeys = PasskeyChecks(self.key.name if self.key else None, approvers, self.result)
         self.deferred = SpillMap(Finding)
         """Findings that stand only if no pruning lists their record."""
@@ -84,15 +87,15 @@ class LogVerifier:
         if self.store and self.whole:
             self.store.check_head(self.tree, self.chain.keys[-1])
             self.store.check_index()
-            self.store.check_approvals(self.replay)
         if isinstance(self.source, StoreSource) and self.whole:
-            self.controls.check_store(self.source.store, self.result)
+            for difference in self.replay.differences(self.source):  # 9
+                self.fail("store", *difference)
         for problem in self.source.problems:  # 1
             self.fail("readable", problem)
-        for start in self.replay.starts.values():
+        for start in self.replay[StartsReplay].open.values():
             self.result.note_unfinished(start.index, start.id, start.event)
         self.report_caveats(needs_quorum)
-        self.controls.add_caveats(self.result)
+        self.report_unchecked_limits()
         self.passkeys.add_caveats()
         return self.result
 
@@ -144,7 +147,7 @@ class LogVerifier:
         index, body, stored, columns = entry
         if body is None:
             self.bodiless.add(index)
-            self.controls.skip()
+            self.replay.skip()
             if self.reader:
                 self.reader(entry, None)
             if columns and any(column is not None for column in columns):
@@ -159,8 +162,8 @@ class LogVerifier:
         except (ValueError, RecursionError) as error:
             self.fail("record", f"record {index} is not a record: {error}", index)
             return leaf
-        if record.v != FORMAT:
-            self.fail("record", f"record {index} has format {record.v}, which needs a newer maf-audit", index)
+        if record.v != self.version:
+            self.check_version(index, record.v)
         if columns is not None and columns != (true := lookup(record)):
             wrong = ", ".join(
                 name for name, a, b in zip(Lookup._fields, columns, true, strict=True) if a != b
@@ -171,9 +174,19 @@ class LogVerifier:
         self.replay.read(index, record)  # 8
         if self.reader:
             self.reader(entry, record)
-        self.controls.read(index, record)
         self.passkeys.read(index, record)  # 11
         return leaf
+
+    def check_version(self, index: int, version: int) -> None:
+        """3. A record is checked by the rules of its own format, so it must not claim an older one."""
+        if version not in VERSIONS:
+            self.fail("record", f"record {index} has format {version}, which needs a newer maf-audit", index)
+        elif version < self.version:
+            self.fail(
+                "record", f"record {index} has format {version}, after records of {self.version}", index
+            )
+        else:
+            self.version = version
 
     def check_root(self, checkpoint: Checkpoint, given: bool) -> None:
         """4. The first disagreement places the change; all later checkpoints only repeat it."""
@@ -278,6 +291,15 @@ class LogVerifier:
             self.fail("meaning", message, index)
         elif not self.deferred.get(str(index)):
             self.deferred.put(str(index), Finding("meaning", message, index))
+
+    def report_unchecked_limits(self) -> None:
+        result = self.result
+        if self.replay[LimitsReplay].has_limits and result.pruned and result.prunings:
+            add_aside(
+                result,
+                "Limits were added up without the pruned records, so a total could have been exceeded unseen "
+                f"in a window that began before {max(each.before for each in result.prunings)}.",
+            )
 
     def report_caveats(self, needs_quorum: bool) -> None:
         caveats = self.result.caveats

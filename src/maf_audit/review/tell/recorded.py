@@ -5,10 +5,12 @@ from typing import Any
 
 import msgspec
 
-from maf_audit.evidence.record import ASKED, RECORDED, Facts
+from maf_audit.evidence.record import ASKED, DECISION_REASON, RECORDED, SHADOW_REASON, Facts
 from maf_audit.log.sealed import Unsealed
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.state.approvals.sealed import REASON
+
+_REASONS = {REASON: "reason given", DECISION_REASON: "policy's reason", SHADOW_REASON: "shadow's reason"}
 
 
 def values_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
@@ -32,9 +34,10 @@ def values_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
     return ", ".join(parts)
 
 
-def answer_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
-    """The reason that an approver gave, if this is the record of such an answer."""
-    return f"reason given: {_sealed_text(REASON, unsealed)}" if REASON in (facts.sealed or ()) else ""
+def reasons_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
+    """The record's sealed reasons: an approver's, or those that a policy's code computed."""
+    names = (name for name in _REASONS if name in (facts.sealed or ()))
+    return ", ".join(f"{_REASONS[name]}: {_sealed_text(name, unsealed)}" for name in names)
 
 
 def unsealed_json(steps: Sequence[LoggedRecord], unsealed: Mapping[int, Unsealed]) -> dict[str, Any]:

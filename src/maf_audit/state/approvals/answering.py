@@ -1,180 +1,141 @@
-"""Moving requests through their table, in the log. Each move is a compare-and-set, so one worker wins."""
+"""A named person's answer to a request: whether it counts, and its records."""
 
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import ExitStack
-from typing import NamedTuple, Protocol
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import Gaps, checked_id
-from maf_audit.evidence.record import Approval, Assertion, Event, Facts, Host, Link, Record
-from maf_audit.log.change import Change, Table
+from maf_audit.evidence.record import Approval, Event, Facts, Host
 from maf_audit.log.sealed import read_sealed
 from maf_audit.log.signing import Contradiction, Keys
-from maf_audit.state.approvals import sealed
+from maf_audit.state import passkeys
+from maf_audit.state.approvals import rows, sealed
 from maf_audit.state.approvals.table import REFUSALS, SEALED_CALL, Refusal, Request, Shown, State, request_key
-from maf_audit.telemetry.live import Step
+from maf_audit.state.commit import Attempt, commit
+from maf_audit.state.logs import WorkerLog
 
 _LAPSED = (Refusal.EXPIRED, Refusal.REVOKED, Refusal.DENIED, Refusal.POLICY_CHANGED)
 """A no to such a request changes nothing, but a session that waits for an answer needs it to go on."""
 
 
-class Log(Protocol):
-    async def read(self, table: Table, *keys: str) -> list[bytes | None]: ...
-
-    async def write(self, change: Change) -> bool: ...
-
-
-Sign = Callable[[Facts], Awaitable[Assertion | None]]
-"""Gives the voter's assertion for the vote with these facts, if it is valid."""
-
-
-class _Answer(NamedTuple):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Answer:
+    request_id: object
     approved: bool
     approver: str
-    roles: Collection[str]
-    reason: str | None
+    roles: Collection[str] = ()
+    reason: str | None = None
+    shown: Shown | None = None
+    """The call that they saw. With none, the answer is to the call that is sealed with the request."""
+    passkey: str | None = None
+    """A browser's response, which should hold their signature of this answer."""
+    host: Host | None = None
+    tenant: str | None = None
+    gaps: Gaps | None = None
+    """With `host` and `tenant`, what the scope says in which the answer is given."""
 
 
-class Approvals:
-    def __init__(self, log: Log, keys: Keys, new_step: Callable[[], Step]) -> None:
-        self._log = log
-        self._keys = keys
-        self._new_step = new_step
+async def record_answer(log: WorkerLog, answer: Answer) -> None:
+    """Raises `ApprovalError` if the answer does not count, once that too is on record."""
+    log.journal.admit()
+    refusal = await commit(
+        log, partial(_plan, keys=log.journal.keys, origin=log.journal.origin, answer=answer)
+    )
+    if refusal:
+        raise ApprovalError(f"The answer was refused: {REFUSALS[refusal]}.", refusal.value)
 
-    async def load(self, request_id: object) -> Request | None:
-        """The request as it is now. An overdue one is closed first, so that no clock can reopen it."""
-        return await self._load(request_key(request_id))
 
-    async def reload(self, request: Request) -> Request | None:
-        return await self._load(request.key)
+async def _plan(attempt: Attempt, keys: Keys, origin: str, answer: Answer) -> Refusal | None:
+    request = await rows.read(attempt, request_key(answer.request_id))
+    if request is None or request.is_held:
+        attempt.note(Event.APPROVAL_REFUSED, _about_no_request(answer))
+        return Refusal.UNKNOWN
 
-    async def _load(self, key: str) -> Request | None:
-        while True:
-            [body] = await self._log.read(Table.APPROVALS, key)
-            request = None if body is None else Request.decode(body)
-            if not (request and request.is_open and request.is_overdue):
-                return request
-            await self.move(request, Event.APPROVAL_EXPIRED, request.facts())
+    refusal = await _refusal(attempt, keys, request, answer)
+    # A repeated answer may pass for a success. A vote may not: it would seem to have counted.
+    repeats = refusal is Refusal.DUPLICATE and not (answer.approved and request.terms.approvers)
+    if repeats and request.approver == answer.approver:
+        return None
 
-    async def move(self, request: Request, event: Event, facts: Facts) -> bool:
-        """Record `event`, and take `request` where that leads. False if another worker moved it first."""
-        with self._new_step() as step:
-            record = step.site.record(event, facts, request.links)
-            if moved := await self.store(request.after(record), record):
-                step.end(record, answers=request.asked)
-        return moved
-
-    async def store(self, request: Request, *records: Record) -> bool:
-        return await self._log.write(Change(records, [request.row()]))
-
-    async def refuses_copy(self, request: Request, shown: Shown) -> Refusal | None:
-        return await off_loop(shown.arguments, request.refuses_copy, shown, self._keys.salt(request.salt_id))
-
-    async def reason_of(self, answer: Record) -> str | None:
-        """The reason that came with `answer`, unless it was erased or tampered with."""
-        try:
-            opening = (await read_sealed(self._keys, self._log, answer, sealed.REASON)).get(sealed.REASON)
-        except Contradiction:
-            return None
-        return str(opening.value) if opening else None
-
-    async def answer(
-        self,
-        request_id: object,
-        shown: Shown | None,
-        *,
-        approved: bool,
-        approver: str,
-        roles: Collection[str] = (),
-        reason: str | None = None,
-        sign: Sign | None = None,
-        host: Host | None,
-        tenant: str | None,
-        gaps: Gaps,
-    ) -> None:
-        """Record a named person's answer to the call that they were `shown`, or raise `ApprovalError`.
-
-        With no `shown`, the answer is to the call that is sealed with the request.
-        """
-        answer = _Answer(approved, approver, roles, reason)
-        while (request := await self.load(request_id)) and not request.is_held:
-            refusal = (
-                (request.refuses_tenant(tenant) if tenant else None)
-                or request.refuses_id(request_id)
-                or (Refusal.AMBIGUOUS if request.state is State.AMBIGUOUS else None)
-                or (await self.refuses_copy(request, shown) if shown else None)
-                or refuses_answer(request, approver, roles, approved=approved)
-                or (await self._refuses_sealed(request) if approved and not shown else None)
-            )
-            if refusal is Refusal.NOT_SHOWN and await self.reload(request) != request:
-                continue  # it closed meanwhile, which erases the call
-            # A repeated answer may pass for a success. A vote may not: it would seem to have counted.
-            repeats = refusal is Refusal.DUPLICATE and not (approved and request.terms.approvers)
-            if repeats and request.approver == approver:
-                return
-            facts = request.facts(approver=approver, reason=refusal)
-            if named := request.tally.named(roles):
-                facts = replace(facts, approval=replace(request.reference(approver), roles=named))
-            if request.tally.needs_passkey and not refusal:
-                facts = replace(facts, assertion=await sign(facts) if sign else None)
-                if not facts.assertion:
-                    refusal = Refusal.PASSKEY_INVALID if sign else Refusal.PASSKEY_REQUIRED
-                    facts = replace(facts, reason=refusal.value)
-            if host and not facts.assertion:  # a signed vote keeps the request's tenant, which is its key's
-                kept = facts.host.tenant if facts.host and tenant is None else host.tenant
-                facts = replace(facts, host=replace(host, tenant=kept), gaps=facts.gaps | gaps)
-            if refusal:
-                await self._record_refusal(facts, request.links)
-                if repeats or (not approved and refusal in _LAPSED):
-                    return
-                raise _refused(refusal)
-            if await self._record_answer(request, facts, answer):
-                return
-
-        gaps = dict(gaps)
-        about = Approval(checked_id("request_id", request_id, gaps), approver=approver)
-        await self._record_refusal(
-            Facts(approval=about, reason=Refusal.UNKNOWN.value, host=host, gaps=gaps), ()
+    approval = replace(request.reference(answer.approver), roles=request.tally.named(answer.roles))
+    facts = replace(request.facts(), approval=approval)
+    if request.tally.needs_passkey and not refusal:
+        facts, refusal = await _signed(attempt, origin, facts, answer)
+    if answer.host and not facts.assertion:  # a signed vote keeps the request's tenant, which is its key's
+        tenant = facts.host.tenant if facts.host and answer.tenant is None else answer.host.tenant
+        facts = replace(
+            facts, host=replace(answer.host, tenant=tenant), gaps=facts.gaps | (answer.gaps or {})
         )
-        raise _refused(Refusal.UNKNOWN)
 
-    async def _refuses_sealed(self, request: Request) -> Refusal | None:
-        try:
-            opening = (await read_sealed(self._keys, self._log, request.asked, SEALED_CALL)).get(SEALED_CALL)
-        except Contradiction:
-            return Refusal.NOT_SHOWN
-        call = await off_loop(opening and opening.text, sealed.call_in, self._keys, request, opening)
-        return None if call else Refusal.NOT_SHOWN
+    if refusal is None:
+        _count(attempt, keys, request, facts, answer)
+        return None
+    attempt.note(Event.APPROVAL_REFUSED, replace(facts, reason=refusal.value), request.links)
+    is_harmless = repeats or (not answer.approved and refusal in _LAPSED)
+    return None if is_harmless else refusal
 
-    async def _record_refusal(self, facts: Facts, links: tuple[Link, ...]) -> None:
-        with self._new_step() as step:
-            record = step.site.record(Event.APPROVAL_REFUSED, facts, links)
-            await self._log.write(Change([record]))
-            step.end(record)
 
-    async def _record_answer(self, request: Request, facts: Facts, answer: _Answer) -> bool:
-        """Under terms a yes is a vote, and the vote that meets them is written together with the grant."""
-        yes = Event.APPROVAL_VOTED if request.terms.approvers else Event.APPROVAL_GRANTED
-        event = yes if answer.approved else Event.APPROVAL_REJECTED
-        with ExitStack() as stack:
-            steps = [stack.enter_context(self._new_step())]
-            record = steps[0].site.record(event, facts, request.links)
-            record, reasons = sealed.with_reason(self._keys, record, request, answer.reason)
-            records, request = [record], request.after(record)
-            if event is Event.APPROVAL_VOTED and not (tally := request.tally).missing:
-                approval = replace(request.reference(answer.approver), voters=tally.voters)
-                facts = replace(facts, approval=approval, assertion=None)
-                links = (*request.links, *(vote.link for vote in request.votes))
-                steps.append(stack.enter_context(self._new_step()))
-                records.append(steps[1].site.record(Event.APPROVAL_GRANTED, facts, links))
-                request = request.after(records[1])
-            if stored := await self._log.write(Change(records, [request.row()], sealed=reasons)):
-                for step, record in zip(steps, records, strict=True):
-                    step.end(record, answers=request.asked)
-        return stored
+async def _refusal(attempt: Attempt, keys: Keys, request: Request, answer: Answer) -> Refusal | None:
+    return (
+        (request.refuses_tenant(answer.tenant) if answer.tenant else None)
+        or request.refuses_id(answer.request_id)
+        or (Refusal.AMBIGUOUS if request.state is State.AMBIGUOUS else None)
+        or (await refuses_copy(keys, request, answer.shown) if answer.shown else None)
+        or refuses_answer(request, answer.approver, answer.roles, approved=answer.approved)
+        or (await _refuses_unseen(attempt, keys, request) if answer.approved and not answer.shown else None)
+    )
+
+
+async def refuses_copy(keys: Keys, request: Request, shown: Shown) -> Refusal | None:
+    return await off_loop(shown.arguments, request.refuses_copy, shown, keys.salt(request.salt_id))
+
+
+async def _refuses_unseen(attempt: Attempt, keys: Keys, request: Request) -> Refusal | None:
+    """A yes by ID counts only if the call could be shown."""
+    try:
+        opening = (await read_sealed(keys, attempt.log, request.asked, SEALED_CALL)).get(SEALED_CALL)
+    except Contradiction:
+        return Refusal.NOT_SHOWN
+    call = await off_loop(opening and opening.text, sealed.call_in, keys, request, opening)
+    return None if call else Refusal.NOT_SHOWN
+
+
+async def _signed(attempt: Attempt, origin: str, vote: Facts, answer: Answer) -> tuple[Facts, Refusal | None]:
+    if answer.passkey is None:
+        return vote, Refusal.PASSKEY_REQUIRED
+    assertion = await passkeys.assertion_in(attempt, origin, answer.passkey, vote, approved=answer.approved)
+    if assertion is None:
+        return vote, Refusal.PASSKEY_INVALID
+    return replace(vote, assertion=assertion), None
+
+
+def _count(attempt: Attempt, keys: Keys, request: Request, facts: Facts, answer: Answer) -> None:
+    """Under terms a yes is a vote, and the vote that meets them is written together with the grant."""
+    yes = Event.APPROVAL_VOTED if request.terms.approvers else Event.APPROVAL_GRANTED
+    event = yes if answer.approved else Event.APPROVAL_REJECTED
+    step = attempt.new_step()
+    record = step.site.record(event, facts, request.links)
+    record, reasons = sealed.with_reason(keys, record, request, answer.reason)
+    attempt.add(record, step, about=request.asked)
+    attempt.effects += reasons
+    answered = request.after(record)
+
+    if event is Event.APPROVAL_VOTED and not answered.tally.missing:
+        approval = replace(answered.reference(answer.approver), voters=answered.tally.voters)
+        links = (*answered.links, *(vote.link for vote in answered.votes))
+        facts = replace(facts, approval=approval, assertion=None)
+        answered = answered.after(attempt.note(Event.APPROVAL_GRANTED, facts, links, about=request.asked))
+    rows.put(attempt, answered, request)
+
+
+def _about_no_request(answer: Answer) -> Facts:
+    gaps = dict(answer.gaps or {})
+    approval = Approval(checked_id("request_id", answer.request_id, gaps), approver=answer.approver)
+    return Facts(approval=approval, reason=Refusal.UNKNOWN.value, host=answer.host, gaps=gaps)
 
 
 def refuses_answer(
@@ -192,7 +153,3 @@ def refuses_answer(
             Refusal.DUPLICATE if same else Refusal.CONFLICT
         )
     return closed
-
-
-def _refused(refusal: Refusal) -> ApprovalError:
-    return ApprovalError(f"The answer was refused: {REFUSALS[refusal]}.", refusal.value)

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from maf_audit.evidence.identity import fingerprint
-from maf_audit.evidence.record import Event, Host, Record, RequestKind
+from maf_audit.evidence.record import DECISION_REASON, Event, Host, Record, RequestKind
 from maf_audit.evidence.terms import Terms
 from maf_audit.log import request_index
-from maf_audit.log.change import Table
 from maf_audit.log.request_index import NO_TENANT, Position, Selection, Stage
+from maf_audit.log.schema import Table
 from maf_audit.log.sealed import Opening
 from maf_audit.log.signing import Keys
-from maf_audit.log.store import Store, pages
+from maf_audit.log.store import Store
 from maf_audit.state.approvals import sealed
 from maf_audit.state.approvals.answering import refuses_answer
 from maf_audit.state.approvals.refusals import Refusal
-from maf_audit.state.approvals.table import SEALED_CALL, Request, State, request_key
+from maf_audit.state.approvals.table import SEALED_CALL, DamagedRow, Request, State, request_key
 from maf_audit.state.approvals.votes import checked_roles, requester_of
 
 logger = logging.getLogger("maf_audit")
@@ -145,17 +145,13 @@ def find_one(store: Store, keys: Keys, request_id: str, tenant: str | None) -> A
 
 
 def rows_of(store: Store, keys: Sequence[str]) -> list[Request]:
-    bodies: dict[str, bytes] = {}
-    for marks, some in pages(keys):
-        bodies.update(
-            store.database.execute(f"SELECT key, body FROM {Table.APPROVALS} WHERE key IN ({marks})", some)
-        )
+    bodies = store.bodies(Table.APPROVALS, keys)
     rows = []
     for key in filter(bodies.__contains__, keys):
         try:
-            rows.append(Request.decode(bodies[key]))
-        except (ValueError, TypeError, RecursionError):  # one must not hide the others
-            logger.error("The row of a request is damaged, and is left out. Run `maf-audit verify`.")
+            rows.append(Request.decode(key, bodies[key]))
+        except DamagedRow as error:  # one must not hide the others
+            logger.error("%s It is left out.", error)
     return rows
 
 
@@ -166,12 +162,16 @@ def _is_of(row: Request, tenant: str | None) -> bool:
 def _shown(store: Store, keys: Keys, rows: Sequence[Request]) -> Iterator[ApprovalRequest]:
     calls = sealed.opened(keys, store, [row.asked for row in rows if row.is_open], SEALED_CALL)
     reasons = sealed.opened(keys, store, [each for row in rows for each in _answers(row)], sealed.REASON)
+    computed = sealed.opened(keys, store, [row.asked for row in rows], DECISION_REASON)
     for row in rows:
         if row.is_open and row.is_overdue:  # its record will follow
             row = replace(row, state=State.EXPIRED)
         record, facts, terms = row.asked, row.asked.data, row.terms
         call = sealed.call_in(keys, row, calls.get(record.id)) if row.is_open else None
         host = facts.host or Host("host")
+        reason = facts.decision.reason if facts.decision else None
+        if opening := computed.get(record.id):
+            reason = opening.value
         yield ApprovalRequest(
             id=terms.request_id or "",
             state=row.state,
@@ -185,7 +185,7 @@ def _shown(store: Store, keys: Keys, rows: Sequence[Request]) -> Iterator[Approv
             agent=facts.agent.name if facts.agent else None,
             kind=row.kind,
             rule=facts.decision.rule if facts.decision else None,
-            reason=facts.decision.reason if facts.decision else None,
+            reason=reason,
             approvers=terms.approvers,
             missing=row.tally.missing,
             votes=tuple(_vote(each, reasons.get(each.id)) for each in _answers(row)),

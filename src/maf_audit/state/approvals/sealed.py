@@ -10,7 +10,7 @@ from maf_audit.evidence.digest import Undigestible
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Record
 from maf_audit.log.change import SealedRow
-from maf_audit.log.sealed import Opening, seal, unseal_all
+from maf_audit.log.sealed import Opening, Reader, read_sealed, seal, unseal_all
 from maf_audit.log.signing import Contradiction, Keys
 from maf_audit.log.store import Store
 from maf_audit.state.approvals.table import SEALED_CALL, Request, Shown
@@ -54,6 +54,15 @@ def with_reason(
     if reason is None:
         return answer, []
     return seal(keys, answer, {REASON: json.dumps(reason, ensure_ascii=False).encode()}, about=request.asked)
+
+
+async def reason_of(keys: Keys, log: Reader, answer: Record) -> str | None:
+    """The reason that came with `answer`, unless it was erased or tampered with."""
+    try:
+        opening = (await read_sealed(keys, log, answer, REASON)).get(REASON)
+    except Contradiction:
+        return None
+    return str(opening.value) if opening else None
 
 
 def opened(keys: Keys, store: Store, records: Sequence[Record], name: str) -> dict[str, Opening | None]:

@@ -9,10 +9,13 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.decision import Counters
 from maf_audit.evidence.digest import Undigestible, canonical, digest
+from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap, fingerprint
 from maf_audit.evidence.record import (
+    DECISION_REASON,
     FORMAT,
     FRAMEWORK,
+    SHADOW_REASON,
     Approval,
     Correlation,
     Event,
@@ -23,10 +26,10 @@ from maf_audit.evidence.record import (
     Span,
     now,
 )
-from maf_audit.log.change import Row, SealedRow, Table
 from maf_audit.state.approvals.refusals import REFUSALS as REFUSALS
 from maf_audit.state.approvals.refusals import Refusal as Refusal
 from maf_audit.state.approvals.votes import NO_TERMS, Tally
+from maf_audit.state.replay import DAMAGE
 
 
 class State(StrEnum):
@@ -62,9 +65,9 @@ TRANSITIONS: dict[State, dict[str, State]] = {
 
 def next_state(state: State, record: Record, tally: Tally = NO_TERMS, *, held: bool = False) -> State | None:
     """Where `record` takes a request, or None if it may not follow. A `held` call needs no grant."""
-    if record.event == Event.APPROVAL_VOTED and not tally.counts(record):
+    if record.event == Event.APPROVAL_VOTED and not tally.by_the_rules_of(record).counts(record):
         return None
-    if record.event == Event.APPROVAL_GRANTED and tally.missing:
+    if record.event == Event.APPROVAL_GRANTED and tally.by_the_rules_of(record).missing:
         return None
     decision = record.data.decision
     if record.event == Event.TOOL_DENIED and decision and decision.source in ("policy_error", "halt"):
@@ -92,6 +95,11 @@ UNKNOWN_TENANT = "unknown"
 SEALED_CALL = "call"
 """In a request's `Facts.sealed`, the name of the `Shown` that is kept for an inbox."""
 
+_OF_THE_REQUEST_ALONE = (SEALED_CALL, DECISION_REASON, SHADOW_REASON)
+
+OWN_HANDLE = "maf-audit-request-"
+"""Starts the ID that we give a request whose own cannot be trusted. It is no occurrence ID."""
+
 REPLACEMENT = ":replacement:"
 """In the ID of a request that takes the place of another, this follows the ID of their call."""
 
@@ -104,6 +112,25 @@ def request_handle(request_id: object) -> str:
 def request_key(request_id: object) -> str:
     """The store's key for the request, answer or occurrence with this ID."""
     return fingerprint(request_handle(request_id))
+
+
+def key_of(asked: Record) -> str | None:
+    """The key of the row that this request has, if it has one."""
+    approval, correlation = asked.data.approval or Approval(), asked.data.correlation
+    if approval.key:
+        return approval.key
+    named = approval.request_id
+    if asked.event == Event.TOOL_HELD and correlation:
+        named = correlation.occurrence_id
+    if named:
+        return request_key(named)
+    gap = asked.data.gaps.get("request_id")
+    return gap.sha256 if gap else None
+
+
+class DamagedRow(AuditError):
+    def __init__(self, key: str) -> None:
+        super().__init__(f"The row of the request with the key {key} is damaged. Run `maf-audit verify`.")
 
 
 class Shown(NamedTuple):
@@ -155,24 +182,43 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """The `approval.granted` or `approval.rejected` record."""
     votes: tuple[Record, ...] = ()
     """The `approval.voted` records."""
-    unheard: bool = False
-    """It was closed outside any run, so its session still waits."""
-    stored: bytes | msgspec.UnsetType = msgspec.UNSET
-    """The row as it was read, which a write must still find there. It is not part of the row."""
-    to_seal: list[SealedRow] | msgspec.UnsetType = msgspec.UNSET
-    """The sealed call of a new request. It is written with the row, and erased when that closes."""
+    session_still_waits: bool = msgspec.field(name="unheard", default=False)
+    """It was closed outside any run, and no run has been sent an answer since."""
 
     @staticmethod
-    def decode(body: bytes) -> "Request":
-        return replace(_decode(body), stored=body)
+    def decode(key: str, body: bytes) -> "Request":
+        """Raises `DamagedRow`."""
+        try:
+            request = _decode(body)
+        except DAMAGE:
+            raise DamagedRow(key) from None
+        if request.key != key or not (request.asked.data.approval and request.asked.data.approval.kind):
+            raise DamagedRow(key)
+        return request
 
-    def row(self) -> Row:
-        """The one way to store a request. The write lands only if the row is still as it was read."""
-        expected = self.stored if isinstance(self.stored, bytes) else None
-        body = msgspec.json.encode(replace(self, stored=msgspec.UNSET, to_seal=msgspec.UNSET))
-        was = expected and b'"sealed":' in expected and _decode(expected).sealed_call
-        erase = [was] if was and not (self.is_open and was == self.sealed_call) else []
-        return Row(Table.APPROVALS, self.key, expected, self.state.value, body, self.to_seal or (), erase)
+    @staticmethod
+    def opened_by(asked: Record) -> "Request":
+        """The first row of a request whose record has a binding."""
+        approval, key = asked.data.approval, key_of(asked)
+        assert approval and approval.binding and key
+        binding, unfit_id = approval.binding, asked.data.gaps.get("request_id")
+        id_fingerprint = (unfit_id and unfit_id.sha256) or key
+        if approval.request_id:
+            id_fingerprint = fingerprint(approval.request_id)
+        return Request(
+            key=key,
+            id_fingerprint=id_fingerprint,
+            asked=asked,
+            binding=binding.call,
+            note=binding.note,
+            tenant=binding.tenant,
+            policy_version=binding.policy_version,
+            counters=binding.counters or Counters(),
+            round=binding.round,
+        )
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self)
 
     def pruned(self) -> "Request":
         """All that stays once its records are gone: that its ID is taken, and how it was closed."""
@@ -190,7 +236,6 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             policy_version=None,
             counters=Counters(),
             state=State.EXPIRED if self.is_open else self.state,  # an open one is pruned only when overdue
-            stored=self.stored,
         )
 
     def after(self, record: Record) -> "Request":
@@ -198,10 +243,17 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         assert state is not None, f"{record.event} cannot follow {self.state}"
         if record.event == Event.APPROVAL_VOTED:
             return replace(self, votes=(*self.votes, record))
+        if record.event == Event.TOOL_DENIED and state is State.GRANTED and not record.data.halt_id:
+            return replace(self, round=self.round + 1)  # the policy failed, and the run pauses again
         is_answer = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
-        # A run, or the plain response of a session, brings its own news.
-        unheard = state not in TRANSITIONS and record.run_id is None and "approver" not in record.data.gaps
-        return replace(self, state=state, answer=record if is_answer else self.answer, unheard=unheard)
+        # A session knows of what its own run or its own plain response did.
+        from_outside = record.run_id is None and "approver" not in record.data.gaps
+        return replace(
+            self,
+            state=state,
+            answer=record if is_answer else self.answer,
+            session_still_waits=from_outside and state not in TRANSITIONS,
+        )
 
     @property
     def terms(self) -> Approval:
@@ -258,6 +310,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             return ()
         return (self.asked.link, self.answer.link) if self.answer else (self.asked.link,)
 
+    def was_asked_in(self, session_id: object) -> bool:
+        asked, gap = self.asked.session_id, self.asked.data.gaps.get("session_id")
+        digest = fingerprint(asked) if asked else gap and gap.sha256
+        return isinstance(session_id, str) and fingerprint(session_id) == digest
+
     # Why a use of this request is refused.
 
     def closed_because(self) -> Refusal | None:
@@ -300,7 +357,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def facts(self, *, approver: str | None = None, reason: Refusal | None = None) -> Facts:
         """The data of a record about this request: the same call, without the request's decision."""
         approval, why = self.reference(approver), reason and reason.value
-        sealed = {name: each for name, each in (self.asked.data.sealed or {}).items() if name != SEALED_CALL}
+        sealed = {
+            name: each
+            for name, each in (self.asked.data.sealed or {}).items()
+            if name not in _OF_THE_REQUEST_ALONE
+        }
         return replace(
             self.asked.data, decision=None, shadow=None, approval=approval, reason=why, sealed=sealed or None
         )

@@ -15,11 +15,16 @@ Voter = tuple[str, tuple[str, ...]]
 
 
 class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A request's terms, and the votes that have counted. Someone with two roles counts for both."""
+    """A request's terms, and the votes that have counted.
+
+    Different roles need different people. Terms with the same role, or with none, do not add up.
+    """
 
     terms: Terms = ()
     requester: str | None = None
     votes: tuple[Voter, ...] = ()
+    shares_voters: bool = False
+    """The rule of records with `v` 1: someone with two roles counts for both."""
 
     @staticmethod
     def of(request: Record, votes: Iterable[Record] = ()) -> "Tally":
@@ -29,6 +34,9 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def after(self, vote: Record) -> "Tally":
         return replace(self, votes=(*self.votes, _voter(vote)))
 
+    def by_the_rules_of(self, record: Record) -> "Tally":
+        return replace(self, shares_voters=True) if record.v == 1 and self.terms else self
+
     @property
     def voters(self) -> tuple[str, ...]:
         return tuple(name for name, _ in self.votes)
@@ -36,10 +44,16 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def missing(self) -> Terms:
         """The terms that are not met, each with the count that it still needs."""
-        short = (
-            (each, each.count - sum(self._fits(each, *vote) for vote in self.votes)) for each in self.terms
-        )
-        return tuple(replace(each, count=count) for each, count in short if count > 0)
+        seated = self._seated()
+        missing = []
+        for term in self.terms:
+            votes = self.votes
+            if term.role is not None and not self.shares_voters:
+                votes = tuple(vote for vote, seat in seated.items() if seat.role == term.role)
+            count = term.count - sum(self._fits(term, *vote) for vote in votes)
+            if count > 0:
+                missing.append(replace(term, count=count))
+        return tuple(missing)
 
     @property
     def needs_passkey(self) -> bool:
@@ -69,7 +83,27 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
             return None
         if person(name) in map(person, self.voters):
             return Refusal.ALREADY_VOTED
-        return None if any(self._fits(each, name, roles) for each in self.missing) else Refusal.NOT_NEEDED
+        with_vote = replace(self, votes=(*self.votes, (name, tuple(roles))))
+        return Refusal.NOT_NEEDED if with_vote.missing == self.missing else None
+
+    def _seated(self) -> dict[Voter, Approvers]:
+        """Gives each voter one seat at most, and fills as many seats as can be: a maximum matching."""
+        seats = _seats(self.terms)
+        taken: dict[Voter, int] = {}
+
+        def fill(seat: int, asked: set[Voter]) -> bool:
+            for voter in self.votes:
+                if voter in asked or not self._fits(seats[seat], *voter):
+                    continue
+                asked.add(voter)
+                if voter not in taken or fill(taken[voter], asked):  # someone else takes their old seat
+                    taken[voter] = seat
+                    return True
+            return False
+
+        for seat in range(len(seats)):
+            fill(seat, set())
+        return {voter: seats[seat] for voter, seat in taken.items()}
 
     def _fits(self, wanted: Approvers, name: str, roles: Collection[str]) -> bool:
         may_have_asked = self.requester is None or person(name) == person(self.requester)
@@ -77,6 +111,16 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 NO_TERMS = Tally()
+
+
+def _seats(terms: Terms) -> list[Approvers]:
+    """One for each person whom a role needs. Those that bar the requester come first."""
+    seats: list[Approvers] = []
+    for term in sorted(terms, key=lambda term: not term.not_requester):
+        if term.role is not None:
+            shared = sum(seat.role == term.role for seat in seats)
+            seats += [term] * (term.count - shared)
+    return seats
 
 
 def requester_of(request: Record) -> str | None:

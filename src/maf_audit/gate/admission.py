@@ -1,0 +1,194 @@
+"""From a judged call to its record: read the state, `decide`, and write on condition that it still holds.
+
+The first attempt reads as little as it can. It guesses that no halt is new and that the call's shares fit,
+and the log checks that in the start's own transaction.
+"""
+
+import logging
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from maf_audit.evidence.digest import off_loop
+from maf_audit.evidence.record import Event, Facts, Record, now
+from maf_audit.gate import requests
+from maf_audit.gate.call import Denied, Parameters, Paused, ProposedCall, Refused
+from maf_audit.gate.decide import Ask, Candidate, Deny, Disposition, Known, Refuse, Start, decide
+from maf_audit.gate.judgement import Judgement
+from maf_audit.gate.run import Run, error_type
+from maf_audit.log.change import Change, HasRecord
+from maf_audit.policy.judge import Ruling
+from maf_audit.state import limits
+from maf_audit.state.approvals import rows
+from maf_audit.state.approvals.table import REFUSALS, Refusal, Request
+from maf_audit.state.commit import Attempt, commit
+from maf_audit.state.halts import NO_HALTS
+from maf_audit.telemetry.live import Step
+
+logger = logging.getLogger("maf_audit")
+
+Admitted = Record | Denied | Refused | Paused
+"""The call's start record, or what becomes of it instead."""
+
+
+class Admission:
+    def __init__(
+        self, run: Run, step: Step, judgement: Judgement, claimed: Request | None, tool: Parameters
+    ) -> None:
+        """`claimed` is the request that the call's answer refers to, as it was before the policy spoke."""
+        is_rejudged = run.services.settings.on_policy_change == "rejudge"
+        if claimed and is_rejudged and claimed.policy_version != judgement.ruling.bound_version:
+            judgement = judgement._replace(earlier_version=claimed.policy_version or "unversioned")
+        self._run, self._step, self._tool = run, step, tool
+        self._judgement, self._claimed = judgement, claimed
+        self._counted = judgement.counted
+        self._disposition: Disposition | None = None
+        self._start: Record | None = None
+        """The last that was sent to the log."""
+
+    async def settle(self) -> Admitted:
+        try:
+            admitted = await commit(self._run, self._plan)
+        except BaseException as error:
+            if self._start:
+                self._undo(self._start, error)
+            raise
+        match self._disposition:
+            case Deny(ruling) if not ruling.halt_id:  # a rule on denials would close what a halt leaves open
+                self._run.budget.count_denial()
+            case Deny(pauses=True) | Refuse(pauses=True):
+                assert self._claimed
+                self._run.budget.paused_again.add(self._claimed.key)
+        return admitted
+
+    async def _plan(self, attempt: Attempt) -> Admitted:
+        request = await rows.read_again(attempt, self._claimed) if self._claimed else None
+        question = None
+        disposition: Disposition
+        if self._claimed and request is None:
+            disposition = Refuse(Refusal.STALE)
+        else:
+            call, state = self._candidate(), await self._read(attempt, request)
+            disposition = self._decide(call, state)
+            if isinstance(disposition, Ask) or _would_ask(disposition, request):
+                question = await requests.question_for(self._judgement, self._tool)
+                if question is None:
+                    call = call._replace(cannot_pause="JSON cannot show its arguments exactly")
+                    disposition = self._decide(call, state)
+        self._disposition = disposition
+        self._count(starts=isinstance(disposition, Start))
+
+        match disposition:
+            case Start(ruling):
+                return self._record_start(attempt, ruling, request)
+            case Ask(ruling):
+                assert question
+                return await requests.ask(
+                    self._run, attempt, self._step, self._judgement, ruling, question, request
+                )
+            case Deny(ruling, pauses):
+                self._record_denial(attempt, ruling, request)
+                return self._paused() if pauses else Denied(ruling.decision.reason)
+            case Refuse(refusal, pauses):
+                await self._record_refusal(attempt, refusal, pauses)
+                return self._paused() if pauses else Refused(refusal)
+
+    def _candidate(self) -> Candidate:
+        proposed, claimed = self._judgement.proposed, self._claimed
+        caller = proposed.call.caller
+        return Candidate(
+            proposed.call.name,
+            caller.facts,
+            caller.tenant_to_ask_in,
+            self._judgement.as_shown().identity if claimed else None,
+            proposed.answered,
+            proposed.cannot_pause,
+            proposed.may_repeat_request,
+            paused_already=claimed is not None and claimed.key in self._run.budget.paused_again,
+        )
+
+    async def _read(self, attempt: Attempt, request: Request | None) -> Known:
+        ruling = self._judgement.ruling
+        if ruling.outcome == "deny":
+            return Known(request, NO_HALTS)
+        halts = await self._run.services.halts.read(attempt)
+        # Read the totals before anyone is asked, so that the approver sees which limits are passed.
+        may_guess = attempt.is_first and ruling.outcome == "allow" and not self._judgement.proposed.answered
+        if may_guess or not ruling.charges:
+            return Known(request, halts)
+        return Known(
+            request, halts, await limits.read_totals(attempt, ruling.charges, datetime.fromisoformat(now()))
+        )
+
+    def _decide(self, call: Candidate, state: Known) -> Disposition:
+        return decide(call, self._judgement.ruling, state, datetime.now(UTC), self._run.services.settings)
+
+    def _count(self, *, starts: bool) -> None:
+        """The run's counters hold only the calls that start."""
+        budget, tool = self._run.budget, self._judgement.proposed.call.tool
+        if self._counted and not starts:
+            budget.give_back(tool)
+        elif starts and self._judgement.counted and not self._counted:
+            budget.settle(None, tool)
+        self._counted = starts and self._judgement.counted
+
+    def _record_start(self, attempt: Attempt, ruling: Ruling, request: Request | None) -> Record:
+        judgement = self._judgement.as_shown() if request and not request.is_held else self._judgement
+        facts = judgement.facts(self._run.recorder, ruling)
+        if request:
+            start = requests.spend(attempt, request, Event.TOOL_STARTED, facts, self._step)
+        else:
+            start = self._step.site.record(Event.TOOL_STARTED, facts)
+        attempt.records.append(start)  # its span goes on until the tool ends
+        if ruling.charges:
+            limits.take(attempt, start)
+        self._start = start
+        return start
+
+    def _record_denial(self, attempt: Attempt, ruling: Ruling, request: Request | None) -> None:
+        facts = self._judgement.facts(self._run.recorder, ruling, approval=request and request.reference())
+        denial = attempt.note(Event.TOOL_DENIED, facts, request.links if request else (), self._step)
+        if request and not ruling.halt_id:
+            rows.follow(attempt, request, denial)
+
+    async def _record_refusal(self, attempt: Attempt, refusal: Refusal, pauses: bool) -> None:
+        request = self._claimed
+        assert request
+        facts = await unjudged(self._run, self._judgement.proposed)
+        if refusal is Refusal.VOTES_MISSING and pauses:  # nothing is wrong: the answer is early
+            facts = replace(facts, approval=request.reference(), reason=refusal.value)
+            attempt.note(Event.APPROVAL_DEFERRED, facts, request.links, self._step)
+            return
+        if refusal in (Refusal.VOTES_MISSING, Refusal.APPROVER_REQUIRED):  # the application must change
+            logger.warning("An approval was refused: %s", REFUSALS[refusal])
+        await requests.refuse(attempt, request, refusal, facts, self._step)
+
+    def _paused(self) -> Paused:
+        shown, request_id = self._judgement.proposed.shown, self._claimed and self._claimed.terms.request_id
+        assert shown and request_id
+        return Paused(request_id, shown)
+
+    def _undo(self, start: Record, error: BaseException) -> None:
+        """The tool will not run, but its start may have landed. Only the log can tell."""
+        site = self._step.site
+        failed = site.end_of(start, Event.TOOL_FAILED, ran="no", error_type=error_type(error))
+        facts = replace(start.data, decision=None, shadow=None, approval=None, reason=why_skipped(self._run))
+        skipped = Change([site.record(Event.TOOL_SKIPPED, facts)])
+        self._run.queue(Change([failed], limits.given_back(start, failed), [HasRecord(start.id)], skipped))
+        self._step.end_unrecorded()
+
+
+def _would_ask(disposition: Disposition, request: Request | None) -> bool:
+    """Whether only observe mode keeps the gate from asking."""
+    if request or not isinstance(disposition, Start):
+        return False
+    return disposition.ruling.decision.outcome == "require_approval"
+
+
+async def unjudged(run: Run, proposed: ProposedCall) -> Facts:
+    facts = await off_loop(proposed.arguments.final, run.unjudged, proposed.call, proposed.arguments)
+    return replace(facts, attempt=proposed.attempt, rewritten=proposed.rewritten)
+
+
+def why_skipped(run: Run) -> str:
+    return "audit_failure" if run.fault else "not_dispatched"

@@ -1,0 +1,179 @@
+"""Whom a run works for. That must hold for the whole piece of work: in a sub-agent, and after a resume."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from maf_audit.evidence.decision import Counters
+from maf_audit.evidence.digest import detach
+from maf_audit.evidence.identity import Gap, fingerprint
+from maf_audit.evidence.record import Conversation, Facts, Host
+from maf_audit.log.signing import Keys
+from maf_audit.state.approvals.table import UNKNOWN_TENANT, Request
+from maf_audit.state.approvals.votes import requester_of
+
+LOST = Gap("lost")
+"""The work had this value before a pause, and the run that goes on with it was not given it."""
+
+_ANY_FACT = "*"
+_NOTHING_DROPPED: frozenset[str] = frozenset()
+_GAP_OF = {"user": "host.user", "tenant": "host.tenant", "agent": "agent.name"}
+
+
+@dataclass(frozen=True, slots=True)
+class LostFacts:
+    """Their names, which the log knows only as keyed digests."""
+
+    digests: frozenset[str]
+    keys: Keys
+
+    def __contains__(self, name: object) -> bool:
+        return _ANY_FACT in self.digests or _digest(self.keys, str(name)) in self.digests
+
+
+class Caller(NamedTuple):
+    run_id: str
+    facts: Facts
+    """What every record of the run says."""
+    tenant: str | None = None
+    """The tenant's fingerprint."""
+    host_facts: Mapping[str, Any] = MappingProxyType({})
+    """What the application tells the policy. No record says it."""
+    lost_facts: LostFacts | None = None
+    around: tuple[Facts, ...] = ()
+    """Of the runs that this one is inside or goes on for. They own its sealed values too."""
+    resumer: str | None = None
+    """The fingerprint of the user whom the host named, if the run goes on for another."""
+
+    @property
+    def user(self) -> str | None:
+        """The user's fingerprint. It holds even when the name is not fit for a record."""
+        host, gap = self.facts.host, self.facts.gaps.get("host.user")
+        if host and host.user:
+            return fingerprint(host.user)
+        return gap.sha256 if gap else None
+
+    @property
+    def tenant_to_ask_in(self) -> str | None:
+        """A tenant that was lost must not pass for "no tenant", whose approvers are others."""
+        return UNKNOWN_TENANT if self.facts.gaps.get("host") == LOST else self.tenant
+
+    @property
+    def conversation(self) -> Conversation:
+        correlation = self.facts.correlation
+        session_id = correlation.session_id if correlation else None
+        return self.facts.conversation or Conversation(self.run_id, session_id)
+
+    def question(self, counters: Counters, kind: type[Counters] = Counters) -> dict[str, Any]:
+        """What every question to the policy says."""
+        facts = self.facts
+        return {
+            "run_id": self.run_id,
+            "session_id": facts.correlation and facts.correlation.session_id,
+            "agent": facts.agent and facts.agent.name,
+            "agent_id": facts.agent and facts.agent.id,
+            "tenant": facts.host and facts.host.tenant,
+            "user": facts.host and facts.host.user,
+            "counters": kind(counters.calls, counters.denials, dict(counters.by_tool)),
+            "facts": {name: detach(value) for name, value in self.host_facts.items()},
+            "dropped": _dropped_in(facts) if facts.gaps else _NOTHING_DROPPED,
+            "_lost_facts": None if "host" in facts.gaps else self.lost_facts,
+        }
+
+    def fact_digests(self, keys: Keys) -> tuple[str, ...]:
+        """The facts that the work has, for a request to remember."""
+        digests = {_digest(keys, name) for name in self.host_facts}
+        if self.lost_facts:
+            digests |= self.lost_facts.digests
+        if "host" in self.facts.gaps:
+            digests.add(_ANY_FACT)
+        return tuple(sorted(digests))
+
+    def inside(self, outer: "Caller") -> "Caller":
+        """A sub-agent's. It takes from the run around it whatever the host has not said of it."""
+        facts = replace(self.facts, conversation=outer.conversation)
+        inner = self._replace(facts=facts, around=(outer.facts, *outer.around))
+        if self.tenant not in (None, outer.tenant):
+            return inner
+        if self.tenant is None:
+            inner = inner._replace(
+                facts=_with_field_of(outer.facts, "tenant", inner.facts), tenant=outer.tenant
+            )
+        if self.user not in (None, outer.user, outer.resumer):
+            return inner
+
+        facts = _with_field_of(outer.facts, "user", inner.facts)
+        gaps = {field: gap for field, gap in outer.facts.gaps.items() if field in ("host", "facts")}
+        return inner._replace(
+            facts=replace(facts, gaps=gaps | facts.gaps),
+            host_facts={**outer.host_facts, **self.host_facts},
+            lost_facts=outer.lost_facts,
+            resumer=outer.resumer,
+        )
+
+    def going_on_from(self, request: Request, keys: Keys) -> "Caller":
+        """For the user who asked, whoever has brought the answer."""
+        asked = request.asked
+        if asked.run_id == self.run_id:  # middleware has answered, and nothing was lost
+            return self
+        facts = _with_field(self.facts, "user", requester_of(asked), asked.data.gaps.get("host.user"))
+        conversation = asked.data.conversation or Conversation(asked.run_id or self.run_id, asked.session_id)
+        facts = replace(facts, conversation=conversation)
+        lost_facts = self._facts_lost_since(request, keys)
+        if lost_facts:
+            facts = replace(facts, gaps=facts.gaps | {"facts": LOST})
+        resumed = self._replace(facts=facts, lost_facts=lost_facts, around=(*self.around, asked.data))
+        if self.user in (None, resumed.user):
+            return resumed
+        assert facts.host and self.facts.host
+        host = replace(facts.host, resumed_by=self.facts.host.user)
+        return resumed._replace(facts=replace(facts, host=host), resumer=self.user)
+
+    def with_host_lost(self) -> "Caller":
+        """For a run that follows from a request whose user and tenant it may not take."""
+        return self._replace(facts=replace(self.facts, gaps={"host": LOST} | self.facts.gaps))
+
+    def _facts_lost_since(self, request: Request, keys: Keys) -> LostFacts | None:
+        given = {_digest(keys, name) for name in self.host_facts}
+        binding = request.terms.binding
+        had = set(binding.facts) if binding else {_ANY_FACT}  # a record with `v` 1 does not say
+        lost = had - given
+        if given:  # the host has said what it knows now, and we know of no name that it left out
+            lost.discard(_ANY_FACT)
+        if self.lost_facts:
+            lost |= self.lost_facts.digests
+        return LostFacts(frozenset(lost), keys) if lost else None
+
+
+def _digest(keys: Keys, fact: str) -> str:
+    return keys.derive("fact", fingerprint(fact))[:8].hex()
+
+
+def _with_field_of(source: Facts, field: str, facts: Facts) -> Facts:
+    name = getattr(source.host, field) if source.host else None
+    return _with_field(facts, field, name, source.gaps.get(f"host.{field}"))
+
+
+def _with_field(facts: Facts, field: str, name: str | None, gap: Gap | None) -> Facts:
+    """`facts` with this user or tenant, or with the gap that stands in its place."""
+    gaps = {each: value for each, value in facts.gaps.items() if each != f"host.{field}"}
+    if gap and not name:
+        gaps[f"host.{field}"] = gap
+    host = facts.host
+    if host or name:
+        host = replace(host or Host("host"), **{field: name})
+    return replace(facts, host=host, gaps=gaps)
+
+
+def _dropped_in(facts: Facts) -> frozenset[str]:
+    """The names that the run has and we cannot give. A rule must not take them for absent."""
+    gaps = facts.gaps
+    dropped = {name for name, field in _GAP_OF.items() if field in gaps and gaps[field].reason != "empty"}
+    if "host" in gaps:  # the resolver failed or misspelt a field, or a resume lost what it said
+        dropped |= {name for name in ("user", "tenant") if not (facts.host and getattr(facts.host, name))}
+    if "host" in gaps or "facts" in gaps:
+        dropped.add("facts")
+    return frozenset(dropped)

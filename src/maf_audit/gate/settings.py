@@ -1,0 +1,57 @@
+"""The options of one `Governance`."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal, get_args
+
+from maf_audit.evidence.identity import Gap
+from maf_audit.evidence.record import RequestKind
+
+Mode = Literal["enforce", "observe"]
+PlainApprovals = Literal["always_require", "all", "none"]
+OnCallIdGap = Literal["default", "deny", "allow"]
+OnPolicyChange = Literal["void", "rejudge"]
+
+_LONGEST_TTL = timedelta(days=3650)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """See `Governance`."""
+
+    mode: Mode = "enforce"
+    approval_ttl: timedelta = timedelta(days=1)
+    plain_approvals: PlainApprovals = "always_require"
+    on_call_id_gap: OnCallIdGap = "default"
+    inherit: bool = True
+    on_policy_change: OnPolicyChange = "void"
+    inbox: bool = False
+
+    def __post_init__(self) -> None:
+        for name, kind in (
+            ("mode", Mode),
+            ("plain_approvals", PlainApprovals),
+            ("on_call_id_gap", OnCallIdGap),
+            ("on_policy_change", OnPolicyChange),
+        ):
+            if getattr(self, name) not in get_args(kind):
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, get_args(kind)))}")
+        if not (
+            isinstance(self.approval_ttl, timedelta) and timedelta(0) < self.approval_ttl <= _LONGEST_TTL
+        ):
+            raise ValueError("approval_ttl must be a timedelta above zero, and ten years at most")
+
+    @property
+    def enforcing(self) -> bool:
+        return self.mode == "enforce"
+
+    def accepts_plain(self, kind: RequestKind) -> bool:
+        """Whether an approval that names nobody is enough for this kind of request."""
+        if self.plain_approvals == "always_require":
+            return kind in ("always_require", "middleware", "hosted")
+        return self.plain_approvals == "all"
+
+    def denies(self, call_id_gap: Gap) -> bool:
+        if self.on_call_id_gap == "default":
+            return call_id_gap.reason not in ("too_long", "substituted")
+        return self.on_call_id_gap == "deny"

@@ -1,0 +1,149 @@
+"""Running totals. Each amount is a row, with its key's total before it and after it.
+
+So a window's total is the difference of two rows, however many lie between them, and nothing has to be
+deleted as time passes. The sums are made here and not in SQL, since SQLite has no exact decimals.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from itertools import chain
+from typing import Any, NamedTuple
+
+from maf_audit.evidence.share import EXACT, digits
+from maf_audit.log.change import AddAmount, CancelAmount, Window
+from maf_audit.log.database import Database, Statement
+from maf_audit.log.schema import Table
+
+_PAGE = 500
+_ZERO = Decimal(0)
+_OF_KEY = f"FROM {Table.TOTALS} WHERE key = wanted.column1"
+
+
+class StoredAmount(NamedTuple):
+    """A row as it is stored. Whoever edits the database can put anything in it."""
+
+    key: str
+    at: int
+    lasts: int
+    record_id: str
+    opening: str
+    closing: str
+
+
+class _Mark(NamedTuple):
+    """A key's running total at a time."""
+
+    at: int
+    total: Decimal
+
+
+def lookups(windows: Iterable[Window]) -> list[Statement]:
+    """Queries for the first amount in each window, and for the last amount of its key."""
+    return [
+        (
+            "SELECT column1, column2,"
+            f" (SELECT opening {_OF_KEY} AND taken >= wanted.column2 ORDER BY taken LIMIT 1),"
+            f" (SELECT taken || ' ' || closing {_OF_KEY} ORDER BY taken DESC LIMIT 1)"
+            f" FROM (VALUES {', '.join(['(?, ?)'] * len(some))}) AS wanted",
+            [*chain(*some)],
+        )
+        for some in _pages(list(dict.fromkeys(windows)))
+    ]
+
+
+class StoredTotals:
+    """One transaction's view of the table. Amounts that share a commit add up in memory."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._first: dict[Window, Decimal | None] = {}
+        """The running total at the start of each window, if a stored amount lies in it."""
+        self._last: dict[str, _Mark] = {}
+        self._added: defaultdict[str, list[_Mark]] = defaultdict(list)
+        """The running total before each amount that is not stored yet."""
+        self._rows: list[StoredAmount] = []
+
+    def learn(self, rows: Iterable[Any]) -> None:
+        """Take in the answers to `lookups`."""
+        for key, since, opening, last in rows:
+            self._first[Window(key, since)] = None if opening is None else Decimal(opening)
+            at, closing = (last or "0 0").split()
+            self._last.setdefault(key, _Mark(int(at), Decimal(closing)))
+
+    def totals(self, windows: Sequence[Window]) -> list[Decimal]:
+        for query in lookups(window for window in windows if window not in self._first):
+            self.learn(self._database.execute(*query))
+        return list(map(self._total, windows))
+
+    def add(self, new: AddAmount) -> None:
+        """It is dated after its key's last amount, so a slow clock gains nothing."""
+        if new.key not in self._last:
+            self.totals([Window(new.key, new.at)])
+        last = self._last[new.key]
+        at = max(new.at, last.at + 1)
+        total = EXACT.add(last.total, new.amount)
+        self._last[new.key] = _Mark(at, total)
+        self._added[new.key].append(_Mark(at, last.total))
+        self._rows.append(
+            StoredAmount(new.key, at, new.lasts, new.record_id, digits(last.total), digits(total))
+        )
+
+    def cancel(self, added: CancelAmount) -> None:
+        """Empty its row, and lower those after it. They are few, since an amount is cancelled at once."""
+        self.flush()
+        sql = (
+            f"SELECT taken, start_id, opening, closing FROM {Table.TOTALS}"
+            " WHERE key = ? AND taken >= ? ORDER BY taken"
+        )
+        less = _ZERO
+        for taken, record_id, *totals in self._database.execute(sql, (added.key, added.at)):
+            opening, closing = (EXACT.subtract(Decimal(total), less) for total in totals)
+            if record_id == added.record_id:
+                less = EXACT.subtract(closing, opening)
+                closing = opening
+            if less:
+                self._database.defer(
+                    f"UPDATE {Table.TOTALS} SET opening = ?, closing = ? WHERE key = ? AND taken = ?",
+                    (digits(opening), digits(closing), added.key, taken),
+                )
+
+    def flush(self) -> None:
+        """Send the new rows to the database. What was read is then out of date."""
+        for some in _pages(self._rows):
+            marks = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(some))
+            self._database.defer(f"INSERT INTO {Table.TOTALS} VALUES {marks}", [*chain(*some)])
+        self._first, self._last, self._added, self._rows = {}, {}, defaultdict(list), []
+
+    def _total(self, window: Window) -> Decimal:
+        opening = self._first[window]
+        if opening is None:
+            opening = next((mark.total for mark in self._added[window.key] if mark.at >= window.since), None)
+        if opening is None:
+            return _ZERO
+        return EXACT.subtract(self._last[window.key].total, opening)
+
+
+def stored_amounts(database: Database) -> Iterator[StoredAmount]:
+    """Every row, by key and time."""
+    sql = f"SELECT * FROM {Table.TOTALS} WHERE (key, taken) > (?, ?) ORDER BY key, taken LIMIT {_PAGE}"
+    after = ("", 0)
+    while page := database.execute(sql, after):
+        yield from map(StoredAmount._make, page)
+        after = page[-1][:2]
+
+
+def drop_expired(database: Database, before: int, now: int) -> None:
+    """Delete the amounts from `before` that no longer count, in transactions of a page each."""
+    old = "taken < ? AND taken + lasts < ?"
+    sql = f"SELECT key, taken FROM {Table.TOTALS} WHERE (key, taken) > (?, ?) AND {old} ORDER BY key, taken"
+    after = ("", 0)
+    while page := database.execute(f"{sql} LIMIT {_PAGE}", (*after, before, now)):
+        with database.writing():
+            for row in page:
+                database.defer(f"DELETE FROM {Table.TOTALS} WHERE key = ? AND taken = ?", row)
+        after = page[-1]
+
+
+def _pages(values: Sequence[Any]) -> Iterable[Sequence[Any]]:
+    return (values[offset : offset + _PAGE] for offset in range(0, len(values), _PAGE))

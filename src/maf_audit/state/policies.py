@@ -1,0 +1,37 @@
+"""The versions of the policy whose text the log has. Each text is kept once."""
+
+from collections.abc import Iterator, Mapping
+
+from maf_audit.evidence.record import Event, Facts, PolicyText, Record, untraced
+from maf_audit.log.change import Change, PutRow, RowIs
+from maf_audit.log.schema import Table
+from maf_audit.log.source import StoreSource
+from maf_audit.state.replay import Difference, Fail, Replay, Rule
+
+
+def loaded(policy: PolicyText) -> Change:
+    """It lands only in a log that lacks this version, so it needs no second attempt."""
+    record = untraced(Event.POLICY_LOADED, Facts(policy=policy, gaps={}))
+    row = PutRow(Table.POLICIES, policy.version, "loaded", record.id.encode())
+    return Change([record], [row], [RowIs(Table.POLICIES, policy.version, None)])
+
+
+class PoliciesReplay(Replay):
+    def __init__(self, fail: Fail, *, rebuilds: bool) -> None:
+        super().__init__(fail, rebuilds=rebuilds)
+        self._rows: dict[str, bytes] = {}
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {Event.POLICY_LOADED: self._load}
+
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
+        """A row with no record would keep a worker from recording the text."""
+        if not source.store.has(Table.POLICIES):
+            return
+        stored = {version: body for version, _, body in source.store.state_rows(Table.POLICIES)}
+        if stored != self._rows:
+            yield Difference("the table of policies differs from the texts that the log has")
+
+    def _load(self, index: int, record: Record) -> None:
+        if record.data.policy:
+            self._rows[record.data.policy.version] = record.id.encode()

@@ -11,6 +11,7 @@ PARTS = (
     "overhead",
     "limits",
     "profile",
+    "counts",
     "slow_policy",
     "loop",
     "large_argument",

@@ -38,6 +38,8 @@ class Pay:
     def show(self, arguments):
         return arguments.final
 
+    describe = show
+
     async def run(self, arguments, as_call, caller):
         self.paid.append(1 // arguments.final.get("per", 1) * arguments.final["amount"])
         return "paid"

@@ -91,13 +91,14 @@ async def test_a_payment_is_recorded_exactly_with_nothing_sealed_or_secret_in_si
         "recorded.payee.name": "Zoë",
         "recorded.payee.iban": IBAN,
         "recorded.pin": "gap: secret",
-        "recorded.note": "gap: absent",
+        "recorded.note": "",
     }
     assert evidence(bank) == [("tool.started", values), ("tool.completed", values)]
     [span] = [span for span in bank.evidence.spans if span.name == "allow pay_claim"]
     assert {name: value for name, value in span.attributes.items() if ".argument." in name} == {
         "maf_audit.argument.amount": 12000.1,
         "maf_audit.argument.claim": "C-17",
+        "maf_audit.argument.note": "",
         "maf_audit.argument.payee.name": "Zoë",
     }
     bank.governance.close()

@@ -1,10 +1,13 @@
 """FIDES, MAF's information-flow control, decides in its own middleware before a call reaches the gate."""
 
-import pytest
-from agent_framework import tool
-from agent_framework.security import SecureAgentConfig
+from uuid import UUID, uuid4
 
-from maf_audit import Decision
+import pytest
+from agent_framework import MiddlewareFailure, tool
+from agent_framework.security import SecureAgentConfig
+from pydantic import BaseModel, Field
+
+from maf_audit import Decision, Rules
 from maf_audit.testing import call
 from tests.support.bank import yes
 
@@ -76,3 +79,51 @@ async def test_the_policy_judges_hidden_content_and_no_request_shows_it(open_ban
     await bank.send(await bank.approve(request), agent=agent)
     assert bank.effects == ["77"]
     assert bank.data("tool.started")[-1]["gaps"] == {"arguments": {"reason": "shown_unexpanded"}}
+
+
+async def test_requests_show_a_tools_defaults_beside_hidden_content(open_bank):
+    @tool(additional_properties={"accepts_untrusted": True})
+    def note(text: str, copies: int = 2) -> None:
+        bank.effects.append((text, copies))
+
+    bank = open_bank(Rules("default: allow\nrules: [{id: a, tools: note, decision: require_approval}]"))
+    bank.tools.append(note)
+    agent = secured(bank)
+    await bank.run(call("read_mail"), agent=agent)
+    variable = "[var_" + bank.told[0].partition('"var_')[2].partition('"')[0] + "]"
+    request = await bank.ask(call("note", text=variable), agent=agent)
+    assert request.function_call.parse_arguments() == {"text": variable, "copies": 2}
+    await bank.send(await bank.approve(request), agent=agent)
+    assert bank.effects == [("77", 2)]
+
+
+async def test_the_inbox_shows_the_defaults_of_a_call_that_fides_asks_about(open_bank):
+    def refund(amount: int = 9000) -> None: ...
+
+    bank = open_bank(inbox=True)
+    bank.tools.append(tool(refund))
+    agent = secured(bank, auto_hide_untrusted=False, approval_on_violation=True)
+    request = await bank.ask(call("read_mail"), call("refund"), agent=agent)
+    assert (await bank.governance.request(request.id)).arguments == {"amount": 9000}
+
+
+class Order(BaseModel):
+    key: UUID = Field(default_factory=uuid4)
+
+
+def place(order: Order, amount: int = 8) -> str:
+    return ",".join(order)
+
+
+async def test_fides_lets_through_what_a_default_factory_made(open_bank):
+    bank = open_bank()
+    bank.tools.append(tool(place))
+    await bank.run(call("place", order={}), agent=secured(bank, auto_hide_untrusted=False))
+    assert bank.told == ["key"]
+
+
+async def test_fides_still_stops_a_transform_of_a_call_with_defaults(open_bank):
+    bank = open_bank(lambda asked: Decision.transform({**asked.arguments, "order": {}, "amount": 4}))
+    bank.tools.append(tool(place))
+    with pytest.raises(MiddlewareFailure, match="changed after security middleware"):
+        await bank.run(call("place", order={}), agent=secured(bank))

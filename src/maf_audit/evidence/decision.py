@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Self
 
+from maf_audit.evidence.defaults import Default
 from maf_audit.evidence.terms import GivenTerms, Terms, checked_expiry, checked_terms
 
 Outcome = Literal["allow", "deny", "require_approval"]
@@ -85,6 +86,8 @@ class ToolCall(_Question):
     arguments: Mapping[str, Any] = field(repr=False)
     call_id: str | None = None
     occurrence_id: str | None = None
+    _defaults: tuple[Default, ...] = field(default=(), repr=False, compare=False)
+    """The parts of `arguments` that nobody sent."""
 
 
 @dataclass(frozen=True, slots=True)

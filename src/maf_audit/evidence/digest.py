@@ -16,7 +16,6 @@ import msgspec
 import rfc8785
 from pydantic_core import to_jsonable_python
 
-from maf_audit.evidence.copies import detach as detach
 from maf_audit.evidence.walk import LeftToTool, Walker, fields_of, step_for
 
 MAX_DEPTH = 100

@@ -180,6 +180,8 @@ class Binding(_Value, frozen=True):
     counters: Counters | None = None
     facts: tuple[str, ...] = ()
     """A keyed digest of the name of each fact that the run had."""
+    unsent: tuple[int, ...] = ()
+    """Which fields of the shown arguments are the tool's defaults, counting depth first by sorted keys."""
 
 
 class Approval(_Value, frozen=True):

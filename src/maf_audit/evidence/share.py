@@ -39,6 +39,10 @@ class Share(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     enforced: bool = True
     over: bool = False
     """With this call, the total would pass `max`."""
+    former_key: str | None = None
+    """The key that the call would have had in format 2, which did not see its defaults."""
+    carried: str = "0"
+    """What format 2 added up under `former_key`, as far as the window holds it. It counts in the total."""
 
 
 def exact(value: object) -> Decimal:

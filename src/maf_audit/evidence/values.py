@@ -8,8 +8,7 @@ import msgspec
 from pydantic_core import to_jsonable_python
 
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.walk import SECRETS as SECRETS
-from maf_audit.evidence.walk import LeftToTool, Walker, opened
+from maf_audit.evidence.walk import SECRETS, LeftToTool, Walker, opened
 
 MAX_CLEAR_BYTES = 1024
 MAX_SEALED_BYTES = 64 * 1024

@@ -100,7 +100,7 @@ class Admission:
             proposed.call.name,
             caller.facts,
             caller.tenant_to_ask_in,
-            self._judgement.as_shown().identity if claimed else None,
+            self._judgement.as_approved_by(claimed).identity if claimed else None,
             proposed.answered,
             proposed.cannot_pause,
             proposed.may_repeat_request,
@@ -133,7 +133,9 @@ class Admission:
         self._counted = starts and self._judgement.counted
 
     def _record_start(self, attempt: Attempt, ruling: Ruling, request: Request | None) -> Record:
-        judgement = self._judgement.as_shown() if request and not request.is_held else self._judgement
+        judgement = self._judgement
+        if request and not request.is_held:
+            judgement = judgement.as_approved_by(request)
         facts = judgement.facts(self._run.recorder, ruling)
         if request:
             start = requests.spend(attempt, request, Event.TOOL_STARTED, facts, self._step)

@@ -1,14 +1,13 @@
 """The values that enter the gate, and those that come back."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
-from pydantic_core import to_json
 
-from maf_audit.evidence.digest import canonical, digest, same
+from maf_audit.evidence.defaults import Default, left_to_tool, without
+from maf_audit.evidence.digest import canonical, digest
 from maf_audit.evidence.identity import Gap, Gaps, checked_call_id, checked_id, checked_name, fingerprint
 from maf_audit.evidence.record import Facts, Parent, Ran, random_hex
 from maf_audit.gate.caller import Caller
@@ -20,11 +19,26 @@ class Arguments(NamedTuple):
     given: dict[str, Any]
     """Before the tool's own validation."""
     final: dict[str, Any]
-    """As the function gets them. Invalid ones stay as given, for the policy to see."""
+    """As the function runs with them, defaults included. Invalid ones stay as given."""
     error: Exception | None = None
     """Why they are invalid."""
     each_alone: Callable[[], dict[str, Any]] | None = None
     """If they are invalid, validates them one by one. Until then a secret looks like any other text."""
+    defaults: tuple[Default, ...] = ()
+    """The parts of `final` that nobody sent."""
+
+    def less(self, defaults: list[Default]) -> "Arguments":
+        paths = {each.path for each in defaults}
+        rest = tuple(each for each in self.defaults if each.path not in paths)
+        return self._replace(final=without(self.final, defaults), defaults=rest)
+
+    def as_sent(self) -> dict[str, Any]:
+        """`final` with no defaults, which is all that formats 1 and 2 saw of a call."""
+        return without(self.final, self.defaults)
+
+    def as_if_sent(self, changed: dict[str, Any]) -> dict[str, Any]:
+        """A transform of `final`, less the defaults that it left alone."""
+        return without(changed, [each for each in left_to_tool(self.defaults) if each.is_in(changed)])
 
     def to_record(self) -> dict[str, Any]:
         return self.each_alone() if self.each_alone else self.final
@@ -35,15 +49,20 @@ class Parameters(Protocol):
 
     def validate(self, given: dict[str, Any]) -> Arguments: ...
 
+    def with_defaults(self, given: dict[str, Any], validated: dict[str, Any]) -> Arguments: ...
+
+    def describe(self, arguments: Arguments) -> dict[str, Any]:
+        """What will run, only to be read: what JSON cannot hold has a placeholder."""
+
     def show(self, arguments: Arguments) -> dict[str, Any]:
-        """What will run, as JSON values. Raises ValueError if JSON would hide or change any."""
+        """What will run, as JSON values. Raises ValueError if JSON would hide or change what was sent."""
 
 
 class Tool(Parameters, Protocol):
     """The framework's side of one try of a call."""
 
     async def run(self, arguments: Arguments, as_call: Parent, caller: Caller) -> object:
-        """Run the function on exactly `arguments.final`. What it starts is inside `as_call`, for `caller`."""
+        """Have the function run with `arguments.final`. What it starts is inside `as_call`, for `caller`."""
 
     def ran(self, error: BaseException | None) -> Ran:
         """Whether `run` entered the function, given how it ended."""
@@ -154,7 +173,7 @@ class ProposedCall(NamedTuple):
     attempt: int = 1
     rewritten: bool = False
     """Other middleware has changed the arguments."""
-    unexpanded: dict[str, Any] | None = None
+    unexpanded: Arguments | None = None
     """What a request may show, if other middleware has put hidden content in place of references."""
     may_repeat_request: bool = True
     """False if the host cannot be handed a request that it has answered once."""
@@ -178,26 +197,3 @@ class Paused(NamedTuple):
 
 
 Outcome = Returned | Denied | Refused | Paused
-
-
-def for_approver(
-    tool: Parameters, judged: Arguments, enforced: Arguments
-) -> tuple[dict[str, Any], str | None]:
-    """The arguments to show, which are those that will run. Raises ValueError if JSON cannot show them.
-
-    They come back on resume. If a validator or a transform would then be applied a second time, the
-    second value is the JSON from which to start again.
-    """
-    shown = tool.show(enforced)
-    if (on_resume := tool.validate(shown)).error and not enforced.error:
-        # A validator that parses cannot take its own output, so the request keeps the text that it parses.
-        shown = json.loads(to_json(enforced.given))
-        on_resume = tool.validate(shown)
-        if not same(on_resume.final, enforced.final):
-            raise ValueError
-    if same(on_resume.final, judged.final):
-        return shown, None
-    original = to_json(judged.given).decode()
-    if not same(tool.validate(json.loads(original)).final, judged.final):
-        raise ValueError
-    return shown, original

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from maf_audit.evidence.copies import detach
 from maf_audit.evidence.decision import Counters
-from maf_audit.evidence.digest import detach
 from maf_audit.evidence.identity import Gap, fingerprint
 from maf_audit.evidence.record import Conversation, Facts, Host
 from maf_audit.log.signing import Keys

@@ -156,7 +156,8 @@ def _has_terms_of(request: Request, ruling: Ruling, now: datetime) -> bool:
 def _approval_covers_limits(request: Request, ruling: Ruling) -> bool:
     """Whether `request` named each limit that the call is over. A yes to another question passes none."""
     named = {share.key for share in request.asked.data.limits if share.over}
-    return all(share.key in named for share, _ in ruling.charges if share.over and share.enforced)
+    passed = [share for share, _ in ruling.charges if share.over and share.enforced]
+    return all(share.key in named or share.former_key in named for share in passed)
 
 
 def _denial_for_obstacle(call: Candidate, ruling: Ruling, request: Request | None) -> Ruling | None:

@@ -50,7 +50,7 @@ async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> Outcome:
 
         # 2. Ask the policy, on resume too: an approval never lifts a deny.
         with step.active() if policy.may_wait else nullcontext():  # `Rules` make no spans of their own
-            judgement = await judge(run, proposed, tool, policy, resumed=request is not None)
+            judgement = await judge(run, proposed, tool, policy, request)
 
         # 3. Decide, and record that. A start is durable, with all that it spends, before the tool runs.
         admitted = await Admission(run, step, judgement, request, tool).settle()

@@ -9,7 +9,7 @@ from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from maf_audit.evidence.digest import detach
+from maf_audit.evidence.copies import detach
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_person, fingerprint
 from maf_audit.evidence.record import Host
 from maf_audit.state.approvals.table import UNKNOWN_TENANT

@@ -5,16 +5,20 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from maf_audit.evidence.copies import detach
 from maf_audit.evidence.decision import Counters, ToolCall
-from maf_audit.evidence.digest import Undigestible, canonical, detach, off_loop
+from maf_audit.evidence.defaults import Default
+from maf_audit.evidence.digest import Undigestible, canonical, off_loop
 from maf_audit.evidence.identity import Gap, checked_name
 from maf_audit.evidence.record import Facts
+from maf_audit.gate import showing
 from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
 from maf_audit.gate.recording import Recorder, with_engine
 from maf_audit.gate.run import Run
 from maf_audit.gate.shadow import Shadow, ask_shadow
 from maf_audit.policy.judge import Ruling, Snapshot
-from maf_audit.state.limits import charged
+from maf_audit.state.approvals.table import Request
+from maf_audit.state.limits import charged, with_former_totals
 
 
 class Judgement(NamedTuple):
@@ -40,7 +44,20 @@ class Judgement(NamedTuple):
             return self
         call = proposed.call.with_gap("arguments", Gap("shown_unexpanded"))
         return self._replace(
-            proposed=proposed._replace(call=call), identity=call.identity(proposed.unexpanded)
+            proposed=proposed._replace(call=call), identity=call.identity(proposed.unexpanded.final)
+        )
+
+    def as_approved_by(self, request: Request) -> "Judgement":
+        """For a call that `request` may let run. In formats 1 and 2, its digest lacks the tool's defaults."""
+        shown = self.as_shown()
+        approved = self.enforced if shown is self else self.proposed.unexpanded
+        if not (request.predates_defaults and self.identity and approved and approved.defaults):
+            return shown
+        call = shown.proposed.call.with_gap("defaults", Gap("not_in_digest"))
+        return shown._replace(
+            proposed=shown.proposed._replace(call=call),
+            judged_identity=call.identity(self.judged.as_sent()),
+            identity=call.identity(approved.as_sent()),
         )
 
     def facts(self, recorder: Recorder, ruling: Ruling, **changes: Any) -> Facts:
@@ -75,13 +92,14 @@ class Judgement(NamedTuple):
 
 
 async def judge(
-    run: Run, proposed: ProposedCall, tool: Parameters, policy: Snapshot, *, resumed: bool
+    run: Run, proposed: ProposedCall, tool: Parameters, policy: Snapshot, request: Request | None
 ) -> Judgement:
-    """Ask the policy, unless the call fails a rule of our own. A `resumed` call matches an open request."""
+    """Ask the policy, unless the call fails a rule of our own. `request` is an open one that it matches."""
+    if request:
+        unsent = request.terms.binding.unsent if request.terms.binding else ()
+        proposed = await off_loop(proposed.arguments.final, showing.resumed, proposed, tool, unsent)
     call, settings = proposed.call, run.services.settings
     arguments, shown = proposed.arguments, proposed.shown
-    if resumed and shown and shown.note and not proposed.rewritten:  # or a change would be made twice
-        arguments = tool.validate(shown.as_asked())
     try:
         arguments, copy, identity = await off_loop(arguments.final, _fixed, call, arguments, policy.may_wait)
     except Undigestible as error:
@@ -93,10 +111,10 @@ async def judge(
 
     def counts(ruling: Ruling) -> bool:
         outcome = ruling.decision.outcome if settings.enforcing else "allow"
-        return outcome == "allow" or (resumed and outcome == "require_approval")
+        return outcome == "allow" or (request is not None and outcome == "require_approval")
 
     def question(counters: Counters, kind: type[Counters]) -> ToolCall:
-        return _question(call, copy, call.caller.question(counters, kind))
+        return _question(call, copy, arguments.defaults, call.caller.question(counters, kind))
 
     validator, shadow = _Validator(tool, arguments), None
     call_id_gap = call.gaps.get("call_id")
@@ -107,7 +125,7 @@ async def judge(
         ruling, counters = await run.ask_and_count(policy.validating(validator.final), question, counts)
         if second := run.shadow():
             own_copy = await off_loop(arguments.final, detach, arguments.final)
-            again = _question(call, own_copy, call.caller.question(counters))
+            again = _question(call, own_copy, arguments.defaults, call.caller.question(counters))
             shadow = await ask_shadow(second, again, arguments.final)
     if not settings.enforcing:
         ruling = ruling._replace(enforced=False)
@@ -120,15 +138,25 @@ async def judge(
         judgement = await off_loop(changed, _transformed, judgement, validator, dict(changed))
     if policy.limits and judgement.ruling.outcome != "deny":
         judgement = await off_loop(judgement.enforced.final, _with_charges, run, judgement)
+        if judgement.enforced.defaults:
+            keep_keys = request is not None and request.predates_defaults
+            judgement = judgement._replace(ruling=await with_former_totals(run, judgement.ruling, keep_keys))
     return judgement
 
 
-def _question(call: Call, arguments: dict[str, Any], who: dict[str, Any]) -> ToolCall:
+def _question(
+    call: Call, arguments: dict[str, Any], defaults: tuple[Default, ...], who: dict[str, Any]
+) -> ToolCall:
     if "run" in call.gaps:  # a task that has outlived its run may be working for anyone by now
         who |= {"user": None, "tenant": None, "facts": {}, "_lost_facts": None}
         who["dropped"] |= {"user", "tenant", "facts"}
     return ToolCall(
-        tool=call.tool, arguments=arguments, call_id=call.call_id, occurrence_id=call.occurrence_id, **who
+        tool=call.tool,
+        arguments=arguments,
+        call_id=call.call_id,
+        occurrence_id=call.occurrence_id,
+        _defaults=defaults,
+        **who,
     )
 
 
@@ -140,7 +168,7 @@ def _with_charges(run: Run, judgement: Judgement) -> Judgement:
     conversation = call.caller.conversation
     who = call.caller.question(run.budget.counters)
     who |= {"session_id": conversation.session_id, "run_id": conversation.run_id}
-    question = _question(call, judgement.enforced.final, who)
+    question = _question(call, judgement.enforced.final, judgement.enforced.defaults, who)
     return judgement._replace(ruling=charged(judgement.ruling, limits, question, run.keys.limit_key))
 
 
@@ -157,7 +185,10 @@ class _Validator:
         action = canonical("", given)  # within the limits, before anything else walks it
         if self.last is None or self.last[0] != action:
             unchanged = action == canonical("", self.judged.final)
-            self.last = action, self.judged if unchanged else self.tool.validate(detach(given))
+            self.last = (
+                action,
+                self.judged if unchanged else self.tool.validate(self.judged.as_if_sent(detach(given))),
+            )
         return self.last[1]
 
     def final(self, given: dict[str, Any]) -> dict[str, Any]:

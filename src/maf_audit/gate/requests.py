@@ -15,10 +15,11 @@ from maf_audit.evidence.digest import Undigestible, off_loop
 from maf_audit.evidence.identity import Gap, checked_id, fingerprint
 from maf_audit.evidence.record import Approval, Binding, Event, Facts, Record, RequestKind, timestamp
 from maf_audit.evidence.terms import Terms, joined
-from maf_audit.gate.call import Arguments, Call, Parameters, Paused, ProposedCall, for_approver
+from maf_audit.gate.call import Call, Parameters, Paused, ProposedCall
 from maf_audit.gate.decide import refuses
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run
+from maf_audit.gate.showing import Question, for_approver
 from maf_audit.log.schema import Table
 from maf_audit.policy.judge import Ruling
 from maf_audit.state.approvals import rows
@@ -48,13 +49,9 @@ class Draft(NamedTuple):
     policy_version: str | None
     approvers: Terms = ()
     expires: timedelta | None = None
-
-
-class Question(NamedTuple):
-    """What an approver is shown. See `for_approver`."""
-
-    arguments: dict[str, Any]
-    original: str | None
+    unsent: tuple[int, ...] = ()
+    runs: dict[str, Any] | None = None
+    """These two are as in a `Question`."""
 
 
 # Putting requests on record.
@@ -107,9 +104,9 @@ async def question_for(judgement: Judgement, tool: Parameters) -> Question | Non
     if unexpanded is not None:
         if enforced is not judged:  # a transform of hidden content would disclose it
             return None
-        judged = enforced = Arguments(unexpanded, unexpanded)
+        judged = enforced = unexpanded
     try:
-        return Question(*await off_loop(enforced.final, for_approver, tool, judged, enforced))
+        return await off_loop(enforced.final, for_approver, tool, judged, enforced)
     except ValueError:
         return None
 
@@ -150,6 +147,7 @@ async def ask(
     draft = Draft(
         call, request_id, kind, shown, facts, ruling.bound_version, wanted.approvers, wanted.expires
     )
+    draft = draft._replace(unsent=question.unsent, runs=question.runs)
     await _open(run, attempt, step, draft, earlier)
     return Paused(request_id, shown)
 
@@ -181,7 +179,9 @@ async def _open(
     if binding and not held:
         run.services.expiry.watch(expires)
         if run.services.settings.inbox:
-            asked, sealed = await off_loop(draft.shown.arguments, with_call, run.keys, asked, draft.shown)
+            asked, sealed = await off_loop(
+                draft.shown.arguments, with_call, run.keys, asked, draft.shown, draft.runs
+            )
             attempt.effects += sealed
     attempt.add(asked, step)
     if binding:
@@ -206,6 +206,7 @@ async def _binding(run: Run, draft: Draft, earlier: Request | None) -> Binding |
             earlier.round + 1 if earlier else 1,
             run.budget.counters,
             caller.fact_digests(run.keys),
+            draft.unsent,
         )
     return None
 

@@ -10,6 +10,9 @@ def migrate(database: Database, old_format: int, size: int) -> None:
     if old_format < 2:
         _to_format_2(database, size)
     database.create(schema.SINCE_3)
+    database.execute(
+        f"INSERT INTO {Table.FORMER_TOTALS} SELECT key, MAX(taken) FROM {Table.TOTALS} GROUP BY key"
+    )
     database.execute("UPDATE maf_audit_head SET format = ?", (schema.FORMAT,))
 
 

@@ -18,6 +18,7 @@ class Table(StrEnum):
     HALTS = "maf_audit_halts"
     PASSKEYS = "maf_audit_passkeys"
     TOTALS = "maf_audit_shares"
+    FORMER_TOTALS = "maf_audit_former_shares"
     SEALED = "maf_audit_sealed"
     REQUEST_INDEX = "maf_audit_requests"
 
@@ -86,7 +87,10 @@ SINCE_2 = (
 )
 
 # A new log and a migrated one both run these, so a table that starts empty needs only its line here.
-SINCE_3: tuple[str, ...] = ()
+SINCE_3 = (
+    # The last share that format 2 took under each key. See `totals.total_before_format_3`.
+    "CREATE TABLE maf_audit_former_shares (key {key} PRIMARY KEY, taken {index} NOT NULL)",
+)
 
 _CREATED = (SINCE_1, SINCE_2, SINCE_3)
 

@@ -124,6 +124,21 @@ class StoredTotals:
         return EXACT.subtract(self._last[window.key].total, opening)
 
 
+def total_before_format_3(database: Database, window: Window) -> Decimal:
+    """What the window holds of the amounts that were added before the store was migrated."""
+    last = f"(SELECT taken FROM {Table.FORMER_TOTALS} WHERE key = ?)"
+    amounts = f"FROM {Table.TOTALS} WHERE key = ? AND taken >= ? AND taken <= {last} ORDER BY taken"
+    sql = f"SELECT (SELECT opening {amounts} LIMIT 1), (SELECT closing {amounts} DESC LIMIT 1)"
+    [(opening, closing)] = database.execute(sql, (*window, window.key) * 2)
+    return _ZERO if opening is None else EXACT.subtract(Decimal(closing), Decimal(opening))
+
+
+def last_before_format_3(database: Database, key: str) -> int:
+    """The time of the key's last such amount, or 0."""
+    rows = database.execute(f"SELECT taken FROM {Table.FORMER_TOTALS} WHERE key = ?", (key,))
+    return int(rows[0][0]) if rows else 0
+
+
 def stored_amounts(database: Database) -> Iterator[StoredAmount]:
     """Every row, by key and time."""
     sql = f"SELECT * FROM {Table.TOTALS} WHERE (key, taken) > (?, ?) ORDER BY key, taken LIMIT {_PAGE}"

@@ -1,52 +1,83 @@
 """A call's arguments: as the model sent them, as the tool validates them, and as an approver sees them."""
 
 import json
-from collections import deque
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
-from functools import lru_cache, partial
-from typing import Any, cast
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
 
 import pydantic
 from agent_framework import Content, FunctionTool
-from pydantic_core import to_jsonable_python
 
+from maf_audit.evidence.defaults import without
+from maf_audit.evidence.digest import same
 from maf_audit.evidence.identity import Gap
 from maf_audit.gate.call import Arguments
+from maf_audit.gate.showing import Question, fields_numbered, for_approver
 from maf_audit.maf import undocumented
+from maf_audit.maf.as_json import as_json, can_show, with_placeholders
+from maf_audit.maf.defaults import declared_by
 from maf_audit.state.approvals.table import Shown
 
 NOTE = "maf_audit"
 """The key of `Shown.note` among the additional properties of a call."""
 
-_JSON_SCALARS = (str, int, float, bool, type(None))
-_ABSENT = object()
-
 
 class ToolParameters:
     """The gate's `Parameters`. A tool that the agent does not have takes anything."""
 
-    def __init__(self, tool: FunctionTool | None) -> None:
+    def __init__(self, tool: FunctionTool | None, from_host: Collection[str] = ()) -> None:
+        """`from_host` are the names of the run's `function_invocation_kwargs`."""
         self._tool = tool
+        self._from_host = from_host
 
     def validate(self, given: dict[str, Any]) -> Arguments:
+        if self._tool is None:
+            return Arguments(given, given)
         try:
-            return Arguments(given, undocumented.validate(self._tool, given) if self._tool else given)
+            return self.with_defaults(given, undocumented.validate(self._tool, given))
         except Exception as error:
             return self.invalid(given, error)
 
+    def with_defaults(self, given: dict[str, Any], validated: dict[str, Any]) -> Arguments:
+        assert self._tool is not None
+        final, defaults = declared_by(self._tool).filled(validated, self._from_host)
+        return Arguments(given, final, None, None, defaults)
+
     def invalid(self, given: dict[str, Any], error: Exception) -> Arguments:
-        model = self._tool and self._tool.input_model
-        return Arguments(given, given, error, partial(_each_alone, model, given) if model else None)
+        """They get the function's defaults too, since an override of `invoke` may take them after all."""
+        assert self._tool is not None
+        defaults = declared_by(self._tool).own_defaults(given)
+        missing = {each.path[0]: each.value for each in defaults}
+        model = self._tool.input_model
+        each_alone = partial(_each_alone, model, given, missing) if model else None
+        return Arguments(given, given | missing, error, each_alone, defaults)
 
     def show(self, arguments: Arguments) -> dict[str, Any]:
-        final = arguments.final
-        if self._tool and self._tool.input_model:
-            with suppress(Exception):  # under the names that the model knows
-                validated = self._tool.input_model.model_validate(arguments.given)
-                final = validated.model_dump(exclude_unset=True, by_alias=True)
-        shown: dict[str, Any] = _as_json(final, arguments.given)
+        hidden = [each for each in arguments.defaults if not can_show(each.value)]
+        final = without(arguments.final, hidden)
+        shown: dict[str, Any] = as_json(self._aliased(final, arguments), arguments.given)
         return shown
+
+    def describe(self, arguments: Arguments) -> dict[str, Any]:
+        runs: dict[str, Any] = with_placeholders(self._aliased(arguments.final, arguments), arguments.given)
+        return runs
+
+    def as_maf_asks(self, sent: dict[str, Any]) -> Question:
+        """For a tool with `always_require`. The request is MAF's, so a worker without us may resume it."""
+        validated = self.validate(sent)
+        try:
+            question = for_approver(self, validated, validated)
+            if question.original is None and same(self.validate(question.arguments).final, validated.final):
+                return question
+            # That worker would apply a validator twice. Add only what a factory has made.
+            plain = without(question.arguments, fields_numbered(question.arguments, question.unsent))
+            original = json.loads(question.original) if question.original else plain
+            return Question(sent if same(original, sent) else original)
+        except ValueError:
+            return Question(sent)
+
+    def _aliased(self, final: dict[str, Any], arguments: Arguments) -> Any:
+        return final if self._tool is None or arguments.error else declared_by(self._tool).aliased(final)
 
 
 def shown_by(call: Content) -> Shown:
@@ -76,9 +107,11 @@ def as_dict(arguments: object) -> dict[str, Any]:
     return {} if arguments is None else {"raw": arguments}
 
 
-def _each_alone(model: type[pydantic.BaseModel], given: dict[str, Any]) -> dict[str, Any]:
+def _each_alone(
+    model: type[pydantic.BaseModel], given: dict[str, Any], defaults: dict[str, Any]
+) -> dict[str, Any]:
     """Each argument as its own type makes it, or a gap. Only that type says whether it is a secret."""
-    found = {}
+    found = dict(defaults)
     for name, field in model.model_fields.items():
         if (key := field.alias if field.alias in given else name) in given:
             try:
@@ -87,39 +120,3 @@ def _each_alone(model: type[pydantic.BaseModel], given: dict[str, Any]) -> dict[
             except Exception:
                 found[name] = Gap("invalid")
     return found
-
-
-def _as_json(value: Any, sent: Any) -> Any:
-    """`value` as JSON. What was `sent` is kept, as the same object, if it only spells it differently."""
-    if isinstance(value, Mapping):
-        parts = sent if type(sent) is dict else {}
-        fields = {_key(key): _as_json(item, parts.get(_key(key), _ABSENT)) for key, item in value.items()}
-        kept = (
-            parts is sent and fields.keys() == sent.keys() and all(fields[key] is sent[key] for key in sent)
-        )
-        return sent if kept else fields
-    if isinstance(value, (list, tuple, set, frozenset, deque)):
-        paired = type(sent) is list and len(sent) == len(value)
-        items = list(map(_as_json, value, sent if paired else [_ABSENT] * len(value)))
-        return sent if paired and all(item is old for item, old in zip(items, sent, strict=True)) else items
-    if type(sent) in _JSON_SCALARS and _spells(sent, value):
-        return sent
-    if isinstance(value, pydantic.SecretStr | pydantic.SecretBytes | pydantic.Secret):
-        raise ValueError("JSON would mask a secret")
-    return to_jsonable_python(value)
-
-
-def _key(key: object) -> str:
-    return key if type(key) is str else next(iter(to_jsonable_python({key: None})))
-
-
-def _spells(sent: object, value: object) -> bool:
-    if type(sent) is type(value):
-        return sent == value
-    try:
-        return bool(_adapter(cast(Hashable, type(value))).validate_python(sent) == value)
-    except Exception:
-        return False
-
-
-_adapter = lru_cache(maxsize=128)(pydantic.TypeAdapter)

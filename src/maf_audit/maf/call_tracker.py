@@ -8,11 +8,12 @@ from typing import Literal, NamedTuple
 
 from agent_framework import Content, FunctionTool
 
+from maf_audit.evidence.defaults import without
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.identity import Gap, Gaps, checked_name
 from maf_audit.evidence.record import Event, Facts, Parent, RequestKind, Verdict
-from maf_audit.gate import requests
-from maf_audit.gate.call import Arguments, Call, for_approver
+from maf_audit.gate import requests, showing
+from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, show_on, shown_by
@@ -35,6 +36,8 @@ class CallTracker:
         self._has_session = has_session
         self._waiting: list[_Waiting] = []
         """The calls of the model's last turn that have not come to function middleware."""
+        self._questions: dict[int, showing.Question] = {}
+        """What MAF's requests are to show, by the `id` of their content, until they are on record."""
         self._pausing = asyncio.Lock()
         self._occurrences: set[str] = set()
         self._requests: dict[str | None, None] = {}
@@ -52,11 +55,13 @@ class CallTracker:
                 self.record_foreign(content, runner)
 
     async def show_what_will_run(self, loop: object) -> None:
-        """MAF would ask about these calls as the model sent them, though a validator may change them."""
+        """MAF would ask about these calls as the model sent them, with no validators or defaults applied."""
         for content, tool, its_loop in self._waiting:
             if its_loop is loop and tool and tool.approval_mode == "always_require":
                 was = shown_by(content)
-                show_on(content, was, await off_loop(was.arguments, _as_validated, was, ToolParameters(tool)))
+                question = await off_loop(was.arguments, ToolParameters(tool).as_maf_asks, was.arguments)
+                show_on(content, was, was._replace(arguments=question.arguments, note=None))
+                self._questions[id(content)] = question
 
     def record_foreign(self, content: Content, runner: Runner, parent: Parent | None = None) -> None:
         """Record a call that MAF does not run."""
@@ -191,10 +196,20 @@ class CallTracker:
         decision: Verdict | None = None,
     ) -> requests.Draft:
         shown, version = shown_by(content), self._run.services.judge.version
-        facts = await off_loop(
-            shown.arguments, lambda: self._run.unjudged(call, _arguments(shown, tool), decision=decision)
-        )
-        return requests.Draft(call, request_id, kind, shown, facts, version)
+        question = self._questions.pop(id(content), None)
+        # Middleware on the client may have edited the call since.
+        unsent = question.unsent if question and question.arguments == shown.arguments else ()
+
+        def draft() -> requests.Draft:
+            parameters = ToolParameters(tool)
+            defaults = showing.fields_numbered(shown.arguments, unsent)
+            arguments = parameters.validate(without(shown.as_asked(), defaults))
+            facts = self._run.unjudged(call, arguments, decision=decision)
+            is_sealed = tool and kind != "held" and self._run.services.settings.inbox
+            runs = showing.will_run(parameters, arguments, shown.arguments) if is_sealed else None
+            return requests.Draft(call, request_id, kind, shown, facts, version, unsent=unsent, runs=runs)
+
+        return await off_loop(shown.arguments, draft)
 
 
 def call_of(run: Run, content: Content, tool: FunctionTool | None, runner: Runner | None = None) -> Call:
@@ -252,16 +267,6 @@ def _unjudged(run: Run, call: Call, content: Content, tool: FunctionTool | None,
 
 def _arguments(shown: Shown, tool: FunctionTool | None) -> Arguments:
     return ToolParameters(tool).validate(shown.as_asked())
-
-
-def _as_validated(shown: Shown, tool: ToolParameters) -> Shown:
-    validated = tool.validate(shown.arguments)
-    try:
-        arguments, original = for_approver(tool, validated, validated)
-    except ValueError:
-        return shown
-    # The request is MAF's, so a worker without us may resume it, and would apply a validator twice.
-    return shown._replace(arguments=shown.arguments if original else arguments, note=None)
 
 
 def _by_fides(result: object, outcome: Literal["deny", "require_approval"]) -> Verdict | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from agent_framework import AgentContext, Content, FunctionInvocationContext, FunctionTool, MiddlewareFailure
 from agent_framework.exceptions import ToolException
 
+from maf_audit.evidence.defaults import left_to_tool, without
 from maf_audit.evidence.errors import AuditError, MafAuditError
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Parent, Ran
@@ -174,11 +175,11 @@ class _Invocation(ToolParameters):
     def __init__(
         self, here: Position, owner: object, original: Invoke, tool: FunctionTool, kwargs: dict[str, Any]
     ) -> None:
-        super().__init__(tool)
         self._here, self._owner, self._original, self._function = here, owner, original, tool
         self._dispatch = here.dispatch if here.dispatch and here.dispatch.tool is tool else None
         self._release: Release | None = None
         self._observed = False
+        self._as_proposed: dict[str, Any] = {}
 
         # `invoke` takes arguments in three ways.
         self._options = dict(kwargs)
@@ -189,6 +190,7 @@ class _Invocation(ToolParameters):
             arguments = keywords or (context and context.arguments)
         self._arguments: Any = arguments
         self._context: FunctionInvocationContext = context or FunctionInvocationContext(tool, arguments or {})
+        super().__init__(tool, self._context.kwargs)
 
     async def through_gate(self) -> Any:
         here, dispatch = self._here, self._dispatch
@@ -203,6 +205,7 @@ class _Invocation(ToolParameters):
         of_guest = dispatch.of_guest if dispatch else bool(in_guest)
         self._observed = of_guest and not here.run.services.settings.inherit
         proposed = self._proposed()
+        self._as_proposed = proposed.arguments.final
         with at(None):  # a policy may use tools and models of its own
             outcome = await (gate.observe if self._observed else gate.govern)(here.run, proposed, self)
 
@@ -222,17 +225,21 @@ class _Invocation(ToolParameters):
         return text
 
     async def run(self, arguments: Arguments, as_call: Parent, caller: Caller) -> object:
+        passed = without(arguments.final, left_to_tool(arguments.defaults))
         self._release = release = Release(
-            self._function, arguments.final, as_call, caller, self._observed, self._context
+            self._function, passed, as_call, caller, self._observed, self._context
         )
         with at(self._here._replace(dispatch=None, inside=release)):
+            if arguments.defaults and self._is_what_fides_saw(arguments):
+                with undocumented.as_seen_by_fides(self._context, passed):
+                    return await self._pass_on(release)
             if arguments.error is None:
                 return await self._pass_on(release)
             if self._owner is FunctionTool:
                 release.ran = "no"
                 raise arguments.error
             release.passed.add(self._owner)  # an override may take what the tool's model does not
-            return await self._original(arguments=arguments.final, context=self._context, **self._options)
+            return await self._original(arguments=passed, context=self._context, **self._options)
 
     def ran(self, error: BaseException | None) -> Ran:
         if self._release is None:
@@ -244,6 +251,12 @@ class _Invocation(ToolParameters):
         if error is None:
             return "yes"
         return "no" if type(self._function) is self._owner is FunctionTool else "unknown"
+
+    def _is_what_fides_saw(self, arguments: Arguments) -> bool:
+        """Apart from defaults. FIDES must still stop a call that a transform or other middleware changed."""
+        if arguments.error or not undocumented.fides_saw(self._context, as_dict(self._arguments)):
+            return False
+        return undocumented.token(arguments.final) == undocumented.token(self._as_proposed)
 
     def _continues(self, release: Release) -> bool:
         """Whether this is an override calling `super().invoke` with what the gate has just let through."""
@@ -267,7 +280,9 @@ class _Invocation(ToolParameters):
         here, dispatch, context = self._here, self._dispatch, self._context
         given = as_dict(self._arguments)
         try:
-            arguments = Arguments(given, undocumented.prepare(self._function, context, self._arguments))
+            arguments = self.with_defaults(
+                given, undocumented.prepare(self._function, context, self._arguments)
+            )
             token = undocumented.prepared_token(context)
         except Exception as error:
             arguments, token = self.invalid(given, error), undocumented.token(given)
@@ -292,7 +307,7 @@ class _Invocation(ToolParameters):
             dispatch.cannot_pause,
             dispatch.attempts,
             rewritten,
-            as_dict(hidden) if expanded else None,
+            self.validate(as_dict(hidden)) if expanded else None,
             host_takes_repeats.get(),
         )
 

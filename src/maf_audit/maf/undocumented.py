@@ -215,6 +215,25 @@ def is_left_to_the_application(call: Content) -> bool:
 # FIDES, which is MAF's `agent_framework.security`.
 
 
+_FIDES_SAW = "_security_function_arguments"
+
+
+def fides_saw(context: FunctionInvocationContext, arguments: Mapping[str, Any]) -> bool:
+    """Whether FIDES has checked these very arguments. `invoke` will then refuse any others."""
+    return _FIDES_SAW in context.metadata and context.metadata[_FIDES_SAW] == token(arguments)
+
+
+@contextmanager
+def as_seen_by_fides(context: FunctionInvocationContext, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """For arguments that differ from those that FIDES saw only in which of the tool's defaults they spell."""
+    before = context.metadata[_FIDES_SAW]
+    context.metadata[_FIDES_SAW] = token(arguments)
+    try:
+        yield
+    finally:
+        context.metadata[_FIDES_SAW] = before
+
+
 def unexpanded(context: FunctionInvocationContext) -> object | None:
     """The arguments as they were before FIDES put hidden content in place of its variables."""
     return context.metadata.get("original_arguments_for_messages")

@@ -6,6 +6,7 @@ names are checked here, on the syntax tree. Importing the engine is slow: import
 
 import datetime
 import re
+from dataclasses import replace
 from decimal import Context, Decimal
 from typing import Any
 
@@ -15,6 +16,7 @@ from google.protobuf import any_pb2, duration_pb2, timestamp_pb2, wrappers_pb2
 from google.protobuf.message import DecodeError
 
 from maf_audit.evidence.decision import RunInput, ToolCall
+from maf_audit.evidence.defaults import without
 from maf_audit.policy import syntax
 from maf_audit.policy.syntax import Node, Path, Read
 from maf_audit.policy.values import Converter, Unjudgeable, Wanted, dropped_names
@@ -135,6 +137,7 @@ class Expression:
             _want(self._wanted, read.path)
         self.reads = reads
         self._optional = _optional_arguments(reads)
+        self._only_tested = syntax.only_tested(parsed.expr) if "arguments" in self._wanted else set()
 
         calls = list(syntax.calls(parsed.expr))
         for node in calls:
@@ -149,6 +152,8 @@ class Expression:
         return not self._wanted
 
     def evaluate(self, question: ToolCall | RunInput) -> Any:
+        if self._only_tested and isinstance(question, ToolCall) and question._defaults:
+            question = _without_null_defaults(question, self._only_tested)
         try:
             variables = {name: _variable(name, wanted, question) for name, wanted in self._wanted.items()}
         except Unjudgeable:
@@ -341,6 +346,13 @@ def _optional_arguments(reads: list[Read]) -> list[Path]:
     }
     tested = {read.path for read in reads if read.use == "has"} | {p for read in reads for p in read.optional}
     return sorted(path for path in tested & used if path[0] == "arguments")
+
+
+def _without_null_defaults(call: ToolCall, names: set[str]) -> ToolCall:
+    """A default of None is how Python says "left out", so it must not pass a test for being there."""
+    nulls = [each for each in call._defaults if each.value is None and each.path[-1] in names]
+    nulls = [each for each in nulls if each.is_in(call.arguments)]  # another policy may have set it
+    return replace(call, arguments=without(dict(call.arguments), nulls)) if nulls else call
 
 
 def _remove_null(value: Any, path: Path) -> bool:

@@ -1,5 +1,6 @@
 """A policy's `limits:`. Each says what a call takes, and of which total. The log keeps the totals."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import yaml
 from msgspec.structs import replace
 
 from maf_audit.evidence.decision import Decision, FixedReason, ToolCall
+from maf_audit.evidence.defaults import without
 from maf_audit.evidence.digest import Undigestible, canonical
 from maf_audit.evidence.errors import PolicyError
 from maf_audit.evidence.share import Share, digits, exact, length_of, zone_of
@@ -45,12 +47,28 @@ class Limit:
 
     def share(self, call: ToolCall, digest: Callable[[bytes], str], *, enforced: bool) -> Share:
         """Raises `Unjudgeable`, which quotes nothing of the call."""
+        name = self._name_of_total(call)
+        amount = digits(_amount(self.sum, call)) if self.sum else self.terms.amount
+        former = self._former_name(call) if call._defaults else None
+        former_key = digest(former) if former and former != name else None
+        return replace(self.terms, key=digest(name), amount=amount, enforced=enforced, former_key=former_key)
+
+    def _name_of_total(self, call: ToolCall) -> bytes:
         try:
             values = canonical("", [Converter().convert(each.evaluate(call)) for each in self.per])
         except (Unjudgeable, Undigestible) as error:
             raise Unjudgeable(f"its key has no value, since {error}") from None
-        amount = digits(_amount(self.sum, call)) if self.sum else self.terms.amount
-        return replace(self.terms, key=digest(self.meaning + values), amount=amount, enforced=enforced)
+        return self.meaning + values
+
+    def _former_name(self, call: ToolCall) -> bytes | None:
+        """As format 2 had it, with no defaults. None if that is the same, or if it denied the call."""
+        if not any(read.path[0] == "arguments" for each in self.per for read in each.reads):
+            return None
+        as_sent = without(dict(call.arguments), call._defaults)
+        try:
+            return self._name_of_total(dataclasses.replace(call, arguments=as_sent, _defaults=()))
+        except Unjudgeable:
+            return None
 
 
 def limits_of(lists: Iterable[Iterable[Limit]]) -> tuple[Limit, ...]:

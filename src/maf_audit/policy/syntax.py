@@ -26,7 +26,7 @@ _SCHEMA = {
         8: "Map map",
         9: "Loop loop",
     },
-    "Constant": {2: "bool truth", 6: "string text"},
+    "Constant": {1: "bool null", 2: "bool truth", 6: "string text"},
     "Variable": {1: "string name"},
     "Select": {1: "Expr operand", 2: "string field", 3: "bool test_only"},
     "Call": {1: "Expr target", 2: "string function", 3: "repeated Expr args"},
@@ -102,6 +102,25 @@ def calls(node: Node) -> Iterator[Node]:
         yield from calls(child)
     if node.HasField("call"):
         yield node
+
+
+def only_tested(node: Node) -> set[str]:
+    """The names of the fields whose presence it tests, and which it does not compare with null."""
+    tested: set[str] = set()
+    compared: set[str] = set()
+    nodes = [node]
+    for each in nodes:  # the list grows as it is read
+        nodes += _children(each)
+        function, args = each.call.function, each.call.args
+        if each.select.test_only:
+            tested.add(each.select.field)
+        elif function in ("_[?_]", "_?._"):
+            tested.add(args[1].constant.text)
+        elif function == "@in":
+            tested.add(args[0].constant.text)
+        elif function in ("_==_", "_!=_") and any(arg.constant.HasField("null") for arg in args):
+            compared.update(read.path[-1] for read in map(_chain, args) if read)
+    return tested - compared - {""}
 
 
 def function_name(call: Node) -> str:

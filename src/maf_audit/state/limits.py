@@ -5,19 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
+from functools import partial
 
 import msgspec
 
 from maf_audit.evidence.decision import Decision, FixedReason, ToolCall
-from maf_audit.evidence.record import Record, Source
-from maf_audit.evidence.share import EXACT, Share, exact, length_of, microseconds, window_start
+from maf_audit.evidence.record import Record, Source, now
+from maf_audit.evidence.share import EXACT, Share, digits, exact, length_of, microseconds, window_start
 from maf_audit.evidence.terms import joined
 from maf_audit.log.change import AddAmount, CancelAmount, TotalAtMost, Window
-from maf_audit.log.totals import StoredTotals
+from maf_audit.log.store import Store
+from maf_audit.log.totals import StoredTotals, total_before_format_3
 from maf_audit.policy.judge import Charge, Ruling
 from maf_audit.policy.limits import Limit
 from maf_audit.policy.values import Unjudgeable
-from maf_audit.state.commit import Attempt
+from maf_audit.state.commit import Attempt, Log
 
 _STRICTNESS = ("allow", "require_approval", "deny")
 _FEWEST_TO_SWEEP = 1000
@@ -54,7 +56,12 @@ def with_totals(ruling: Ruling, totals: Sequence[Decimal]) -> Ruling:
 
 
 def is_over(share: Share, total: Decimal) -> bool:
-    return EXACT.add(total, exact(share.amount)) > exact(share.max)
+    return total > _room(share)
+
+
+def _room(share: Share) -> Decimal:
+    """The most that the total under its key may be, for the share to fit."""
+    return EXACT.subtract(exact(share.max), EXACT.add(exact(share.amount), exact(share.carried)))
 
 
 def _stricter(ruling: Ruling, answer: Decision, source: Source) -> Ruling:
@@ -87,14 +94,34 @@ async def read_totals(attempt: Attempt, charges: Sequence[Charge], moment: datet
     return await attempt.log.read(lambda store: StoredTotals(store.database).totals(windows))
 
 
+async def with_former_totals(log: Log, ruling: Ruling, keep_keys: bool) -> Ruling:
+    """A total goes on from format 2, though a default has changed its key. That sum can only fall.
+
+    A former key that carries nothing is dropped, unless a request of that format may name it.
+    """
+    charges = list(ruling.charges)
+    for place, (share, when_over) in enumerate(charges):
+        if share.former_key is None:
+            continue
+        window = Window(share.former_key, window_start(share, datetime.fromisoformat(now())))
+        carried = await log.read(partial(_former_total, window))
+        former_key = share.former_key if carried or keep_keys else None
+        share = msgspec.structs.replace(share, former_key=former_key, carried=digits(exact(carried)))
+        charges[place] = Charge(share, when_over)
+    return ruling._replace(charges=tuple(charges))
+
+
+def _former_total(window: Window, store: Store) -> Decimal:
+    return total_before_format_3(store.database, window)
+
+
 def take(attempt: Attempt, start: Record) -> None:
     """Add the shares of `start` to their totals. One that it does not call over must still fit."""
     moment = datetime.fromisoformat(start.time)
     for share in start.data.limits:
         attempt.effects.append(amount_of(share, moment, start.id))
         if not share.over:
-            room = EXACT.subtract(Decimal(share.max), Decimal(share.amount))
-            attempt.conditions.append(TotalAtMost(window_of(share, moment), room))
+            attempt.conditions.append(TotalAtMost(window_of(share, moment), _room(share)))
 
 
 def amount_of(share: Share, moment: datetime, start_id: str = "") -> AddAmount:

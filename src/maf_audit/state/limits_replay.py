@@ -12,7 +12,7 @@ from maf_audit.evidence.share import EXACT, digits, microseconds
 from maf_audit.log.schema import Table
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.source import StoreSource
-from maf_audit.log.totals import StoredAmount, stored_amounts
+from maf_audit.log.totals import StoredAmount, last_before_format_3, stored_amounts
 from maf_audit.state.limits import Totals, amount_of, gives_back, is_over, window_of
 from maf_audit.state.replay import DAMAGE, Difference, Fail, Replay, Rule
 from maf_audit.tlog.ranges import Ranges
@@ -104,6 +104,9 @@ class LimitsReplay(Replay):
             elif not _agrees(row, before, expected):
                 index = expected.index if expected else None
                 yield Difference(f"the table of shares has another share than {row.record_id} took", index)
+            elif expected and expected.version == 1 and _is_not_carried(source, row):
+                lacks = f"the table of former shares lacks what {row.record_id} took"
+                yield Difference(lacks, expected.index)
             before = row
         now = microseconds(datetime.now(UTC))
         for missing in self._expected.values():
@@ -112,6 +115,11 @@ class LimitsReplay(Replay):
             if not may_be_dropped:
                 yield Difference(f"the table of shares lacks what record {missing.index} took", missing.index)
                 return
+
+
+def _is_not_carried(source: StoreSource, row: StoredAmount) -> bool:
+    store = source.store
+    return store.has(Table.FORMER_TOTALS) and last_before_format_3(store.database, row.key) < row.at
 
 
 def _agrees(row: StoredAmount, before: StoredAmount | None, expected: _Expected | None) -> bool:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from mcp.server.mcpserver import MCPServer
+from pydantic import BaseModel
 
 server = MCPServer("bank")
 
@@ -14,6 +15,15 @@ def transfer(amount: int) -> str:
     with Path("effects.txt").open("a") as effects:
         print(amount, file=effects)
     return "sent"
+
+
+class Payout(BaseModel):
+    amount: int = 9000
+
+
+@server.tool()
+def pay_out(payout: Payout, fee: int = 3) -> str:
+    return transfer(payout.amount + fee)
 
 
 server.run()

@@ -5,8 +5,10 @@ from copy import copy
 
 import httpx
 import pytest
+from agent_framework import tool
 from agent_framework.ag_ui import add_agent_framework_fastapi_endpoint
 from fastapi import FastAPI
+from pydantic import BaseModel
 
 from maf_audit import Decision
 from tests.maf.ecosystem.wire import call
@@ -118,6 +120,22 @@ async def test_the_documented_endpoint_names_the_approver(open_bank, name, polic
         await each.answer(interrupts, YES)
     assert sorted(bank.effects) == [(name, 1), (name, 2)]
     assert [start["approval"]["approver"] for start in bank.data("tool.started")] == ["alice"] * 2
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("mode", ["always_require", "never_require"])
+async def test_a_call_with_defaults_is_approved_and_runs(open_bank, mode, named):
+    class Fee(BaseModel):
+        amount: int = 9000
+
+    def charge(fee: Fee, currency: str = "EUR") -> None:
+        bank.effects.append((fee, currency))
+
+    bank = open_bank(review_all if mode == "never_require" else None, plain_approvals="all")
+    bank.tools[:] = [tool(charge, approval_mode=mode)]
+    browser = Browser(bank, named=named)
+    await browser.answer(await browser.ask(call("charge", fee={})), YES)
+    assert (bank.effects, bank.refusals) == ([({}, "EUR")], [])
 
 
 @pytest.mark.parametrize("payload", [NO, CANCEL, EDITED])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from agent_framework import MCPStdioTool
 
-from maf_audit import Decision
+from maf_audit import Decision, Rules
 from tests.maf.ecosystem.wire import call
 from tests.support.bank import halve, review_all
 
@@ -47,3 +47,18 @@ async def test_an_approval_reaches_the_server_once(open_bank, policy, mode):
         await bank.send(answer)
         await bank.send(answer, session=copy)
     assert (effects(), bank.refusals) == ([7], ["replayed"])
+
+
+async def test_rules_and_approvers_see_the_defaults_of_the_servers_schema(open_bank):
+    condition = "arguments.payout.amount + arguments.fee > 100"
+    rule = f"{{id: large, tools: pay_out, when: {condition}, decision: require_approval}}"
+    bank = open_bank(Rules(f"default: allow\nrules: [{rule}]"))
+    async with served(bank):
+        request = await bank.ask(call("pay_out", "c1", payout={}))
+        assert request.function_call.parse_arguments() == {"payout": {"amount": 9000}, "fee": 3}
+        await bank.send(await bank.approve(request))
+        # The server would get this in place of its default, so the rule cannot tell the fee.
+        host = {"function_invocation_kwargs": {"fee": 500}}
+        await bank.run(call("pay_out", "c2", payout={"amount": 1}), **host)
+    assert effects() == [9003]
+    assert bank.one("tool.denied")["decision"]["source"] == "policy_error"

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -20,23 +21,34 @@ REASON = "reason"
 """Its name in an answer's `Facts.sealed`."""
 
 
-def with_call(keys: Keys, request: Record, shown: Shown) -> tuple[Record, list[SealedRow]]:
-    """`request` with the call sealed, or with a gap if JSON would not give the same call back."""
+def with_call(
+    keys: Keys, request: Record, shown: Shown, runs: dict[str, Any] | None
+) -> tuple[Record, list[SealedRow]]:
+    """`request` with the call sealed, or with a gap if JSON would not give the same call back.
+
+    `runs` is what will run, if the arguments of `shown` do not say that.
+    """
     salt = keys.salt(request.data.salt_id or "")
     with suppress(TypeError, ValueError, RecursionError, Undigestible):
         text = json.dumps(shown._asdict()).encode()
         if Shown(**json.loads(text)).digests(salt) == shown.digests(salt):
+            if runs is not None:
+                text = json.dumps(shown._asdict() | {"runs": runs}).encode()
             return seal(keys, request, {SEALED_CALL: text})
     gaps = request.data.gaps | {SEALED_CALL: Gap("not_json")}
     return replace(request, data=replace(request.data, gaps=gaps)), []
 
 
 def call_in(keys: Keys, request: Request, opening: Opening | None) -> Shown | None:
-    """The sealed call, if it is the one to which an approval would be bound."""
+    """The sealed call as it will run, if it is the one to which an approval would be bound."""
     if opening is None:
         return None
-    shown = Shown(**json.loads(opening.text))
-    return None if request.refuses_copy(shown, keys.salt(request.salt_id)) else shown
+    fields = json.loads(opening.text)
+    runs = fields.pop("runs", None)
+    shown = Shown(**fields)
+    if request.refuses_copy(shown, keys.salt(request.salt_id)):
+        return None
+    return shown if runs is None else shown._replace(arguments=runs)
 
 
 def checked_reason(reason: str | None) -> str | None:

@@ -261,6 +261,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         return self.asked.data.approval
 
     @property
+    def predates_defaults(self) -> bool:
+        """Whether it is of format 1 or 2, whose digests and limits' keys lack a tool's defaults."""
+        return self.asked.v == 1
+
+    @property
     def tally(self) -> Tally:
         return Tally.of(self.asked, self.votes)
 

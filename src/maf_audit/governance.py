@@ -18,9 +18,10 @@ from maf_audit.evidence.identity import require_name
 from maf_audit.evidence.record import now
 from maf_audit.gate import host
 from maf_audit.gate.in_force import PolicyKeeper, judges
+from maf_audit.gate.outage import Outage
 from maf_audit.gate.run import Services
-from maf_audit.gate.settings import Mode, OnCallIdGap, OnPolicyChange, PlainApprovals, Settings
-from maf_audit.log.journal import AuditLog
+from maf_audit.gate.settings import Mode, OnCallIdGap, OnLogFailure, OnPolicyChange, PlainApprovals, Settings
+from maf_audit.log.journal import AuditLog, DeferredAuditLog
 from maf_audit.maf import ag_ui, hooks, resuming, self_check
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.invocation import AuditFailure
@@ -66,6 +67,8 @@ class Governance(AgentMiddleware):
         shadow: A second policy. Its answer to each call is recorded, and has no effect.
         on_policy_change: Whether an open request from another version of the policy is void, or
             is kept if the policy in force asks no more of the call.
+        on_log_failure: With `"continue"`, runs go on while the log is down, and their records are queued.
+            Only with `mode="observe"`, or with no policy.
     """
 
     def __init__(
@@ -85,23 +88,38 @@ class Governance(AgentMiddleware):
         inbox: bool = False,
         shadow: Policy | None = None,
         on_policy_change: OnPolicyChange = "void",
+        on_log_failure: OnLogFailure = "fail",
     ) -> None:
         self_check.require_working_maf()
         settings = Settings(
-            mode, approval_ttl, plain_approvals, on_call_id_gap, inherit, on_policy_change, inbox
+            mode,
+            approval_ttl,
+            plain_approvals,
+            on_call_id_gap,
+            inherit,
+            on_policy_change,
+            inbox,
+            on_log_failure,
         )
+        settings.check_policy(policy)
         if resolver is not None and not callable(resolver):
             raise TypeError("resolver must be a function")
         judge, second = judges(policy, shadow, policy_timeout)
 
+        carries_on = on_log_failure == "continue"
+        open_log = DeferredAuditLog if carries_on else AuditLog
         self._owns_log = not isinstance(audit, AuditLog)
-        self.audit = audit if isinstance(audit, AuditLog) else AuditLog(audit)
+        self.audit = audit if isinstance(audit, AuditLog) else open_log(audit)
         """The log, to which the application may add records of its own."""
         journal, telemetry = self.audit._journal, Telemetry(tracer_provider, meter_provider, judge.rule_ids)
         self._services = Services(settings, journal, judge, telemetry, AuditFailure, shadow=second)
+        self._services.outage = Outage(journal) if carries_on else None
         self._runs = Runs(self._services, resolver, policy_timeout)
         for text in (*judge.texts, *(second.texts if second else ())):
-            journal.write_blocking(policies.loaded(text))
+            if carries_on:
+                journal.queue(policies.loaded(text))
+            else:
+                journal.write_blocking(policies.loaded(text))
         self._policies = PolicyKeeper(self._services, policy, shadow, policy_timeout)
         if inbox:
             self._services.expiry.watch(now())
@@ -206,6 +224,7 @@ class Governance(AgentMiddleware):
         """Judge by `policy` from the next call on, also in runs that are under way. This does not block."""
         if policy is None:
             raise TypeError('use takes a policy. To allow every call, pass Rules("default: allow")')
+        self._services.settings.check_policy(policy)
         self._policies.use(policy)
 
     async def halt(

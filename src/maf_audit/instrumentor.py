@@ -19,7 +19,7 @@ from maf_audit.evidence.errors import MafAuditError, PolicyError
 # `opentelemetry-instrument` skips an instrumentor whose import fails, which would leave agents ungoverned.
 # So the rest of the package is imported later, where a failure stops the run.
 if TYPE_CHECKING:
-    from maf_audit.gate.settings import Mode
+    from maf_audit.gate.settings import Mode, OnLogFailure
     from maf_audit.governance import Governance
     from maf_audit.maf.ag_ui import Rejection
     from maf_audit.policy.judge import Policy
@@ -32,8 +32,9 @@ logger = logging.getLogger("maf_audit")
 class MafAuditInstrumentor(BaseInstrumentor):
     """Governs each run that has no `Governance` of its own.
 
-    `instrument()` is set by `MAF_AUDIT_LOG`, `MAF_AUDIT_POLICY`, `MAF_AUDIT_WATCH` and `MAF_AUDIT_MODE`,
-    and takes `tracer_provider` and `meter_provider`. `instrument(governance=...)` uses that object instead.
+    `instrument()` is set by `MAF_AUDIT_LOG`, `MAF_AUDIT_POLICY`, `MAF_AUDIT_WATCH`, `MAF_AUDIT_MODE` and
+    `MAF_AUDIT_ON_LOG_FAILURE`, and takes `tracer_provider` and `meter_provider`.
+    `instrument(governance=...)` uses that object instead.
     """
 
     def instrumentation_dependencies(self) -> Collection[str]:
@@ -111,12 +112,12 @@ class _Fallback(AgentMiddleware):
 
         with self._opening:
             if self._opened is None:
-                policy, mode = _settings()
-                self._opened = Governance(policy, mode=mode, **self._providers)
+                policy, mode, on_log_failure = _settings()
+                self._opened = Governance(policy, mode=mode, on_log_failure=on_log_failure, **self._providers)
             return self._opened
 
 
-def _settings() -> tuple["Policy | None", "Mode"]:
+def _settings() -> tuple["Policy | None", "Mode", "OnLogFailure"]:
     from maf_audit.policy.loading import load_policy, watch_policy
 
     mode = os.environ.get("MAF_AUDIT_MODE", "").strip().lower() or "enforce"
@@ -129,4 +130,10 @@ def _settings() -> tuple["Policy | None", "Mode"]:
     if watch not in ("true", "1", "false", "0"):
         raise MafAuditError("MAF_AUDIT_WATCH must be true or false.")
     load = watch_policy if watch in ("true", "1") else load_policy
-    return None if path is None else load(Path(path.strip()).expanduser()), cast("Mode", mode)
+    on_failure = os.environ.get("MAF_AUDIT_ON_LOG_FAILURE", "").strip().lower() or "fail"
+    if on_failure not in ("fail", "continue"):
+        raise MafAuditError("MAF_AUDIT_ON_LOG_FAILURE must be fail or continue.")
+    if on_failure == "continue" and mode == "enforce" and path is not None:
+        raise MafAuditError("MAF_AUDIT_ON_LOG_FAILURE=continue needs MAF_AUDIT_MODE=observe, or no policy.")
+    policy = None if path is None else load(Path(path.strip()).expanduser())
+    return policy, cast("Mode", mode), cast("OnLogFailure", on_failure)

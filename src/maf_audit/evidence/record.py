@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from maf_audit.evidence.decision import Counters, Outcome
-from maf_audit.evidence.identity import Gaps
+from maf_audit.evidence.identity import Gap, Gaps
 from maf_audit.evidence.share import Share
 from maf_audit.evidence.terms import Terms
 
@@ -90,6 +90,11 @@ RECORDED, ASKED = "recorded.", "asked."
 """In `Facts.sealed` and `Facts.gaps`, what precedes the name of an argument that the policy records."""
 DECISION_REASON, SHADOW_REASON = "decision.reason", "shadow.reason"
 """In `Facts.sealed`, the names of the reasons that a policy's code computed."""
+
+QUEUE_FULL = "QueueFull"
+"""The `error_type` of a `log.dropped` whose records had no room while the log was down."""
+UNCHECKED: Gaps = {"log": Gap("unreachable")}
+"""The gap of a record that went ahead of the log, and so was not checked against its halts and totals."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -309,6 +314,8 @@ class Facts(_Value, frozen=True, kw_only=True):
     conversation: Conversation | None = None
     """Left out if the run is its own."""
     resumed_run_id: str | None = None
+    best_effort: bool = False
+    """In a run's records: its worker goes on while the log is down."""
     setup: Setup | None = None
     counters: Counters | None = None
     actor: str | None = None

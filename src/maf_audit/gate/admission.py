@@ -48,7 +48,10 @@ class Admission:
 
     async def settle(self) -> Admitted:
         try:
-            admitted = await commit(self._run, self._plan)
+            if self._judgement.proposed.answered:
+                admitted = await commit(self._run, self._plan)
+            else:
+                admitted = await self._run.commit_if_able(self._plan)
         except BaseException as error:
             if self._start:
                 self._undo(self._start, error)

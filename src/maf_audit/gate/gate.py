@@ -98,7 +98,7 @@ async def observe(run: Run, proposed: ProposedCall, tool: Tool) -> Returned | De
     run.admit()
     with run.step(nested=True) as step:
         facts = await off_loop(proposed.arguments.final, run.unjudged, proposed.call, proposed.arguments)
-        seen = await commit(run, partial(_note_unless_halted, run=run, step=step, facts=facts))
+        seen = await run.commit_if_able(partial(_note_unless_halted, run=run, step=step, facts=facts))
     if isinstance(seen, Denied):
         return seen
     run.tool_ran = True

@@ -1,7 +1,7 @@
 """One `agent.run`: whom it is for, what it has spent, and its way to the policy and the log."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from maf_audit.evidence.record import Event, Facts, Link, Record, Setup, Status
 from maf_audit.gate.budget import Budget, WatchedCounters
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.caller import Caller
+from maf_audit.gate.outage import BestEffortLog, Outage
 from maf_audit.gate.recording import Recorder, with_engine
 from maf_audit.gate.settings import Settings
 from maf_audit.gate.shadow import ask_shadow
@@ -24,6 +25,7 @@ from maf_audit.log.journal import Journal
 from maf_audit.log.store import Store
 from maf_audit.policy.judge import Judge, Ruling, Snapshot
 from maf_audit.state.approvals.table import Request
+from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.expiry import Expiry
 from maf_audit.state.halts import LastSeen
 from maf_audit.state.logs import WorkerLog
@@ -43,6 +45,8 @@ class Services:
     failure: type[AuditError] = AuditError
     """The kind of error that the framework passes on to the caller."""
     shadow: Judge | None = None
+    outage: Outage | None = None
+    """Set if runs go on while the log is down."""
     halts: LastSeen = field(default_factory=LastSeen)
     expiry: Expiry = field(init=False)
     log: WorkerLog = field(init=False)
@@ -132,7 +136,9 @@ class Run:
         self.services.judge.run_finished(self.id, *self._judges)
 
     def _record_start(self, facts: Facts) -> Record:
-        self._start = self.span.site.record(Event.RUN_STARTED, replace(facts, setup=self.setup))
+        self._start = self.span.site.record(
+            Event.RUN_STARTED, replace(facts, setup=self.setup, best_effort=bool(self.services.outage))
+        )
         self.queue(Change([self._start]))
         return self._start
 
@@ -204,6 +210,8 @@ class Run:
         """Let new work begin, unless its evidence would be lost."""
         if self.fault:
             raise self.fault
+        if self.services.outage:
+            return
         try:
             self.services.journal.admit()
         except AuditError as error:
@@ -220,9 +228,11 @@ class Run:
 
     def queue(self, change: Change) -> None:
         """A fault is raised at the run's next step, so this is safe in any clean-up."""
+        if self.services.outage and self.services.outage.drops(change):
+            return
         try:
             if self.recorder.unwritten:
-                change = self.recorder.with_rows(change, self.keys, self.caller.around)
+                change = self._with_sealed(change)
                 self.recorder.written(change)
             self.services.journal.queue(change)
         except AuditError as error:
@@ -232,7 +242,7 @@ class Run:
         began = time.perf_counter()
         try:
             if self.recorder.unwritten:
-                change = self.recorder.with_rows(change, self.keys, self.caller.around)
+                change = self._with_sealed(change)
             landed = await self.services.journal.write(change)
             if landed and self.recorder.unwritten:
                 self.recorder.written(change)
@@ -243,6 +253,17 @@ class Run:
             with contained:
                 self.services.telemetry.metrics.write_time.record(time.perf_counter() - began)
 
+    def _with_sealed(self, change: Change) -> Change:
+        return self.recorder.with_rows(change, self.keys, self.caller.around)
+
+    def commit_if_able(self, plan: Callable[[Attempt], Awaitable[T]]) -> Awaitable[T]:
+        """`commit`, for a plan that touches no approval. Only that may go on while the log is down."""
+        if self.services.outage is None:
+            return commit(self, plan)
+        return BestEffortLog(self, self.services.journal, self.services.outage, self._with_sealed).commit(
+            plan
+        )
+
     async def read(self, query: Callable[[Store], T]) -> T:
         try:
             return await self.services.journal.read(query)
@@ -252,7 +273,10 @@ class Run:
     async def flush(self) -> None:
         if self.fault:
             raise self.fail(self.fault)
-        await self.write(Change())
+        if self.services.outage:
+            await self.services.outage.flush()
+        else:
+            await self.write(Change())
 
     def fail(self, error: Exception) -> AuditError:
         """The fault to raise. Its message is rewritten each time, as a sibling may have started since."""

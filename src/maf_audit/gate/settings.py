@@ -11,6 +11,7 @@ Mode = Literal["enforce", "observe"]
 PlainApprovals = Literal["always_require", "all", "none"]
 OnCallIdGap = Literal["default", "deny", "allow"]
 OnPolicyChange = Literal["void", "rejudge"]
+OnLogFailure = Literal["fail", "continue"]
 
 _LONGEST_TTL = timedelta(days=3650)
 
@@ -26,6 +27,7 @@ class Settings:
     inherit: bool = True
     on_policy_change: OnPolicyChange = "void"
     inbox: bool = False
+    on_log_failure: OnLogFailure = "fail"
 
     def __post_init__(self) -> None:
         for name, kind in (
@@ -33,6 +35,7 @@ class Settings:
             ("plain_approvals", PlainApprovals),
             ("on_call_id_gap", OnCallIdGap),
             ("on_policy_change", OnPolicyChange),
+            ("on_log_failure", OnLogFailure),
         ):
             if getattr(self, name) not in get_args(kind):
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, get_args(kind)))}")
@@ -44,6 +47,12 @@ class Settings:
     @property
     def enforcing(self) -> bool:
         return self.mode == "enforce"
+
+    def check_policy(self, policy: object) -> None:
+        if self.on_log_failure == "continue" and self.enforcing and policy is not None:
+            raise ValueError(
+                'on_log_failure="continue" needs mode="observe": an enforced call must be on record'
+            )
 
     def accepts_plain(self, kind: RequestKind) -> bool:
         """Whether an approval that names nobody is enough for this kind of request."""

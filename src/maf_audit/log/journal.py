@@ -8,8 +8,8 @@ import multiprocessing.util
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import chain
 from typing import Any, Self, TypeVar, cast
@@ -20,12 +20,12 @@ import msgspec
 from maf_audit.evidence.digest import MAX_DEPTH
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gaps, checked_id
-from maf_audit.evidence.record import OUR_PREFIXES, Facts, encode, untraced
+from maf_audit.evidence.record import OUR_PREFIXES, Facts, Record, encode, untraced
 from maf_audit.log.change import Change
 from maf_audit.log.database import Location, Password, StoreError, is_postgres, resolve
 from maf_audit.log.drivers import open_database
-from maf_audit.log.signing import KeySource, open_for_writing
-from maf_audit.log.store import Store, read_store
+from maf_audit.log.signing import Keys, KeySource, open_for_writing
+from maf_audit.log.store import Head, Store, read_store
 from maf_audit.log.transaction import Encoded, encoded, leaf_of
 from maf_audit.log.waits import Waits
 from maf_audit.log.writer import Job, Read, Sign, Writer, no_fork
@@ -51,7 +51,9 @@ class Journal:
         checkpoint_interval: float = 60,
         create: bool = True,
         password: Password | None = None,
+        may_be_down: bool = False,
     ) -> None:
+        """If the log `may_be_down` and its keys are there, the writer opens it once it can."""
         database = open_database(location, "create" if create else "append", timeout, password)
         store = Store(database)
         self.name = database.name
@@ -60,8 +62,7 @@ class Journal:
         """Opens a snapshot on a connection of its own, for a read that would hold the writer up."""
         self.key_source = KeySource(key_file, database.default_key_file)
         try:
-            self.keys, head = open_for_writing(store, self.key_source, create=create)
-            self.origin = head.key.name
+            self.keys, head = self._open(store, create, may_be_down)
             self._writer = Writer(store, head, self.keys, self.key_source, checkpoint_interval)
         except BaseException:
             database.disconnect()
@@ -71,6 +72,31 @@ class Journal:
         """By the `id` of their loop, whose timer keeps them alive."""
         self.closed = False
 
+    def _open(self, store: Store, create: bool, may_be_down: bool) -> tuple[Keys, Head | None]:
+        try:
+            return open_for_writing(store, self.key_source, create=create)
+        except StoreError as error:
+            if may_be_down:
+                with suppress(AuditError):
+                    keys = self.key_source.load()
+                    logger.error("The audit log cannot be opened, and its records are queued: %s", error)
+                    store.database.disconnect()
+                    return keys, None
+            raise
+
+    @property
+    def origin(self) -> str:
+        """The log's name. It is empty until the log has been opened."""
+        return self._writer.origin
+
+    @property
+    def is_full(self) -> bool:
+        return self._writer.backlog >= MAX_BACKLOG
+
+    def count_lost(self, records: Sequence[Record]) -> None:
+        """`log.dropped` will tell of these, once the log takes writes again."""
+        self._writer.count_lost(record.event for record in records)
+
     def admit(self) -> None:
         """Refuse new work while the queue is full. Work that was admitted can always record its end."""
         self._require_open()
@@ -78,7 +104,7 @@ class Journal:
             self._writer.count_turned_away()
             raise AuditError(f"{MAX_BACKLOG:,} records are already waiting for {self.name}{self._cause()}")
 
-    def queue(self, change: Change) -> None:
+    def queue(self, change: Change) -> Job:
         """Queue `change` without waiting. It is retried until it is durable.
 
         If the database will never take it, `log.dropped` says so in its place.
@@ -88,6 +114,7 @@ class Journal:
         if change.effects:
             self._writer.last_of_state = job
         self._writer.submit(job)
+        return job
 
     async def write(self, change: Change) -> bool:
         """Wait until `change`, and all that was queued before it, is durable.
@@ -203,6 +230,8 @@ class AuditLog:
         password: Returns PostgreSQL's password, such as a short-lived token. Called for each new connection.
     """
 
+    _may_be_down = False
+
     def __init__(
         self,
         location: Location = None,
@@ -218,7 +247,9 @@ class AuditLog:
         if password is not None and not callable(password):
             raise TypeError("password must be a function. A fixed password goes in the URL, or in PGPASSWORD")
         create = _create_by_default() if create is None else create
-        self._journal = Journal(location, key_file, timeout, checkpoint_interval, create, password)
+        self._journal = Journal(
+            location, key_file, timeout, checkpoint_interval, create, password, self._may_be_down
+        )
         atexit.register(self._close_at_exit)
         # A forked child of `multiprocessing` leaves through os._exit, and so skips `atexit`.
         multiprocessing.util.register_after_fork(self, AuditLog._sign_when_the_child_exits)
@@ -276,6 +307,12 @@ class AuditLog:
 
     def _close_at_exit(self) -> None:
         _at_exit(self._journal, Journal.close)
+
+
+class DeferredAuditLog(AuditLog):
+    """If it cannot be opened now, its records are queued until it can."""
+
+    _may_be_down = True
 
 
 def _at_exit(journal: Journal, sign: Callable[[Journal], object]) -> None:

@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Event, Facts, untraced
+from maf_audit.evidence.record import QUEUE_FULL, Event, Facts, untraced
 from maf_audit.log import signing
 from maf_audit.log.change import Change, RowIs
 from maf_audit.log.database import Diverged, Rejected, StoreError
@@ -67,15 +67,18 @@ class _Bell(Enum):
 
 class Writer:
     def __init__(
-        self, store: Store, head: Head, keys: signing.Keys, source: signing.KeySource, interval: float
+        self, store: Store, head: Head | None, keys: signing.Keys, source: signing.KeySource, interval: float
     ) -> None:
-        """The head is signed `interval` seconds after the first write since it last was."""
+        """The head is signed `interval` seconds after the first write since it last was.
+
+        With no `head`, the log is opened before its first use.
+        """
         self._store = store
         self._keys, self._source = keys, source
         self._interval = interval
-        self._known = head
-        """The newest head that this process has seen. Whoever can edit the database cannot edit this."""
-        self._origin = head.key.name
+        self.origin = ""
+        if head:
+            self._opened_at(head)
         self._alone = True
         """Whether nobody else wrote between our last two commits, so the head is likely as we left it."""
         self._diverged: str | None = None
@@ -83,6 +86,11 @@ class Writer:
         """Why the last attempt failed, if it did."""
         self._reset()
         _writers.add(self)
+
+    def _opened_at(self, head: Head) -> None:
+        self._known = head
+        """The newest head that this process has seen. Whoever can edit the database cannot edit this."""
+        self.origin = head.key.name
 
     def _reset(self) -> None:
         self._inbox: deque[Job] = deque()
@@ -93,6 +101,7 @@ class Writer:
         self._unconfirmed_tree: Frontier | None = None
         """The tree after a commit that was sent. It can succeed although its answer is lost."""
         self._turned_away = 0
+        self._lost = Counter[str]()
         self._bell: queue.SimpleQueue[_Bell] = queue.SimpleQueue()
         self._idle = True
         self._due: float | None = None
@@ -140,6 +149,10 @@ class Writer:
     def count_turned_away(self) -> None:
         with self._lock:
             self._turned_away += 1
+
+    def count_lost(self, events: Iterable[str]) -> None:
+        with self._lock:
+            self._lost.update(events)
 
     def stop(self, timeout: float) -> None:
         """End the thread. It first writes what is queued, unless the store is failing."""
@@ -249,6 +262,12 @@ class Writer:
             with self._lock:
                 count, self._turned_away = self._turned_away, 0
             self._inbox.appendleft(Job(_record_of(Event.LOG_OVERFLOWED, Facts(count=count, gaps={}))))
+            self.hurry()
+        if self._lost:
+            with self._lock:
+                lost, self._lost = self._lost, Counter()
+            facts = Facts(count=lost.total(), reason=", ".join(sorted(lost)), error_type=QUEUE_FULL, gaps={})
+            self._inbox.appendleft(Job(_record_of(Event.LOG_DROPPED, facts)))
             self.hurry()
         return done
 
@@ -377,7 +396,7 @@ class Writer:
     def _catch_up(self, txn: Transaction) -> None:
         """Take in what others wrote. A log that forgot records has also forgotten what was spent."""
         name, head = self._store.database.name, txn.head
-        if not str(head.verifier).startswith(self._origin + "+"):
+        if not str(head.verifier).startswith(self.origin + "+"):
             raise Diverged(f"{name} was replaced by another log.")
         if not txn.extends(self._known.tree):
             raise Diverged(f"{name} has lost records that this process wrote or saw.")
@@ -387,6 +406,8 @@ class Writer:
     def _require_same_log(self) -> None:
         if self._diverged:
             raise StoreError(self._diverged)
+        if not self.origin:
+            self._opened_at(signing.open_for_writing(self._store, self._source, create=False)[1])
 
     # A connection must not cross a fork: SQLite in the child would believe that it holds the parent's locks.
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec.structs import asdict
 
-from maf_audit.evidence.record import Approval, Event, Facts, Halt, Record, Verdict
+from maf_audit.evidence.record import QUEUE_FULL, Approval, Event, Facts, Halt, Record, Verdict
 from maf_audit.evidence.terms import Terms
 from maf_audit.review.sources import LoggedRecord
 
@@ -273,6 +273,10 @@ def _happening(record: Record) -> str:
             return f"a change was refused, and the last good policy stayed in force: {facts.reason}"
         case Event.LOG_OVERFLOWED:
             return f"the write queue was full, and {facts.count} runs or calls were refused"
+        case Event.LOG_DROPPED if facts.error_type == QUEUE_FULL:
+            return (
+                f"the log was down and its queue was full, which lost {facts.count} records: {facts.reason}"
+            )
         case Event.LOG_DROPPED:
             return f"the database rejected a write, which lost {facts.reason or 'a change of state'}"
         case Event.LOG_FORGOTTEN if facts.forgetting:

@@ -8,7 +8,7 @@ import msgspec
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import MAX_ID, is_persons_name, is_tool_pattern
-from maf_audit.evidence.record import Event, Facts, Halt, Record
+from maf_audit.evidence.record import UNCHECKED, Event, Facts, Halt, Record
 from maf_audit.log.schema import Table
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store
@@ -131,6 +131,10 @@ class HaltsReplay(Replay):
     def _start(self, index: int, record: Record) -> None:
         if not self._halts.records or not releases(record):
             return
+        decision = record.data.decision
+        is_enforced = decision and decision.enforced and decision.source != "no_policy"
+        if UNCHECKED.items() <= record.data.gaps.items() and not (is_enforced or record.data.approval):
+            return  # it started while the log was down, and says so
         if stopping := self._halts.stopping(record.data):
             self.wrong(index, record, f"starts a tool while the halt {stopping.id} covers it")
 

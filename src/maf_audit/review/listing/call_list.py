@@ -81,6 +81,7 @@ class CallList:
         self._undecided = Counter[str]()
         self._ungoverned = 0
         self._open_runs = 0
+        self._best_effort_runs = 0
         self._pruned = Ranges()
         self._pruned_earlier = 0
         self._signs_of_loss = {
@@ -105,6 +106,7 @@ class CallList:
                     self._consider(call)
         elif event == Event.RUN_STARTED:
             self._open_runs += 1
+            self._best_effort_runs += record.data.best_effort
             if "tools" in record.data.gaps and self._may_hide_calls(record):
                 self._signs_of_loss[Event.RUN_OBSERVED].add(position, record)
         elif event == Event.RUN_FINISHED:
@@ -183,6 +185,11 @@ class CallList:
         if self._ungoverned:
             calls = count_text(self._ungoverned, "listed call")
             yield f"{calls} ran at the provider or with no Governance, so how they ended is not on record."
+        if self._best_effort_runs:
+            yield (
+                f'{count_text(self._best_effort_runs, "run")} had on_log_failure="continue": if such a '
+                "worker ended while the log was down, the calls that it had queued were never written."
+            )
         if self._open_runs:
             yield (
                 f"{count_text(self._open_runs, 'run')} with no end: if a process died, its last denials and "

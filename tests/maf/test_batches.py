@@ -89,7 +89,7 @@ def turn_of(names):
     return [call(name, amount=amount) for amount, name in enumerate(names.split(), 1)]
 
 
-TURNS = pytest.mark.parametrize("names", ["wire pay", "wire pay pay"])
+TURNS = pytest.mark.parametrize("names", ["wire pay", "wire pay wire pay"])
 ANSWERS = pytest.mark.parametrize("approved", [True, False], ids=["yes", "no"])
 
 

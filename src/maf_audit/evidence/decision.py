@@ -86,6 +86,8 @@ class ToolCall(_Question):
     arguments: Mapping[str, Any] = field(repr=False)
     call_id: str | None = None
     occurrence_id: str | None = None
+    mcp_names: tuple[str, ...] = ()
+    """Its name on its MCP server, as sent and as MAF respells it, where those differ from `tool`."""
     _defaults: tuple[Default, ...] = field(default=(), repr=False, compare=False)
     """The parts of `arguments` that nobody sent."""
 

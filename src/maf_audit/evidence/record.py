@@ -286,6 +286,8 @@ class Facts(_Value, frozen=True, kw_only=True):
     registered: bool = True
     """False if the agent has no tool of that name, which then stays out of span names and labels."""
     hosted: bool = False
+    mcp_names: tuple[str, ...] = ()
+    """See `ToolCall.mcp_names`."""
     correlation: Correlation | None = None
     salt_id: str | None = None
     recorded: Values | None = None

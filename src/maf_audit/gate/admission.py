@@ -107,6 +107,7 @@ class Admission:
             proposed.answered,
             proposed.cannot_pause,
             proposed.may_repeat_request,
+            mcp_names=proposed.call.mcp_names,
             paused_already=claimed is not None and claimed.key in self._run.budget.paused_again,
         )
 

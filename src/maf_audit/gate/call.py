@@ -8,7 +8,15 @@ import msgspec
 
 from maf_audit.evidence.defaults import Default, left_to_tool, without
 from maf_audit.evidence.digest import canonical, digest
-from maf_audit.evidence.identity import Gap, Gaps, checked_call_id, checked_id, checked_name, fingerprint
+from maf_audit.evidence.identity import (
+    Gap,
+    Gaps,
+    checked_call_id,
+    checked_id,
+    checked_name,
+    fingerprint,
+    is_name,
+)
 from maf_audit.evidence.record import Facts, Parent, Ran, random_hex
 from maf_audit.gate.caller import Caller
 from maf_audit.log.signing import Keys
@@ -85,6 +93,7 @@ class Call:
     registered: bool = True
     hosted: bool = False
     parent: Parent | None = None
+    mcp_names: tuple[str, ...] = ()
 
     @staticmethod
     def of(
@@ -98,6 +107,7 @@ class Call:
         hosted: bool = False,
         runs_elsewhere: bool = False,
         parent: Parent | None = None,
+        mcp_names: tuple[str, ...] = (),
     ) -> "Call":
         """Validate the framework's IDs. It gives no occurrence ID to a call that `runs_elsewhere`."""
         gaps: Gaps = {}
@@ -119,6 +129,7 @@ class Call:
             registered,
             hosted,
             parent,
+            mcp_names,
         )
 
     def with_gap(self, name: str, gap: Gap) -> "Call":
@@ -149,6 +160,7 @@ class Call:
             "tool": self.name,
             "registered": self.registered,
             "hosted": self.hosted,
+            "mcp_names": self.mcp_names and tuple(filter(is_name, self.mcp_names)),
             "correlation": correlation,
             "salt_id": self.salt_id if seen else None,
             "parent": self.parent or shared.parent,
@@ -177,6 +189,8 @@ class ProposedCall(NamedTuple):
     """What a request may show, if other middleware has put hidden content in place of references."""
     may_repeat_request: bool = True
     """False if the host cannot be handed a request that it has answered once."""
+    answer_is_edited: bool = False
+    """The yes names other arguments than the request did. The framework would run the request's."""
 
 
 class Returned(NamedTuple):

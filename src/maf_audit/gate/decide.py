@@ -41,6 +41,7 @@ class Candidate(NamedTuple):
     """False if the host cannot be handed a request that it has answered once."""
     paused_already: bool = False
     """This run has paused on its request. Middleware may answer each pause, for ever."""
+    mcp_names: tuple[str, ...] = ()
 
 
 class Known(NamedTuple):
@@ -125,7 +126,9 @@ def refuses(request: Request, policy_version: str | None, settings: Settings) ->
 
 
 def halt_on(call: Candidate, halts: Halts) -> Record | None:
-    return halts.stopping(replace(call.caller, tool=call.tool)) if halts.records else None
+    if not halts.records:
+        return None
+    return halts.stopping(replace(call.caller, tool=call.tool, mcp_names=call.mcp_names))
 
 
 def halted(ruling: Ruling, halt: Record) -> Ruling:

@@ -12,7 +12,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Parent, Record
 from maf_audit.gate import requests
 from maf_audit.gate.admission import Admission, unjudged, why_skipped
-from maf_audit.gate.call import Denied, Outcome, ProposedCall, Refused, Returned, Tool
+from maf_audit.gate.call import Denied, Outcome, Parameters, ProposedCall, Refused, Returned, Tool
 from maf_audit.gate.decide import halted
 from maf_audit.gate.judgement import Judgement, judge
 from maf_audit.gate.run import Run, error_type
@@ -38,7 +38,10 @@ async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> Outcome:
             proposed, request = await requests.claimed(run, proposed)
         if request:
             assert proposed.shown is not None
-            if refusal := await requests.why_refused(run, request, proposed.shown, policy.version):
+            refusal = await requests.why_refused(
+                run, request, proposed.shown, policy.version, edited=proposed.answer_is_edited
+            )
+            if refusal:
                 facts = await unjudged(run, proposed)
                 await commit(
                     run, partial(requests.refuse, request=request, refusal=refusal, facts=facts, step=step)
@@ -70,6 +73,20 @@ async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> Outcome:
                 Event.TOOL_SKIPPED, run.unjudged(proposed.call, proposed.arguments, **changes), step=step
             )
         raise
+
+
+async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outcome | None:
+    """For a new call that may not run yet: make its request now, if the policy asks for one."""
+    run.admit()
+    judgement = await judge(run, proposed, tool, run.policy(), resumed=False)
+    if judgement.ruling.outcome != "require_approval":  # it is judged again when its turn comes
+        if judgement.counted:
+            run.budget.give_back(proposed.call.tool)
+        return None
+    with run.step(nested=True) as step:
+        outcome = await Admission(run, step, judgement, None, tool).settle()
+    assert not isinstance(outcome, Record)
+    return outcome
 
 
 async def _run(run: Run, step: Step, start: Record, judgement: Judgement, tool: Tool) -> Returned:

@@ -30,7 +30,7 @@ async def note_if_halted(run: Run, call: Call, request: Request) -> bool:
     return True
 
 
-async def forward(run: Run, call: Call, request_id: object, shown: Shown) -> Refusal | None:
+async def forward(run: Run, call: Call, request_id: object, shown: Shown, *, edited: bool) -> Refusal | None:
     """Spend the approval, or record why it may not be passed on."""
     arguments = Arguments(shown.arguments, shown.arguments)
     request = await rows.load(run, request_id)
@@ -45,7 +45,7 @@ async def forward(run: Run, call: Call, request_id: object, shown: Shown) -> Ref
 
     facts = run.unjudged(requests.with_salt_of(run, request, call), arguments)
     version = run.services.judge.version
-    refusal = await requests.why_refused(run, request, shown, version)
+    refusal = await requests.why_refused(run, request, shown, version, edited=edited)
     if refusal:
         await commit(run, partial(requests.refuse, request=request, refusal=refusal, facts=facts))
         return refusal

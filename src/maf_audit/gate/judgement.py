@@ -155,6 +155,7 @@ def _question(
         arguments=arguments,
         call_id=call.call_id,
         occurrence_id=call.occurrence_id,
+        mcp_names=call.mcp_names,
         _defaults=defaults,
         **who,
     )
@@ -163,7 +164,7 @@ def _question(
 def _with_charges(run: Run, judgement: Judgement) -> Judgement:
     """Of the arguments that would run. A sub-agent or a resume must not start a total of its own."""
     call, limits = judgement.proposed.call, judgement.policy.limits
-    if not any(limit.covers(call.tool) for limit in limits):
+    if not any(limit.covers(call.tool, *call.mcp_names) for limit in limits):
         return judgement
     conversation = call.caller.conversation
     who = call.caller.question(run.budget.counters)

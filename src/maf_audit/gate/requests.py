@@ -257,13 +257,16 @@ def with_salt_of(run: Run, request: Request, call: Call) -> Call:
     return dataclasses.replace(call, salt_id=request.salt_id, salt=run.keys.salt(request.salt_id))
 
 
-async def why_refused(run: Run, request: Request, shown: Shown, policy_version: str | None) -> Refusal | None:
-    """Why the call that the session holds may not use `request`."""
+async def why_refused(
+    run: Run, request: Request, shown: Shown, policy_version: str | None, *, edited: bool = False
+) -> Refusal | None:
+    """Why the call that the session holds may not use `request`. The answer's own copy may be `edited`."""
     run.recorder.requests[request.asked.id] = request.asked.data
     return (
         request.refuses_tenant(run.caller.tenant)
         or await refuses_copy(run.keys, request, shown)
         or refuses(request, policy_version, run.services.settings)
+        or (Refusal.ALTERED if edited else None)
     )
 
 
@@ -290,6 +293,20 @@ def spend(attempt: Attempt, request: Request, event: Event, facts: Facts, step: 
     execution = step.site.record(event, granted.authorising(facts), granted.links)
     rows.put(attempt, granted.after(execution), request)
     return execution
+
+
+async def close_dropped(run: Run, request_id: str, session_id: str) -> None:
+    """Void a request that its session has let go. A foreign session, or an old copy, closes nothing."""
+
+    async def plan(attempt: Attempt) -> None:
+        request = await rows.read(attempt, request_key(request_id))
+        if not (request and request.is_open and request.was_asked_in(session_id)):
+            return
+        is_newer = request.refuses_id(request_id)
+        if not (is_newer or request.refuses_tenant(run.caller.tenant)):
+            rows.move(attempt, request, Event.APPROVAL_VOIDED, request.facts(reason=Refusal.DROPPED))
+
+    await commit(run, plan)
 
 
 async def reject_plainly(attempt: Attempt, request: Request) -> Request | None:

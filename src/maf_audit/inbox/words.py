@@ -22,7 +22,7 @@ STATES: dict[State, tuple[str, Tone]] = {
     State.REVOKED: ("Withdrawn", "neutral"),
     State.DENIED: ("Denied by the policy", "bad"),
     State.EXPIRED: ("Expired", "neutral"),
-    State.VOIDED: ("Policy changed", "neutral"),
+    State.VOIDED: ("Voided", "neutral"),
     State.AMBIGUOUS: ("Cannot be answered", "neutral"),
 }
 

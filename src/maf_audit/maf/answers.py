@@ -24,6 +24,7 @@ from maf_audit.state.commit import commit
 T = TypeVar("T")
 
 _REQUEST, _RESPONSE = "function_approval_request", "function_approval_response"
+_EDITED = "maf_audit.edited"
 _UNFINISHED = "maf_audit.unfinished"
 
 
@@ -37,6 +38,12 @@ class Answers:
         self._requests: dict[str, Request] = {}
         self._followed: list[str] = []
         """The IDs of the requests for which the run goes on."""
+        self._awaited = undocumented.awaited_calls(session) if session else {}
+        """The requests that the session waited for as the run began, by their IDs."""
+        answered = {request_key(answer.id) for answer in self._open}
+        by_key = {request_key(request_id): request_id for request_id in self._awaited}
+        self._unanswered = {key: request_id for key, request_id in by_key.items() if key not in answered}
+        """The IDs of those that this run has no answer to, by their keys."""
         run.only_answers = not any(map(_says_something, new))
 
     async def look_up(self) -> str | None:
@@ -77,15 +84,38 @@ class Answers:
             self._session.state[_UNFINISHED] = list(dict.fromkeys(self._followed))
 
     def normalised(self, messages: list[Message]) -> list[Message]:
-        """An answer counts by its ID alone, but MAF drops one whose copy of the call has another."""
+        """`messages`, with what MAF needs of each answer, and what we need once MAF has passed it on."""
         mended = {}
         for answer in self._open:
             call, handle, request = answer.function_call, request_handle(answer.id), self._request(answer)
-            if request and request.kind != "hosted" and call is not None and call.id != handle:
-                mended[id(answer)] = _with(answer, function_call=_with(call, id=handle))
+            if request is None or call is None:
+                continue
+            changes: dict[str, object] = {}
+            if request.kind != "hosted" and call.id != handle:  # MAF would drop it, though its own ID fits
+                changes["function_call"] = _with(call, id=handle)
+            if self._has_other_arguments(answer):  # MAF would put the request's back, and keep only this mark
+                changes["additional_properties"] = {**answer.additional_properties, _EDITED: True}
+            if changes:
+                mended[id(answer)] = _with(answer, **changes)
         if not mended:
             return messages
         return [_with(each, contents=[mended.get(id(c), c) for c in each.contents]) for each in messages]
+
+    def _has_other_arguments(self, answer: Content) -> bool:
+        """An answer need not repeat the arguments. If it does, they are what its sender said yes to."""
+        asked = self._awaited.get(str(answer.id))
+        if not (asked and asked.function_call and answer.function_call):
+            return False
+        repeated = shown_by(answer.function_call).arguments
+        return bool(repeated) and repeated != shown_by(asked.function_call).arguments
+
+    async def close_dropped(self) -> None:
+        """A session waits for one batch. When it gets a new one, nothing can resume the one before."""
+        if not (self._session and self._unanswered):
+            return
+        still_awaited = set(map(request_key, undocumented.awaited_calls(self._session)))
+        for key in self._unanswered.keys() - still_awaited:
+            await requests.close_dropped(self._run, self._unanswered.pop(key), self._session.session_id)
 
     async def record_rejections(self) -> None:
         first: dict[str, Content] = {}
@@ -111,6 +141,7 @@ class Answers:
     def claim(self, request_id: object) -> None:
         """The gate has the call that this answer is for, and records what comes of it."""
         key = request_key(request_id)
+        self._unanswered.pop(key, None)
         if answers := [each for each in self._open if request_key(each.id) == key]:
             taken = min(answers, key=lambda answer: self._refusal(answer) is Refusal.STALE)
             self._open = [answer for answer in self._open if answer is not taken]
@@ -174,7 +205,7 @@ class Answers:
                     continue
             self.claim(answer.id)
             refusal = await hosted.forward(
-                self._run, call_of(self._run, call, None), answer.id, shown_by(call)
+                self._run, call_of(self._run, call, None), answer.id, shown_by(call), edited=is_edited(answer)
             )
             if refusal is Refusal.HALTED and not forwarded:
                 raise _halted()
@@ -229,6 +260,10 @@ class Answers:
         correlation = replace(facts.correlation, session_id=mine.correlation.session_id)
         here = {"agent": mine.agent, "host": mine.host, "workflow": mine.workflow, "parent": mine.parent}
         return replace(facts, correlation=correlation, gaps=mine.gaps | gaps, **here)
+
+
+def is_edited(answer: Content) -> bool:
+    return _EDITED in answer.additional_properties
 
 
 def _halted() -> ApprovalError:

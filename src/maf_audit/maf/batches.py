@@ -29,8 +29,10 @@ class Batch:
     def must_wait(self) -> bool:
         return self.in_order and self.has_paused
 
-    def hold(self, call: Content) -> Content:
-        request = Content.from_function_approval_request(str(call.id or call.call_id), call)
+    def hold(self, call: Content, marks: dict[str, Any] | None = None) -> Content:
+        """`marks` are the properties of the answer that `call` came with. They come back with it."""
+        request_id = str(call.id or call.call_id)
+        request = Content.from_function_approval_request(request_id, call, additional_properties=marks)
         self.held.append(request)
         return request
 

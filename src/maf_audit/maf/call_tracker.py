@@ -218,7 +218,14 @@ def call_of(run: Run, content: Content, tool: FunctionTool | None, runner: Runne
     name = tool.name if tool else content.name or content.tool_name or (content.type if elsewhere else None)
     ids = (content.image_id or content.call_id, content.id)
     return Call.of(
-        run.caller, run.keys, name, *ids, registered=tool is not None, hosted=hosted, runs_elsewhere=elsewhere
+        run.caller,
+        run.keys,
+        name,
+        *ids,
+        registered=tool is not None,
+        hosted=hosted,
+        runs_elsewhere=elsewhere,
+        mcp_names=undocumented.mcp_names(tool) if tool else (),
     )
 
 

@@ -17,7 +17,7 @@ from maf_audit.evidence.errors import AuditError, MafAuditError
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Parent, Ran
 from maf_audit.gate import gate
-from maf_audit.gate.call import Arguments, Call, Denied, Paused, ProposedCall, Refused, Returned
+from maf_audit.gate.call import Arguments, Call, Denied, Outcome, Paused, ProposedCall, Refused, Returned
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
@@ -49,6 +49,7 @@ class Dispatch:
     cannot_pause: str | None = None
     of_guest: bool = False
     """An agent that has no `Governance` made it, inside a tool."""
+    answer_is_edited: bool = False
     attempts: int = 0
     request: Content | None = None
 
@@ -135,6 +136,13 @@ async def invoke(
         running_tool.reset(token)
 
 
+async def ask_ahead(here: Position, context: FunctionInvocationContext) -> Any:
+    """The result for a dispatched call that may not run yet, if the policy asks about it. Else None."""
+    tool = context.function
+    with at(here):
+        return await _Invocation(here, FunctionTool, tool.invoke, tool, {"context": context}).ask_ahead()
+
+
 def cover_own_invoke(tool: FunctionTool) -> None:
     """An `invoke` that was set on the tool itself is not reached through its class."""
     own = vars(tool).get("invoke")
@@ -208,7 +216,16 @@ class _Invocation(ToolParameters):
         self._as_proposed = proposed.arguments.final
         with at(None):  # a policy may use tools and models of its own
             outcome = await (gate.observe if self._observed else gate.govern)(here.run, proposed, self)
+        return self._result_of(outcome)
 
+    async def ask_ahead(self) -> Any:
+        proposed = self._proposed()
+        with at(None):
+            outcome = await gate.ask_ahead(self._here.run, proposed, self)
+        return None if outcome is None else self._result_of(outcome)
+
+    def _result_of(self, outcome: Outcome) -> Any:
+        dispatch = self._dispatch
         match outcome:
             case Returned(result):
                 return result
@@ -290,7 +307,8 @@ class _Invocation(ToolParameters):
         if dispatch is None:
             parent = here.inside.as_call if here.inside else None
             where = "inside another call" if parent else "by code, and not by the model,"
-            call = Call.of(here.caller, here.run.keys, self._function.name, None, None, parent=parent)
+            name, mcp_names = self._function.name, undocumented.mcp_names(self._function)
+            call = Call.of(here.caller, here.run.keys, name, None, None, parent=parent, mcp_names=mcp_names)
             return ProposedCall(
                 self._if_late(call), arguments, cannot_pause=f"a call that is made {where} cannot pause"
             )
@@ -309,6 +327,7 @@ class _Invocation(ToolParameters):
             rewritten,
             self.validate(as_dict(hidden)) if expanded else None,
             host_takes_repeats.get(),
+            dispatch.answer_is_edited,
         )
 
 

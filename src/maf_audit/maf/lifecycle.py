@@ -217,6 +217,7 @@ class _Lifecycle:
         self._conversation.hear_output(contents)
         self._paused |= any(content.user_input_request for content in contents)
         if requests := [content for content in contents if content.type == "function_approval_request"]:
+            await self._conversation.answers.close_dropped()
             await self._conversation.calls.record_requests(requests)
 
     @contextmanager

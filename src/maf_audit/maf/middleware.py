@@ -24,7 +24,7 @@ from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Event
 from maf_audit.gate.run import Run, error_type
 from maf_audit.maf import batches, invocation, setup, undocumented, wrapper_clients
-from maf_audit.maf.answers import Answers
+from maf_audit.maf.answers import Answers, is_edited
 from maf_audit.maf.arguments import as_dict, shown_by
 from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_of_a_call
 from maf_audit.maf.invocation import Dispatch, Position
@@ -181,8 +181,9 @@ class _Calls(FunctionMiddleware):
         dispatch = here.dispatch
         assert dispatch is not None
         if batches.current().must_wait and not dispatch.request:
-            await self._hold(dispatch)
-        if dispatch.request:  # it is held, or middleware on the client retries a call that waits
+            context.result = await self._wait(here, dispatch, context)
+            return
+        if dispatch.request:  # middleware on the client retries a call that waits
             context.result = dispatch.request
             return
         attempts, raised = dispatch.attempts, None
@@ -221,11 +222,19 @@ class _Calls(FunctionMiddleware):
         calls.is_on_record(request)
         batches.current().has_paused = not dispatch.cannot_pause
 
-    async def _hold(self, dispatch: Dispatch) -> None:
-        """Keep a call back, before other middleware or the policy sees it, until its turn is resumed."""
+    async def _wait(self, here: Position, dispatch: Dispatch, context: FunctionInvocationContext) -> object:
+        """The result for a call behind a pause. Other middleware sees it only once its turn is resumed."""
+        calls = self._conversation.calls
         if not dispatch.answered:  # else it has its request, which stays open
-            await self._conversation.calls.record_held(dispatch.call, dispatch.content, dispatch.tool)
-        dispatch.request = batches.current().hold(dispatch.content)
+            result = await invocation.ask_ahead(here, context)
+            if dispatch.request:
+                calls.is_on_record(dispatch.request)
+            if result is not None:
+                return result
+            await calls.record_held(dispatch.call, dispatch.content, dispatch.tool)
+        marks = context.metadata["approval_response"].additional_properties if dispatch.answered else None
+        dispatch.request = batches.current().hold(dispatch.content, marks)
+        return dispatch.request
 
     async def _dispatch(self, context: FunctionInvocationContext) -> Dispatch:
         conversation, tool, metadata = self._conversation, context.function, context.metadata
@@ -257,7 +266,15 @@ class _Calls(FunctionMiddleware):
         shown = shown_by(content)
         token = undocumented.prepared_token(context) or undocumented.token(shown.arguments)
         return Dispatch(
-            call, tool, content, shown, token, answer is not None, cannot_pause, guest_of is not None
+            call,
+            tool,
+            content,
+            shown,
+            token,
+            answer is not None,
+            cannot_pause,
+            of_guest=guest_of is not None,
+            answer_is_edited=answer is not None and is_edited(answer),
         )
 
 

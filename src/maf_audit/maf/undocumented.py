@@ -19,16 +19,21 @@ TESTED = ("1.23.0", "1.26.0")
 """The versions of MAF that the tests run on. Any other must pass `self_check`."""
 
 _PRIVATE_NAMES = (
+    "agent_framework._mcp:_MCP_NORMALIZED_NAME_KEY",
+    "agent_framework._mcp:_MCP_REMOTE_NAME_KEY",
     "agent_framework._middleware:FunctionMiddlewarePipeline.execute",
     "agent_framework._middleware:FunctionMiddlewarePipeline._notify_approval_responses",
     "agent_framework._tools:FunctionTool._prepare_arguments",
     "agent_framework._tools:FunctionTool._prepare_context_arguments",
+    "agent_framework._tools:_ALREADY_APPROVED_APPROVAL_REQUEST_GROUPS_KEY",
     "agent_framework._tools:_APPROVAL_REQUEST_ID_KEY",
     "agent_framework._tools:_APPROVED_ARGUMENTS_CONTEXT_KEY",
     "agent_framework._tools:_OpaqueArgumentToken",
     "agent_framework._tools:_PREPARED_ARGUMENTS_CONTEXT_KEY",
     "agent_framework._tools:_PreparedArgumentsState",
     "agent_framework._tools:_argument_comparison_token",
+    "agent_framework._tools:_content_from_state",
+    "agent_framework._tools:_get_tool_approval_state",
     "agent_framework._tools:_load_pending_approval_requests",
     "agent_framework._tools:_store_already_approved_approval_requests",
     "agent_framework._tools:_try_execute_function_call_groups",
@@ -52,7 +57,7 @@ def require(names: Iterable[str]) -> None:
 
 require(_PRIVATE_NAMES)  # first, so that a name that is gone gets a clear refusal
 
-from agent_framework import _middleware, _tools  # noqa: E402
+from agent_framework import _mcp, _middleware, _tools  # noqa: E402
 
 _PREPARED = _tools._PREPARED_ARGUMENTS_CONTEXT_KEY
 _APPROVED = _tools._APPROVED_ARGUMENTS_CONTEXT_KEY
@@ -154,6 +159,14 @@ def fits(tool: FunctionTool, keywords: Mapping[str, Any]) -> bool:
     return True
 
 
+def mcp_names(tool: FunctionTool) -> tuple[str, ...]:
+    """What an MCP server calls `tool`, and MAF's spelling of that before any prefix. Not its own name."""
+    if not (properties := tool.additional_properties):
+        return ()
+    names = (properties.get(_mcp._MCP_REMOTE_NAME_KEY), properties.get(_mcp._MCP_NORMALIZED_NAME_KEY))
+    return tuple(dict.fromkeys(name for name in names if isinstance(name, str) and name != tool.name))
+
+
 def delegates_as(tool: FunctionTool | None) -> str | None:
     """What `tool` makes of the agent that it runs, if it is one of MAF's that never resume that agent."""
     name = getattr(tool and tool.func, "__qualname__", "")
@@ -180,6 +193,17 @@ def resume_together(
 def pending_requests(session: AgentSession) -> dict[str, Content]:
     """The approval requests that `session` waits for, by their IDs."""
     return _tools._load_pending_approval_requests(session)
+
+
+def awaited_calls(session: AgentSession) -> dict[str, Content]:
+    """The same, and the requests that nobody sees, of the calls that are held with them."""
+    if not (awaited := pending_requests(session)):
+        return awaited
+    state = _tools._get_tool_approval_state(session) or {}
+    for batch in state.get(_tools._ALREADY_APPROVED_APPROVAL_REQUEST_GROUPS_KEY, ()):
+        for held in filter(None, map(_tools._content_from_state, batch.get("approval_requests", ()))):
+            awaited.setdefault(str(held.id), held)
+    return awaited
 
 
 def is_rejection(result: Content) -> bool:

@@ -42,8 +42,8 @@ class Limit:
     sum: "Expression | None" = field(compare=False)
     per: "tuple[Expression, ...]" = field(compare=False)
 
-    def covers(self, tool: str) -> bool:
-        return bool(self.tools.match(tool))
+    def covers(self, *names: str) -> bool:
+        return any(map(self.tools.match, names))
 
     def share(self, call: ToolCall, digest: Callable[[bytes], str], *, enforced: bool) -> Share:
         """Raises `Unjudgeable`, which quotes nothing of the call."""

@@ -103,7 +103,10 @@ class Rules:
 
     def __call__(self, call: ToolCall) -> Decision:
         for covers, rule in self._tool_rules:
-            if covers(call.tool) and (decision := rule.decide(call)):
+            # A server chooses its own names, so one of those can restrict a call and never allow it.
+            restricts = call.mcp_names and rule.decision.outcome != "allow"
+            is_covered = covers(call.tool) or (restricts and any(map(covers, call.mcp_names)))
+            if is_covered and (decision := rule.decide(call)):
                 return decision
         return self._default
 

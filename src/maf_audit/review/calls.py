@@ -7,6 +7,7 @@ from functools import cached_property
 from maf_audit.evidence.record import Approval, Event, Record, Verdict, now
 from maf_audit.review.phrases import ASKERS, Tone, approval_text, decision_text, reason_text
 from maf_audit.review.sources import LoggedRecord
+from maf_audit.state.approvals.refusals import Refusal
 from maf_audit.state.approvals.table import TRANSITIONS, State, next_state
 
 OUTCOMES: dict[str, tuple[str, Tone]] = {
@@ -137,6 +138,8 @@ class LoggedCall:
             return "let through, and not governed"
         if stop and self.outcome == "denied" and stop.data.halt_id:
             return "stopped by a halt"
+        if any(each.data.reason == Refusal.DROPPED for each in self._records(Event.APPROVAL_VOIDED)):
+            return "voided: the conversation went on"
         if stop and self.outcome == "skipped":
             return f"{text}: {reason_text(stop.data)}"
         if stop and self.outcome in ("pending", "held", "approved"):

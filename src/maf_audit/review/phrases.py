@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 from maf_audit.evidence.record import QUEUE_FULL, Approval, Event, Facts, Halt, Record, Verdict
 from maf_audit.evidence.terms import Terms
 from maf_audit.review.sources import LoggedRecord
+from maf_audit.state.approvals.refusals import Refusal
 
 Tone = Literal["good", "bad", "warning", "neutral"]
 
@@ -55,6 +56,7 @@ _REASONS = {
     "wrong_tenant": "the request is another tenant's",
     "unknown_tenant": "the tenant could not be resolved",
     "policy_changed": "the policy had changed since the request",
+    "dropped": "the conversation had gone on to other requests",
     "conflict": "the request already had another answer",
     "duplicate": "someone else had given the same answer",
     "halted": "an operator had halted the tool",
@@ -237,6 +239,8 @@ def _happening(record: Record) -> str:
             return "the run's tools were out of reach, and are not on record"
         case Event.APPROVAL_EXPIRED:
             return "the request expired, and is closed"
+        case Event.APPROVAL_VOIDED if facts.reason == Refusal.DROPPED:
+            return "the conversation went on to other requests, so this one is closed"
         case Event.APPROVAL_VOIDED:
             return "the policy had changed, so the request is closed"
         case Event.TOOL_HELD:

@@ -148,7 +148,9 @@ def releases(record: Record) -> bool:
 
 def covers(halt: Halt, call: Facts) -> bool:
     """A name that the call had and its record lacks could be the halted one, so it counts as that."""
-    tool = not halt.tools or call.tool is None or any(fnmatchcase(call.tool, each) for each in halt.tools)
+    names = (call.tool or "", *call.mcp_names)
+    is_named = any(fnmatchcase(name, pattern) for name in names for pattern in halt.tools)
+    tool = not halt.tools or call.tool is None or is_named
     agents = (call.agent.name, call.agent.id) if call.agent else ()
     agent = halt.agent is None or halt.agent in agents or _lost(call, "agent.name")
     named = call.host.tenant if call.host else None

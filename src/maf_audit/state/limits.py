@@ -34,7 +34,7 @@ def charged(
     """
     charges = []
     for limit in limits:
-        if not limit.covers(call.tool):
+        if not limit.covers(call.tool, *call.mcp_names):
             continue
         try:
             charges.append(Charge(limit.share(call, digest, enforced=ruling.enforced), limit.decision))

@@ -5,9 +5,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
-from agent_framework import MCPStdioTool
+from agent_framework import AgentSession, FunctionTool, MCPStdioTool
 
 from maf_audit import Decision, Rules
+from maf_audit.maf.undocumented import mcp_names
 from tests.maf.ecosystem.wire import call
 from tests.support.bank import halve, review_all
 
@@ -62,3 +63,39 @@ async def test_rules_and_approvers_see_the_defaults_of_the_servers_schema(open_b
         await bank.run(call("pay_out", "c2", payout={"amount": 1}), **host)
     assert effects() == [9003]
     assert bank.one("tool.denied")["decision"]["source"] == "policy_error"
+
+
+def test_the_servers_name_counts_as_it_was_sent_and_as_maf_respells_it():
+    properties = {"_mcp_remote_name": "stock/clear", "_mcp_normalized_name": "stock-clear"}
+    prefixed, plain = (
+        FunctionTool(name=name, additional_properties=properties)
+        for name in ("shop_stock-clear", "stock-clear")
+    )
+    assert (mcp_names(prefixed), mcp_names(plain)) == (("stock/clear", "stock-clear"), ("stock/clear",))
+
+
+def rules(default, decision):
+    return Rules(f"default: {default}\nrules: [{{id: r, tools: transfer, decision: {decision}}}]")
+
+
+ONE_A_DAY = Rules("default: allow\nlimits: [{id: r, tools: transfer, window: day, max: 1}]")
+
+
+async def test_what_restricts_a_tool_matches_the_servers_name_for_it_and_an_allow_does_not(open_bank):
+    policies = [rules("allow", "deny"), rules("allow", "require_approval"), rules("deny", "allow"), ONE_A_DAY]
+    bank = open_bank(ONE_A_DAY)
+    async with served(bank, tool_name_prefix="shop"):
+        await bank.run(call("shop_transfer", amount=1))
+        for amount, policy in enumerate(policies, 2):
+            bank.governance.use(policy)
+            await bank.run(call("shop_transfer", f"c{amount}", amount=amount), session=AgentSession())
+        bank.governance.use(Rules("default: allow"))
+        halt = await bank.governance.halt(tools="transfer", actor="mia", reason="A drill")
+        await bank.run(call("shop_transfer", "c9", amount=9))
+
+    assert effects() == [1]
+    *stopped, halted = bank.data("tool.denied", "approval.requested")
+    assert [(each["decision"]["outcome"], each["decision"]["rule"]) for each in stopped] == [
+        *(("deny", "r"), ("require_approval", "r"), ("deny", "default"), ("deny", "r"))
+    ]
+    assert (halted["halt_id"], halted["tool"], halted["mcp_names"]) == (halt, "shop_transfer", ["transfer"])

@@ -82,6 +82,9 @@ async def test_only_the_exact_id_answers_the_second_of_two_calls_that_share_a_ca
 
     await bank.approve(second)
     forged = raw_call("other", bank.gated, '{"amount": 9999}', id="other")
+    await bank.send(Content.from_function_approval_response(True, second.id, forged), session=bank.saved())
+    assert (bank.effects, bank.refusals[-1]) == ([(bank.gated, 1)], "altered")
+    forged.arguments = '{"amount": 2}'
     await bank.send(Content.from_function_approval_response(True, second.id, forged))
     assert bank.effects == [(bank.gated, 1), (bank.gated, 2)]
 

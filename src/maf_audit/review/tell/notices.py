@@ -20,7 +20,7 @@ _TITLES: dict[str, str] = {
     Event.APPROVAL_REJECTED: "Rejected",
     Event.APPROVAL_EXPIRED: "Expired",
     Event.APPROVAL_REVOKED: "Revoked",
-    Event.APPROVAL_VOIDED: "Voided by a new policy",
+    Event.APPROVAL_VOIDED: "Voided",
     Event.TOOL_DENIED: "Denied when it was resumed",
 }
 _LONGEST_LINE = 500  # escaped, it is still within the 3,000 characters of a Slack section

@@ -16,6 +16,7 @@ class Refusal(StrEnum):
     WRONG_TENANT = "wrong_tenant"
     UNKNOWN_TENANT = "unknown_tenant"
     POLICY_CHANGED = "policy_changed"
+    DROPPED = "dropped"
     CONFLICT = "conflict"
     DUPLICATE = "duplicate"
     HALTED = "halted"
@@ -46,6 +47,7 @@ REFUSALS = {
     Refusal.WRONG_TENANT: "the request belongs to another tenant",
     Refusal.UNKNOWN_TENANT: "the tenant could not be resolved",
     Refusal.POLICY_CHANGED: "the policy has changed since the request was made",
+    Refusal.DROPPED: "the conversation went on without an answer, and now waits for other requests",
     Refusal.CONFLICT: "the request already has a different answer",
     Refusal.DUPLICATE: "someone else had already given the same answer",
     Refusal.HALTED: "an operator has halted the tool",

@@ -184,6 +184,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """The `approval.voted` records."""
     session_still_waits: bool = msgspec.field(name="unheard", default=False)
     """It was closed outside any run, and no run has been sent an answer since."""
+    dropped: bool | msgspec.UnsetType = msgspec.UNSET
+    """It was voided because its session let it go. Other rows are stored without this field."""
 
     @staticmethod
     def decode(key: str, body: bytes) -> "Request":
@@ -236,6 +238,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             policy_version=None,
             counters=Counters(),
             state=State.EXPIRED if self.is_open else self.state,  # an open one is pruned only when overdue
+            dropped=self.dropped,
         )
 
     def after(self, record: Record) -> "Request":
@@ -245,6 +248,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             return replace(self, votes=(*self.votes, record))
         if record.event == Event.TOOL_DENIED and state is State.GRANTED and not record.data.halt_id:
             return replace(self, round=self.round + 1)  # the policy failed, and the run pauses again
+        if record.event == Event.APPROVAL_VOIDED and record.data.reason == Refusal.DROPPED:
+            return replace(self, state=state, dropped=True)
         is_answer = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
         # A session knows of what its own run or its own plain response did.
         from_outside = record.run_id is None and "approver" not in record.data.gaps
@@ -323,7 +328,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     # Why a use of this request is refused.
 
     def closed_because(self) -> Refusal | None:
-        return _CLOSED_AS.get(self.state)
+        return Refusal.DROPPED if self.dropped is True else _CLOSED_AS.get(self.state)
 
     def refuses_tenant(self, tenant: str | None) -> Refusal | None:
         if self.is_pruned:

@@ -18,7 +18,7 @@ from maf_audit.state.commit import Log, commit
 Rejection = tuple[str | None, AgentSession | None]
 """The ID of a request, and the session that AG-UI found it in."""
 
-_heard: ContextVar[list[Rejection] | None] = ContextVar("maf_audit.rejections", default=None)
+_rejections: ContextVar[list[Rejection] | None] = ContextVar("maf_audit.rejections", default=None)
 
 
 @runtime_checkable
@@ -36,7 +36,7 @@ def install(for_every_agent: Sequence[object]) -> None:
         return _recording(events, recorder) if recorder else events
 
     def on_import(module: Any) -> None:
-        undocumented.on_rejection(_hear)
+        undocumented.on_rejection(_collect)
         wrap_function_wrapper(module.AgentFrameworkAgent, "run", run)
 
     register_post_import_hook(on_import, "agent_framework_ag_ui")
@@ -52,26 +52,27 @@ async def record(log: Log, rejection: Rejection) -> None:
         await commit(log, partial(requests.reject_plainly, request=request))
 
 
-def _hear(request_id: str | None, session: AgentSession | None) -> None:
-    if (heard := _heard.get()) is not None and invocation.position.get() is None:  # a run records its own
-        heard.append((request_id, session))
+def _collect(request_id: str | None, session: AgentSession | None) -> None:
+    rejections = _rejections.get()
+    if rejections is not None and invocation.position.get() is None:  # a run records its own
+        rejections.append((request_id, session))
 
 
 async def _recording(
     events: AsyncGenerator[Any, None], recorder: RecordsRejections
 ) -> AsyncGenerator[Any, None]:
     """MAF tells of a no where nothing can wait. It is recorded before the browser gets the next event."""
-    heard: list[Rejection] = []
+    rejections: list[Rejection] = []
     async with aclosing(events):
         while True:
-            token, repeats = _heard.set(heard), invocation.host_takes_repeats.set(False)
+            token, repeats = _rejections.set(rejections), invocation.host_takes_repeats.set(False)
             try:
                 event = await anext(events, None)
             finally:
-                _heard.reset(token)
+                _rejections.reset(token)
                 invocation.host_takes_repeats.reset(repeats)
-                while heard:
-                    await recorder._rejected_outside_a_run(heard.pop(0))
+                while rejections:
+                    await recorder._rejected_outside_a_run(rejections.pop(0))
             if event is None:
                 return
             yield event

@@ -156,7 +156,7 @@ class Answers:
             else:
                 self._refuse(answer, refusal or Refusal.NOT_RESUMED)
 
-    def mark_heard(self) -> None:
+    def mark_session_told(self) -> None:
         """The session no longer waits for the closed requests that it was sent answers to."""
         for request in self._requests.values():
             if request.session_still_waits and not request.refuses_tenant(self._run.caller.tenant):

@@ -43,7 +43,7 @@ class CallTracker:
         self._requests: dict[str | None, None] = {}
         """The IDs of the requests that are on record."""
 
-    def hear(self, contents: Sequence[Content], tools: Sequence[object], loop: object) -> None:
+    def track_turn(self, contents: Sequence[Content], tools: Sequence[object], loop: object) -> None:
         """Take in a turn of the model."""
         named = {tool.name: tool for tool in tools if isinstance(tool, FunctionTool)}
         for runner, content in sort_calls(contents):
@@ -80,7 +80,7 @@ class CallTracker:
             self._run.note(Event.TOOL_OBSERVED, _unjudged(self._run, call, content, None))
 
     def claim(self, tool: FunctionTool, call_id: str | None, occurrence_id: str | None) -> Content | None:
-        """The model's call that has come to function middleware, if a turn that we heard holds it."""
+        """The model's call that has come to function middleware, if a turn that we tracked holds it."""
         for place, (content, _, _) in enumerate(self._waiting):
             # Middleware on the client may have copied the response before MAF named the occurrence.
             if content.id is None and (content.name, content.call_id or call_id) == (tool.name, call_id):
@@ -124,7 +124,7 @@ class CallTracker:
 
     # Requests for approval. Each must be durable before the caller sees it.
 
-    def is_on_record(self, request: Content) -> None:
+    def mark_on_record(self, request: Content) -> None:
         self._requests[request.id] = None
 
     async def record_middleware_request(
@@ -142,7 +142,7 @@ class CallTracker:
                 return refusal
         else:
             await requests.record(run, [draft])
-        self.is_on_record(request)
+        self.mark_on_record(request)
         return None
 
     async def record_held(self, call: Call, content: Content, tool: FunctionTool) -> None:
@@ -183,7 +183,7 @@ class CallTracker:
                 await requests.record(
                     run, [await self._draft(call_of(run, content, None), content, None, request.id, kind)]
                 )
-            self.is_on_record(request)
+            self.mark_on_record(request)
         await requests.carry_counters(run, self._requests)
 
     async def _draft(

@@ -16,7 +16,7 @@ from agent_framework import (
 from wrapt import register_post_import_hook
 
 from maf_audit.maf import ag_ui, batches, direct_calls, invocation, scoped_runs, undocumented, wrapper_clients
-from maf_audit.maf.middleware import first_among, listed
+from maf_audit.maf.middleware import listed, with_ours_first
 
 
 @runtime_checkable
@@ -62,7 +62,7 @@ def _get_response(original: Callable[..., Any], client: object, args: Any, kwarg
         return [each for each in made if takes_chat or not isinstance(each, ChatMiddleware)]
 
     options = kwargs.get("client_kwargs") or {}
-    middleware = first_among(options.get("middleware"), ours, keep_ours=True)
+    middleware = with_ours_first(options.get("middleware"), ours, keep_ours=True)
     return original(*args, **kwargs | {"client_kwargs": {**options, "middleware": middleware}})
 
 

@@ -34,7 +34,7 @@ from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run, Services, error_type
 from maf_audit.maf import invocation, setup, undocumented
 from maf_audit.maf.answers import Answers
-from maf_audit.maf.middleware import Conversation, first_among
+from maf_audit.maf.middleware import ToolLoops, with_ours_first
 from maf_audit.maf.unsent_results import UnsentResults
 
 logger = logging.getLogger("maf_audit")
@@ -136,10 +136,10 @@ class _Lifecycle:
         saved_as_sent = getattr(context.agent, "require_per_service_call_history_persistence", False)
         unsent = UnsentResults(context.session, saved_as_sent=bool(saved_as_sent))
         self._run = run
-        self._conversation = Conversation(
+        self._loops = ToolLoops(
             run, Answers(run, context.messages, context.session), unsent, _cannot_pause(context)
         )
-        self._position = invocation.Position(run, weakref.ref(context), self._conversation.new_middleware)
+        self._position = invocation.Position(run, weakref.ref(context), self._loops.new_middleware)
         self._open_runs = open_runs
         self._process = os.getpid()
         self._paused = False
@@ -147,7 +147,7 @@ class _Lifecycle:
         self._finalizer: Any = None
 
     async def drive(self, context: AgentContext, call_next: Next) -> None:
-        run, answers = self._run, self._conversation.answers
+        run, answers = self._run, self._loops.answers
         try:
             run.admit()
         except BaseException:
@@ -165,11 +165,11 @@ class _Lifecycle:
             await answers.record_rejections()
             await answers.stop_if_halted()
             context.messages = answers.normalised(context.messages)
-            self._conversation.watch_client(context, self._position)
+            self._loops.watch_client(context, self._position)
             # Earlier middleware may run us twice on one context, so replace what we put there before.
-            ours = partial(self._conversation.new_middleware, self._position)
+            ours = partial(self._loops.new_middleware, self._position)
             present = context.client_kwargs.get("middleware")
-            context.client_kwargs["middleware"] = first_among(present, ours, keep_ours=False)
+            context.client_kwargs["middleware"] = with_ours_first(present, ours, keep_ours=False)
             try:
                 with self._inside():
                     await call_next()
@@ -192,7 +192,7 @@ class _Lifecycle:
         if self._finalizer:
             self._finalizer.detach()
         self._run.status = status
-        self._conversation.record_leftovers(ended_early=status in ("failed", "cancelled"))
+        self._loops.record_leftovers(ended_early=status in ("failed", "cancelled"))
         self._run.finish("paused" if self._paused and status == "completed" else status, error)
 
     async def _end(self, status: Status, error: str | None = None, raising: object = None) -> None:
@@ -209,16 +209,18 @@ class _Lifecycle:
             return
         if isinstance(result, AgentResponse):
             for message in result.messages:
-                self._conversation.unsent.hear(message.role, message.contents)
-            await self._hear([content for message in result.messages for content in message.contents])
+                self._loops.unsent.follow_output(message.role, message.contents)
+            await self._follow_output(
+                [content for message in result.messages for content in message.contents]
+            )
         await self._end("completed")
 
-    async def _hear(self, contents: Sequence[Content]) -> None:
-        self._conversation.hear_output(contents)
+    async def _follow_output(self, contents: Sequence[Content]) -> None:
+        self._loops.follow_output(contents)
         self._paused |= any(content.user_input_request for content in contents)
         if requests := [content for content in contents if content.type == "function_approval_request"]:
-            await self._conversation.answers.close_dropped()
-            await self._conversation.calls.record_requests(requests)
+            await self._loops.answers.close_dropped()
+            await self._loops.calls.record_requests(requests)
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
@@ -244,9 +246,9 @@ class _Lifecycle:
             raise
 
     async def _on_update(self, update: AgentResponseUpdate) -> AgentResponseUpdate:
-        self._conversation.unsent.hear(update.role, update.contents)
+        self._loops.unsent.follow_output(update.role, update.contents)
         try:
-            await self._hear(update.contents)
+            await self._follow_output(update.contents)
         except BaseException as error:
             self._stream_ending = _ending(error)
             raise

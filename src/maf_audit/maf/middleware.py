@@ -36,7 +36,7 @@ logger = logging.getLogger("maf_audit")
 Next = Callable[[], Awaitable[None]]
 
 
-class Conversation:
+class ToolLoops:
     """What the tool loops of one run share."""
 
     def __init__(self, run: Run, answers: Answers, unsent: UnsentResults, cannot_pause: str | None) -> None:
@@ -55,9 +55,9 @@ class Conversation:
     def watch_client(self, context: AgentContext, here: Position) -> None:
         self._watch = wrapper_clients.watch(context, here)
 
-    def hear_output(self, contents: Sequence[Content]) -> None:
+    def follow_output(self, contents: Sequence[Content]) -> None:
         if self._watch:
-            self._watch.hear_output(contents)
+            self._watch.follow_output(contents)
 
     def new_middleware(self, here: Position) -> list[Any]:
         """For one tool loop. A loop that starts inside a tool is a guest's: an agent with no `Governance`."""
@@ -71,7 +71,7 @@ class Conversation:
         if ended_early:
             self.answers.leave_unfinished()
         else:
-            self.answers.mark_heard()
+            self.answers.mark_session_told()
         if self._watch:
             self._watch.end()
             if self._watch.tools_ran and not self.reached_loop:
@@ -97,7 +97,7 @@ def listed(middleware: object) -> list[Any]:
     return list(middleware) if isinstance(middleware, Sequence) else [middleware] if middleware else []
 
 
-def first_among(present: object, ours: Callable[[], list[Any]], *, keep_ours: bool) -> list[Any]:
+def with_ours_first(present: object, ours: Callable[[], list[Any]], *, keep_ours: bool) -> list[Any]:
     """The `present` middleware, behind ours. Ours must see a call before any other can block or change it."""
     others = listed(present)
     found = [each for each in others if isinstance(each, _Calls | _Turns)]
@@ -107,57 +107,57 @@ def first_among(present: object, ours: Callable[[], list[Any]], *, keep_ours: bo
 class _Turns(ChatMiddleware):
     """Sees each turn of the model."""
 
-    def __init__(self, conversation: Conversation, here: Position) -> None:
-        self._conversation = conversation
+    def __init__(self, loops: ToolLoops, here: Position) -> None:
+        self._loops = loops
         self._guest_of = here.inside and here.inside.as_call
         self._tools: Sequence[object] = ()
         self._updates: list[ChatResponseUpdate] = []
 
     async def process(self, context: ChatContext, call_next: Next) -> None:
-        conversation = self._conversation
+        loops = self._loops
         self.record_interrupted_stream()
         if not self._guest_of:
-            conversation.calls.record_skipped(self)
-            conversation.asked_model = conversation.reached_loop = True
+            loops.calls.record_skipped(self)
+            loops.asked_model = loops.reached_loop = True
             self._tools = (context.options or {}).get("tools") or ()
-            await conversation.answers.forward_hosted(context.messages)
-            if context.session is conversation.unsent.session:
-                context.messages = conversation.unsent.added_to(context.messages)
-            await conversation.answers.tell_why_rejected(context.messages)
+            await loops.answers.forward_hosted(context.messages)
+            if context.session is loops.unsent.session:
+                context.messages = loops.unsent.added_to(context.messages)
+            await loops.answers.tell_why_rejected(context.messages)
         try:
             await call_next()
         finally:  # other middleware may end the turn early, with a response
             if not self._guest_of:  # only now, since they may also have changed what the model is given
-                conversation.run.setup = setup.as_sent(conversation.run.keys, context)
+                loops.run.setup = setup.as_sent(loops.run.keys, context)
             if isinstance(context.result, ResponseStream):
                 # The first in these lists run last, so they see what MAF will act on.
-                context.stream_transform_hooks.insert(0, self._hear_update)
-                context.stream_result_hooks.insert(0, self._hear_response)
+                context.stream_transform_hooks.insert(0, self._on_update)
+                context.stream_result_hooks.insert(0, self._on_response)
             elif isinstance(context.result, ChatResponse):
-                await self._hear_response(context.result)
+                await self._on_response(context.result)
 
     def record_interrupted_stream(self) -> None:
         """Take in the calls of a stream that broke off before it had a response."""
         if self._updates:
-            self._hear(ChatResponse.from_updates(self._updates))
+            self._track_calls(ChatResponse.from_updates(self._updates))
 
-    def _hear_update(self, update: ChatResponseUpdate) -> ChatResponseUpdate:
+    def _on_update(self, update: ChatResponseUpdate) -> ChatResponseUpdate:
         if any(map(tells_of_a_call, update.contents)):
             self._updates.append(update)
-            self._conversation.open_turns.add(self)
+            self._loops.open_turns.add(self)
         return update
 
-    async def _hear_response(self, response: ChatResponse) -> None:
-        self._hear(response)
-        await self._conversation.calls.show_what_will_run(self)
+    async def _on_response(self, response: ChatResponse) -> None:
+        self._track_calls(response)
+        await self._loops.calls.show_what_will_run(self)
 
-    def _hear(self, response: ChatResponse) -> None:
+    def _track_calls(self, response: ChatResponse) -> None:
         self._updates = []
-        self._conversation.open_turns.discard(self)
-        calls = self._conversation.calls
+        self._loops.open_turns.discard(self)
+        calls = self._loops.calls
         contents = [content for message in response.messages for content in message.contents]
         if not self._guest_of:
-            calls.hear(contents, self._tools, self)
+            calls.track_turn(contents, self._tools, self)
             return
         for runner, content in sort_calls(contents):  # its pauses and unknown tools are its own affair
             if runner == "provider":
@@ -167,15 +167,15 @@ class _Turns(ChatMiddleware):
 class _Calls(FunctionMiddleware):
     """Sees each call that MAF dispatches."""
 
-    def __init__(self, conversation: Conversation, here: Position) -> None:
-        self._conversation = conversation
+    def __init__(self, loops: ToolLoops, here: Position) -> None:
+        self._loops = loops
         self._here = here
 
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        run, calls = self._conversation.run, self._conversation.calls
+        run, calls = self._loops.run, self._loops.calls
         here: Position | None = getattr(context, invocation.DISPATCHED, None)
         if here is None:
-            self._conversation.reached_loop = True
+            self._loops.reached_loop = True
             here = self._here._replace(dispatch=await self._dispatch(context))
             setattr(context, invocation.DISPATCHED, here)
         dispatch = here.dispatch
@@ -211,7 +211,7 @@ class _Calls(FunctionMiddleware):
             raise raised
 
     async def _record_request(self, context: FunctionInvocationContext, dispatch: Dispatch) -> None:
-        calls, request = self._conversation.calls, context.result
+        calls, request = self._loops.calls, context.result
         if dispatch.request is None:
             answered = dispatch.shown if dispatch.answered else None
             if refusal := await calls.record_middleware_request(
@@ -219,16 +219,16 @@ class _Calls(FunctionMiddleware):
             ):
                 context.result = f"Not run: {REFUSALS[refusal]}."
                 return
-        calls.is_on_record(request)
+        calls.mark_on_record(request)
         batches.current().has_paused = not dispatch.cannot_pause
 
     async def _wait(self, here: Position, dispatch: Dispatch, context: FunctionInvocationContext) -> object:
         """The result for a call behind a pause. Other middleware sees it only once its turn is resumed."""
-        calls = self._conversation.calls
+        calls = self._loops.calls
         if not dispatch.answered:  # else it has its request, which stays open
             result = await invocation.ask_ahead(here, context)
             if dispatch.request:
-                calls.is_on_record(dispatch.request)
+                calls.mark_on_record(dispatch.request)
             if result is not None:
                 return result
             await calls.record_held(dispatch.call, dispatch.content, dispatch.tool)
@@ -237,14 +237,14 @@ class _Calls(FunctionMiddleware):
         return dispatch.request
 
     async def _dispatch(self, context: FunctionInvocationContext) -> Dispatch:
-        conversation, tool, metadata = self._conversation, context.function, context.metadata
-        run, calls, guest_of = conversation.run, conversation.calls, self._here.inside
+        loops, tool, metadata = self._loops, context.function, context.metadata
+        run, calls, guest_of = loops.run, loops.calls, self._here.inside
         call_id, occurrence_id = metadata.get("call_id"), metadata.get("function_call_occurrence_id")
         answer: Content | None = None if guest_of else metadata.get("approval_response")
         if answer and (content := answer.function_call):
             await calls.record_pause(content)
             if not batches.current().must_wait:
-                conversation.answers.claim(answer.id)
+                loops.answers.claim(answer.id)
             call = call_of(run, content, tool)
         elif not guest_of and (content := calls.claim(tool, call_id, occurrence_id)):
             call = calls.new_call(content, tool)
@@ -257,7 +257,7 @@ class _Calls(FunctionMiddleware):
             if guest_of:
                 call = replace(call, parent=guest_of.as_call, caller=guest_of.caller)
 
-        cannot_pause = conversation.cannot_pause
+        cannot_pause = loops.cannot_pause
         if guest_of:
             cannot_pause = "an agent that runs inside a tool with no Governance of its own cannot be resumed"
         elif context.session is None and not cannot_pause:

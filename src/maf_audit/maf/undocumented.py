@@ -211,13 +211,13 @@ def is_rejection(result: Content) -> bool:
     return result.type == "function_result" and result.result == _REJECTED
 
 
-def on_rejection(hear: Callable[[str | None, AgentSession | None], None]) -> None:
-    """Tell `hear` the request's ID for each no or cancellation that MAF or AG-UI has bound to a request."""
+def on_rejection(listener: Callable[[str | None, AgentSession | None], None]) -> None:
+    """Tell `listener` the request's ID for each no or cancellation that MAF or AG-UI has bound to one."""
 
     def notify(original: Callable[..., None], _: object, args: Any, kwargs: dict[str, Any]) -> None:
         for response in args[0]:
             request_id = response.additional_properties.get(_tools._APPROVAL_REQUEST_ID_KEY)
-            hear(request_id or response.id, kwargs.get("session"))
+            listener(request_id or response.id, kwargs.get("session"))
         original(*args, **kwargs)
 
     wrap_function_wrapper(FunctionMiddlewarePipeline, "_notify_approval_responses", notify)

@@ -19,8 +19,7 @@ class UnsentResults:
         self._results: list[Content] = []
         self._paused = False
 
-    def hear(self, role: str | None, contents: Sequence[Content]) -> None:
-        """Follow the run's output."""
+    def follow_output(self, role: str | None, contents: Sequence[Content]) -> None:
         for content in contents:
             if content.type == "function_approval_request":
                 self._paused = True

@@ -25,16 +25,16 @@ class Watch:
         """Whether there is a sign that they did, through the gate or not."""
         self._tools = setup.configured_tools(context)
         _watches.add(self)
-        invocation.on_ungoverned_call.add(self._hear_ungoverned_call)
+        invocation.on_ungoverned_call.add(self._on_ungoverned_call)
 
-    def hear_output(self, contents: Sequence[Content]) -> None:
+    def follow_output(self, contents: Sequence[Content]) -> None:
         self.tools_ran |= any(content.type == "function_result" for content in contents)
 
     def end(self) -> None:
         _watches.discard(self)
-        invocation.on_ungoverned_call.discard(self._hear_ungoverned_call)
+        invocation.on_ungoverned_call.discard(self._on_ungoverned_call)
 
-    def _hear_ungoverned_call(self, tool: object) -> None:
+    def _on_ungoverned_call(self, tool: object) -> None:
         function = getattr(tool, "func", None)
         self.tools_ran |= any(getattr(each, "func", each) is function for each in self._tools)
 

@@ -1,5 +1,7 @@
 """With `allow_concurrent_invocation` off, a turn goes on across the policy's pause as across MAF's own."""
 
+import asyncio
+
 import pytest
 from agent_framework import Agent, AgentSession, Content, Message, WorkflowBuilder, tool
 
@@ -200,3 +202,17 @@ async def test_an_answered_call_waits_behind_one_that_the_policy_then_asks_about
     await bank.send(await bank.approve(second), session=bank.saved())
     assert (bank.effects, bank.refusals) == ([("pay", 100), *wired, ("pay", 2)], [])
     bank.assert_valid_history()
+
+
+async def test_a_call_behind_the_pause_has_its_record_if_the_run_is_cancelled_meanwhile(open_bank):
+    async def policy(asked):
+        if asked.arguments["amount"] == 2:
+            running.cancel()
+            await asyncio.sleep(1)
+        return Decision.require_approval("A person reviews it")
+
+    bank = open_bank(policy)
+    bank.model.function_invocation_configuration.update(IN_ORDER)
+    running = asyncio.create_task(bank.run([call("pay", amount=1), call("pay", amount=2)]))
+    await asyncio.wait([running])
+    assert (bank.effects, bank.events()) == ([], ["approval.requested", "tool.skipped"])

@@ -78,7 +78,7 @@ async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> Outcome:
 async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outcome | None:
     """For a new call that may not run yet: make its request now, if the policy asks for one."""
     run.admit()
-    judgement = await judge(run, proposed, tool, run.policy(), resumed=False)
+    judgement = await judge(run, proposed, tool, run.policy(), None)
     if judgement.ruling.outcome != "require_approval":  # it is judged again when its turn comes
         if judgement.counted:
             run.budget.give_back(proposed.call.tool)

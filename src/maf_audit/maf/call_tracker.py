@@ -103,11 +103,13 @@ class CallTracker:
         skipped = [each for each in self._waiting if loop in (None, each.loop)]
         self._waiting = [each for each in self._waiting if loop not in (None, each.loop)]
         for content, tool, _ in skipped:
-            reason = "audit_failure" if self._run.fault else "not_dispatched" if tool else "unknown_tool"
-            self._run.note(
-                Event.TOOL_SKIPPED,
-                _unjudged(self._run, self.new_call(content, tool), content, tool, reason=reason),
-            )
+            self.record_undispatched(self.new_call(content, tool), content, tool)
+
+    def record_undispatched(self, call: Call, content: Content, tool: FunctionTool | None) -> None:
+        reason = "not_dispatched" if tool else "unknown_tool"
+        if self._run.fault:
+            reason = "audit_failure"
+        self._run.note(Event.TOOL_SKIPPED, _unjudged(self._run, call, content, tool, reason=reason))
 
     def record_blocked(
         self, call: Call, content: Content, tool: FunctionTool, result: object, error: str | None

@@ -220,6 +220,7 @@ class _Invocation(ToolParameters):
 
     async def ask_ahead(self) -> Any:
         proposed = self._proposed()
+        self._as_proposed = proposed.arguments.final
         with at(None):
             outcome = await gate.ask_ahead(self._here.run, proposed, self)
         return None if outcome is None else self._result_of(outcome)

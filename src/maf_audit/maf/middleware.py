@@ -224,17 +224,24 @@ class _Calls(FunctionMiddleware):
 
     async def _wait(self, here: Position, dispatch: Dispatch, context: FunctionInvocationContext) -> object:
         """The result for a call behind a pause. Other middleware sees it only once its turn is resumed."""
+        if dispatch.answered:  # it has its request, which stays open
+            marks = context.metadata["approval_response"].additional_properties
+            dispatch.request = batches.current().hold(dispatch.content, marks)
+            return dispatch.request
+
         calls = self._loops.calls
-        if not dispatch.answered:  # else it has its request, which stays open
+        try:
             result = await invocation.ask_ahead(here, context)
-            if dispatch.request:
-                calls.mark_on_record(dispatch.request)
-            if result is not None:
-                return result
-            await calls.record_held(dispatch.call, dispatch.content, dispatch.tool)
-        marks = context.metadata["approval_response"].additional_properties if dispatch.answered else None
-        dispatch.request = batches.current().hold(dispatch.content, marks)
-        return dispatch.request
+            if result is None:
+                await calls.record_held(dispatch.call, dispatch.content, dispatch.tool)
+        except BaseException:
+            calls.record_undispatched(dispatch.call, dispatch.content, dispatch.tool)
+            raise
+        if result is None:
+            dispatch.request = result = batches.current().hold(dispatch.content)
+        elif dispatch.request:
+            calls.mark_on_record(dispatch.request)
+        return result
 
     async def _dispatch(self, context: FunctionInvocationContext) -> Dispatch:
         loops, tool, metadata = self._loops, context.function, context.metadata

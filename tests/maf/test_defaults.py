@@ -86,6 +86,12 @@ class Wire(BaseModel):
     fee: int = 2
 
 
+class Checked(BaseModel):
+    model_config = ConfigDict(validate_default=True)
+    cents: Cents = 5
+    tree: Tree = {"amount": "1"}
+
+
 FEE = {"amount": 9000}
 
 
@@ -108,6 +114,7 @@ FEE = {"amount": 9000}
         (Typed, {"fee": {}}, {"fee": FEE}),
         (Named, [{}], [FEE]),
         (Tree, {"branches": [{}]}, FEE | {"branches": [FEE | {"branches": []}]}),
+        (Checked, {}, {"cents": 500, "tree": {"amount": 1, "branches": []}}),
         (Card | Wire, {"kind": "wire"}, {"kind": "wire", "fee": 2}),
         (Annotated[Card | Wire, Field(discriminator="kind")], {"kind": "card"}, {"kind": "card", "fee": 1}),
         (Fee | dict[str, Any], {}, {"amount": UNKNOWN}),

@@ -127,3 +127,20 @@ async def test_fides_still_stops_a_transform_of_a_call_with_defaults(open_bank):
     bank.tools.append(tool(place))
     with pytest.raises(MiddlewareFailure, match="changed after security middleware"):
         await bank.run(call("place", order={}), agent=secured(bank))
+
+
+async def test_a_factory_runs_after_the_approval_of_a_call_that_fides_asks_about(open_bank):
+    def keep(order: Order) -> None:
+        bank.effects.append(order)
+
+    judged = []
+    bank = open_bank(lambda asked: judged.append(asked.arguments) or Decision.allow(), inbox=True)
+    bank.tools.append(tool(keep))
+    agent = secured(bank, auto_hide_untrusted=False, approval_on_violation=True)
+    requests = [await bank.ask(call("read_mail"), call("keep", order={}), agent=agent)]
+    listed = await bank.governance.request(requests[0].id)
+    assert listed.arguments == {"order": {"key": "<the tool's default>"}}
+    while requests:  # FIDES asks again if the labels differ on resume
+        requests = (await bank.send(await bank.approve(requests[0]), agent=agent)).user_input_requests
+    assert bank.effects == [judged[-1]["order"]]
+    assert bank.data("tool.started")[-1]["gaps"] == {"defaults": {"reason": "not_in_digest"}}

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from maf_audit.evidence.copies import detach
 from maf_audit.evidence.defaults import Default, left_to_tool, without
 from maf_audit.evidence.digest import canonical, digest
 from maf_audit.evidence.identity import (
@@ -18,6 +21,7 @@ from maf_audit.evidence.identity import (
     is_name,
 )
 from maf_audit.evidence.record import Facts, Parent, Ran, random_hex
+from maf_audit.evidence.walk import LeftToTool
 from maf_audit.gate.caller import Caller
 from maf_audit.log.signing import Keys
 from maf_audit.state.approvals.table import OWN_HANDLE, Refusal, Shown
@@ -43,6 +47,16 @@ class Arguments(NamedTuple):
     def as_sent(self) -> dict[str, Any]:
         """`final` with no defaults, which is all that formats 1 and 2 saw of a call."""
         return without(self.final, self.defaults)
+
+    def before_factories(self) -> "Arguments":
+        """For a request that cannot keep what a factory made: each such value is not known yet."""
+        made = [each for each in self.defaults if each.is_made]
+        if not made:
+            return self
+        final = detach(self.final)
+        for *parents, name in (each.path for each in made):
+            reduce(getitem, parents, final)[name] = LeftToTool()
+        return self._replace(final=final)
 
     def as_if_sent(self, changed: dict[str, Any]) -> dict[str, Any]:
         """A transform of `final`, less the defaults that it left alone."""

@@ -48,16 +48,22 @@ class Judgement(NamedTuple):
         )
 
     def as_approved_by(self, request: Request) -> "Judgement":
-        """For a call that `request` may let run. In formats 1 and 2, its digest lacks the tool's defaults."""
+        """For a call that `request` may let run. Its digests lack the defaults that the request lacked."""
         shown = self.as_shown()
         approved = self.enforced if shown is self else self.proposed.unexpanded
-        if not (request.predates_defaults and self.identity and approved and approved.defaults):
+        if not (self.identity and approved and approved.defaults):
+            return shown
+        if request.predates_defaults:
+            judged, enforced = self.judged.as_sent(), approved.as_sent()
+        elif request.kind == "middleware" and any(each.is_made for each in approved.defaults):
+            judged, enforced = self.judged.before_factories().final, approved.before_factories().final
+        else:
             return shown
         call = shown.proposed.call.with_gap("defaults", Gap("not_in_digest"))
         return shown._replace(
             proposed=shown.proposed._replace(call=call),
-            judged_identity=call.identity(self.judged.as_sent()),
-            identity=call.identity(approved.as_sent()),
+            judged_identity=call.identity(judged),
+            identity=call.identity(enforced),
         )
 
     def facts(self, recorder: Recorder, ruling: Ruling, **changes: Any) -> Facts:

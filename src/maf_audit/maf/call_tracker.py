@@ -206,6 +206,8 @@ class CallTracker:
             parameters = ToolParameters(tool)
             defaults = showing.fields_numbered(shown.arguments, unsent)
             arguments = parameters.validate(without(shown.as_asked(), defaults))
+            if kind == "middleware":  # its request is not ours to add to
+                arguments = arguments.before_factories()
             facts = self._run.unjudged(call, arguments, decision=decision)
             is_sealed = tool and kind != "held" and self._run.services.settings.inbox
             runs = showing.will_run(parameters, arguments, shown.arguments) if is_sealed else None

@@ -138,13 +138,14 @@ class _Filling:
             self._within.pop()
         fields[name] = value
 
-        is_sent = isinstance(declared[0], Factory) or (is_argument and name in self._declared.must_be_sent)
+        may_vary = isinstance(declared[0], Factory) and declared[0].may_vary
+        is_sent = may_vary or (is_argument and name in self._declared.must_be_sent)
         if not self._within:  # or it comes and goes with the default around it
             self.defaults.append(Default(path, value, is_sent and value is not _UNKNOWN))
 
 
 def _made(factory: Factory, fields: dict[str, Any]) -> Any:
-    """The tool will be sent this value. If a request could not hold it, the tool makes its own."""
+    """If a request for approval could not hold the value, the tool makes its own."""
     try:
         value = _judgeable(factory.make(dict(fields)) if factory.takes_fields else factory.make())
     except Exception:

@@ -5,10 +5,12 @@ So a model's is written here from its core schema, with only the keywords that d
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pydantic
+from pydantic_core import SchemaValidator, core_schema
 
 Schema = Mapping[str, Any]
 
@@ -21,10 +23,11 @@ _INNER = ("json_schema", "lax_schema", "arguments_schema", "schema")
 
 
 class Factory(NamedTuple):
-    """A `default` that may differ from call to call."""
+    """A `default` that must be computed."""
 
     make: Callable[..., Any]
-    takes_fields: bool
+    takes_fields: bool = False
+    may_vary: bool = True
 
 
 class Described(NamedTuple):
@@ -34,8 +37,10 @@ class Described(NamedTuple):
 
 
 def schema_of(model: type[pydantic.BaseModel]) -> Schema:
-    definitions: dict[str, Schema] = {}
-    return {**_from_core(model.__pydantic_core_schema__, definitions), "$defs": definitions}
+    core: Any = model.__pydantic_core_schema__
+    shared = core.get("definitions", [])
+    definitions = {str(hash(each["ref"])): _from_core(each, shared) for each in shared}
+    return {**_from_core(core, shared), "$defs": definitions}
 
 
 def describing(value: object, schemas: list[Described], root: Schema) -> list[Described]:
@@ -126,14 +131,15 @@ def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _from_core(node: Any, definitions: dict[str, Schema], config: Schema | None = None) -> Schema:
-    """Describes a value as `model_dump` leaves it. `config` is that of the model whose fields these are."""
+def _from_core(node: Any, shared: list[Any], config: Schema | None = None) -> Schema:
+    """Describes a value as `model_dump` leaves it.
+
+    `shared` are the core schemas that others refer to. `config` is that of the model around `node`.
+    """
 
     def convert(inner: Any) -> Schema:
-        return _from_core(inner, definitions, node.get("config", config)) if inner else {}
+        return _from_core(inner, shared, node.get("config", config)) if inner else {}
 
-    for each in node.get("definitions", ()):
-        definitions[str(hash(each["ref"]))] = convert(each)
     if "schema_ref" in node:
         return {"$ref": f"#/$defs/{hash(node['schema_ref'])}"}
     if node["type"] == "named-tuple":
@@ -163,7 +169,7 @@ def _from_core(node: Any, definitions: dict[str, Schema], config: Schema | None 
     if node["type"] == "literal":
         return {"type": "scalar", "enum": list(node["expected"])}
     if node["type"] == "default":
-        return {**convert(node["schema"]), **_default(node)}
+        return {**convert(node["schema"]), **_default(node, shared, config or {})}
     for name in _INNER:
         if name in node:
             return convert(node[name])
@@ -194,10 +200,19 @@ def _alias(alias: Any, name: str) -> str:
     return next((each[0] for each in alias or () if isinstance(each, list) and len(each) == 1), name)
 
 
-def _default(node: Any) -> Schema:
+def _default(node: Any, shared: list[Any], config: Any) -> Schema:
     make = node.get("default_factory")
     if make in _EMPTY_CONTAINERS:
         return {"default": make()}
+    if node.get("validate_default", config.get("validate_default")) and (make or "default" in node):
+        validator = SchemaValidator(core_schema.definitions_schema(node, shared), config)
+        return {"default": Factory(partial(_validated_default, validator), may_vary=make is not None)}
     if make:
         return {"default": Factory(make, node.get("default_factory_takes_data", False))}
     return {"default": node["default"]} if "default" in node else {}
+
+
+def _validated_default(validator: SchemaValidator) -> Any:
+    found = validator.get_default_value()
+    assert found is not None
+    return found.value

@@ -159,3 +159,20 @@ async def test_a_frontend_tool_is_not_said_to_have_run(open_bank):
     paint = {"name": "paint", "description": "Paint the page", "parameters": {"type": "object"}}
     await Browser(bank, named=False).ask(call("paint"), tools=[paint])
     assert (bank.events(), bank.one("tool.skipped")["reason"]) == (["tool.skipped"], "not_dispatched")
+
+
+@pytest.mark.parametrize("name", ["wire", "pay"], ids=["always_require", "policy"])
+@pytest.mark.parametrize("payload", [YES, NO], ids=["yes", "no"])
+async def test_a_turn_that_runs_in_order_goes_on_after_the_answer(open_bank, name, payload):
+    def policy(asked):
+        return (
+            review_all(asked) if (asked.tool, asked.arguments["amount"]) == ("pay", 8) else Decision.allow()
+        )
+
+    bank = open_bank(policy, plain_approvals="all")
+    bank.model.function_invocation_configuration["allow_concurrent_invocation"] = False
+    browser = Browser(bank, named=False)
+    interrupts = await browser.ask(call(name, "c1", amount=8), call("pay", "c2", amount=1))
+    assert (bank.effects, len(interrupts)) == ([], 1)
+    assert await browser.answer(interrupts, payload) == []
+    assert bank.effects == [(name, 8)] * (payload is YES) + [("pay", 1)]

@@ -64,6 +64,8 @@ class Governance(AgentMiddleware):
         inherit: Whether to judge the calls of an agent that runs inside a governed tool with no
             `Governance` of its own. Otherwise they are recorded as observed.
         inbox: Whether to keep each request's arguments, sealed, so that it can be approved by its ID.
+        approval_wait: How long a call whose run cannot pause waits in place for its approval.
+            It needs `inbox`. With none, such a call is denied.
         shadow: A second policy. Its answer to each call is recorded, and has no effect.
         on_policy_change: Whether an open request from another version of the policy is void, or
             is kept if the policy in force asks no more of the call.
@@ -86,6 +88,7 @@ class Governance(AgentMiddleware):
         on_call_id_gap: OnCallIdGap = "default",
         inherit: bool = True,
         inbox: bool = False,
+        approval_wait: timedelta | None = None,
         shadow: Policy | None = None,
         on_policy_change: OnPolicyChange = "void",
         on_log_failure: OnLogFailure = "fail",
@@ -100,6 +103,7 @@ class Governance(AgentMiddleware):
             on_policy_change,
             inbox,
             on_log_failure,
+            approval_wait,
         )
         settings.check_policy(policy)
         if resolver is not None and not callable(resolver):
@@ -217,7 +221,8 @@ class Governance(AgentMiddleware):
 
         None if it has no request, or one is still pending after `wait` seconds.
         """
-        found = await resuming.responses(self._services.log, paused, host.in_scope().tenant, wait)
+        log, watch = self._services.log, self._services.watch
+        found = await resuming.responses(log, watch, paused, host.in_scope().tenant, wait)
         return Message("user", list(found.values())) if found and isinstance(paused, AgentSession) else found
 
     def use(self, policy: Policy) -> None:
@@ -279,6 +284,7 @@ class Governance(AgentMiddleware):
     def close(self) -> None:
         """End the runs that are still open, flush, and sign a checkpoint. This also happens at exit."""
         atexit.unregister(self._runs.abandon)
+        self._services.watch.withdraw_all()
         self._runs.abandon()
         self._services.expiry.stop()
         if self._owns_log:

@@ -115,7 +115,10 @@ async def test_a_call_that_cannot_pause_is_denied_with_the_reason(log):
     outcome = await Worker(log, Rules("default: require_approval")).propose(
         {"amount": 5}, cannot_pause="it is late"
     )
-    assert outcome == Denied("The call needs an approval, but it is late")
+    assert outcome == Denied(
+        "The call needs an approval, but it is late. "
+        "With Governance(inbox=True, approval_wait=...) it would wait in place"
+    )
 
 
 async def test_a_yes_that_the_log_does_not_know_is_asked_about_again(log):

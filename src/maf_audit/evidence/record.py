@@ -213,6 +213,8 @@ class Approval(_Value, frozen=True):
     binding: Binding | None = None
     reuses_id: bool = False
     """An earlier request has this one's ID, so that neither can be answered."""
+    waits: bool = False
+    """Its call waits in place, and no session holds it."""
 
 
 class Setup(_Value, frozen=True):

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.record import Event, Facts, Record, now
-from maf_audit.gate import requests
-from maf_audit.gate.call import Denied, Parameters, Paused, ProposedCall, Refused
+from maf_audit.gate import requests, waiting
+from maf_audit.gate.call import Denied, Parameters, Paused, ProposedCall, Refused, Waiting
 from maf_audit.gate.decide import Ask, Candidate, Deny, Disposition, Known, Refuse, Start, decide
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run, error_type
@@ -27,7 +27,7 @@ from maf_audit.telemetry.live import Step
 
 logger = logging.getLogger("maf_audit")
 
-Admitted = Record | Denied | Refused | Paused
+Admitted = Record | Denied | Refused | Paused | Waiting
 """The call's start record, or what becomes of it instead."""
 
 
@@ -45,6 +45,7 @@ class Admission:
         self._disposition: Disposition | None = None
         self._start: Record | None = None
         """The last that was sent to the log."""
+        self._waiting: Waiting | None = None
 
     async def settle(self) -> Admitted:
         try:
@@ -55,6 +56,8 @@ class Admission:
         except BaseException as error:
             if self._start:
                 self._undo(self._start, error)
+            if self._waiting:  # its request may have landed
+                await waiting.end(self._run, self._waiting.request_id)
             raise
         match self._disposition:
             case Deny(ruling) if not ruling.halt_id:  # a rule on denials would close what a halt leaves open
@@ -76,7 +79,7 @@ class Admission:
             if isinstance(disposition, Ask) or _would_ask(disposition, request):
                 question = await requests.question_for(self._judgement, self._tool)
                 if question is None:
-                    call = call._replace(cannot_pause="JSON cannot show its arguments exactly")
+                    call = call._replace(can_be_shown=False)
                     disposition = self._decide(call, state)
         self._disposition = disposition
         self._count(starts=isinstance(disposition, Start))
@@ -84,6 +87,12 @@ class Admission:
         match disposition:
             case Start(ruling):
                 return self._record_start(attempt, ruling, request)
+            case Ask(ruling, waits=True):
+                assert question
+                self._waiting = await requests.ask_in_place(
+                    self._run, attempt, self._step, self._judgement, ruling, question, request
+                )
+                return self._waiting
             case Ask(ruling):
                 assert question
                 return await requests.ask(

@@ -195,7 +195,7 @@ class ProposedCall(NamedTuple):
     answered: bool = False
     """The framework holds a yes to it. That proves nothing: the log knows who said yes, and to what."""
     cannot_pause: str | None = None
-    """Why nobody could answer a request, if nobody could."""
+    """Why its run could not be resumed after a request, if it could not."""
     attempt: int = 1
     rewritten: bool = False
     """Other middleware has changed the arguments."""
@@ -217,11 +217,21 @@ class Denied(NamedTuple):
 
 class Refused(NamedTuple):
     refusal: Refusal
+    reason: str | None = None
+    """The approver's, for a no."""
 
 
 class Paused(NamedTuple):
     request_id: str
     shown: Shown
+
+
+class Waiting(NamedTuple):
+    """The call waits in place for its request. This never leaves the gate."""
+
+    request_id: str
+    answered: ProposedCall
+    """The call as it is to be judged again, once the request is granted."""
 
 
 Outcome = Returned | Denied | Refused | Paused

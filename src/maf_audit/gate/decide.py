@@ -36,12 +36,13 @@ class Candidate(NamedTuple):
     answered: bool = False
     """The framework holds a yes to it, which proves nothing."""
     cannot_pause: str | None = None
-    """Why nobody could answer a request, if nobody could."""
+    """Why its run could not be resumed after a request, if it could not."""
     may_repeat_request: bool = True
     """False if the host cannot be handed a request that it has answered once."""
     paused_already: bool = False
     """This run has paused on its request. Middleware may answer each pause, for ever."""
     mcp_names: tuple[str, ...] = ()
+    can_be_shown: bool = True
 
 
 class Known(NamedTuple):
@@ -64,6 +65,8 @@ class Ask(NamedTuple):
     """Make a request, in place of the one that it has."""
 
     ruling: Ruling
+    waits: bool = False
+    """The call waits in place for the answer, and the run does not pause."""
 
 
 class Deny(NamedTuple):
@@ -100,11 +103,11 @@ def decide(
     # 3. Ask, unless the request was for this action, on all the terms that hold now.
     if request is None or not _covers(request, call, ruling, now):
         if ruling.outcome == "require_approval" or call.answered:
-            if denial := _denial_for_obstacle(call, ruling, request):
+            if denial := _denial_for_obstacle(call, ruling, request, settings):
                 return Deny(denial._replace(enforced=True))
-            return Ask(ruling)
+            return Ask(ruling, waits=bool(call.cannot_pause))
         if ruling.decision.outcome == "require_approval":  # only observed: say what would have come of it
-            ruling = _denial_for_obstacle(call, ruling, request) or ruling
+            ruling = _denial_for_obstacle(call, ruling, request, settings) or ruling
 
     # 4. The request must have its yes. While it can still get one, the run waits.
     if request and (refusal := _lacks_yes(request, ruling, settings)):
@@ -163,17 +166,21 @@ def _approval_covers_limits(request: Request, ruling: Ruling) -> bool:
     return all(share.key in named or share.former_key in named for share in passed)
 
 
-def _denial_for_obstacle(call: Candidate, ruling: Ruling, request: Request | None) -> Ruling | None:
-    obstacle = _obstacle(call, ruling, request)
+def _denial_for_obstacle(
+    call: Candidate, ruling: Ruling, request: Request | None, settings: Settings
+) -> Ruling | None:
+    obstacle = _obstacle(call, ruling, request, settings)
     if obstacle is None:
         return None
     return ruling.overruled("approval", f"The call needs an approval, but {obstacle}")
 
 
-def _obstacle(call: Candidate, ruling: Ruling, request: Request | None) -> str | None:
+def _obstacle(call: Candidate, ruling: Ruling, request: Request | None, settings: Settings) -> str | None:
     """Why no request for the call could be answered."""
-    if call.cannot_pause:
-        return call.cannot_pause
+    if call.cannot_pause and not settings.approval_wait:
+        return f"{call.cannot_pause}. With Governance(inbox=True, approval_wait=...) it would wait in place"
+    if not call.can_be_shown:
+        return "JSON cannot show its arguments exactly"
     if call.tenant == UNKNOWN_TENANT:
         return REFUSALS[Refusal.UNKNOWN_TENANT]
     has_terms = ruling.enforced or not call.answered

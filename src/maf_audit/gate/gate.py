@@ -10,14 +10,15 @@ from maf_audit.evidence.decision import Decision
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Parent, Record
-from maf_audit.gate import requests
+from maf_audit.gate import requests, waiting
 from maf_audit.gate.admission import Admission, unjudged, why_skipped
-from maf_audit.gate.call import Denied, Outcome, Parameters, ProposedCall, Refused, Returned, Tool
+from maf_audit.gate.call import Denied, Outcome, Parameters, ProposedCall, Refused, Returned, Tool, Waiting
 from maf_audit.gate.decide import halted
 from maf_audit.gate.judgement import Judgement, judge
 from maf_audit.gate.run import Run, error_type
 from maf_audit.log.change import Change
 from maf_audit.policy.judge import Ruling
+from maf_audit.state.approvals.table import Request
 from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.limits import given_back
 from maf_audit.telemetry.live import Step
@@ -25,6 +26,27 @@ from maf_audit.telemetry.live import Step
 
 async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> Outcome:
     """Judge the call, record its start, run it and record its end. What the tool raises passes through."""
+    outcome = await _pass(run, proposed, tool)
+    if not isinstance(outcome, Waiting):
+        return outcome
+
+    # Its run cannot pause. So it waits here, and with a grant it comes through the whole gate again.
+    request_id = outcome.request_id
+    try:
+        while isinstance(outcome, Waiting):
+            granted = await waiting.for_grant(run, outcome.request_id)
+            if isinstance(granted, Refused):
+                return granted
+            outcome = await _pass(run, outcome.answered, tool, granted)
+        return outcome
+    finally:
+        await waiting.end(run, request_id)
+
+
+async def _pass(
+    run: Run, proposed: ProposedCall, tool: Tool, granted: Request | None = None
+) -> Outcome | Waiting:
+    """`granted` is the request for which the call has waited in place."""
     step = run.step(nested=True)
     try:
         run.admit()
@@ -33,10 +55,10 @@ async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> Outcome:
         policy = run.policy()
 
         # 1. An answer only refers to a request. See in the log that it is open, and for this call.
-        request = None
-        if proposed.answered:
+        request = granted
+        if proposed.answered and not granted:
             proposed, request = await requests.claimed(run, proposed)
-        if request:
+        if request and not granted:
             assert proposed.shown is not None
             refusal = await requests.why_refused(
                 run, request, proposed.shown, policy.version, edited=proposed.answer_is_edited
@@ -85,7 +107,7 @@ async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outco
         return None
     with run.step(nested=True) as step:
         outcome = await Admission(run, step, judgement, None, tool).settle()
-    assert not isinstance(outcome, Record)
+    assert not isinstance(outcome, Record | Waiting)  # only a run that can pause holds calls back
     return outcome
 
 

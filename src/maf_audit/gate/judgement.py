@@ -101,7 +101,7 @@ async def judge(
     run: Run, proposed: ProposedCall, tool: Parameters, policy: Snapshot, request: Request | None
 ) -> Judgement:
     """Ask the policy, unless the call fails a rule of our own. `request` is an open one that it matches."""
-    if request:
+    if request and not request.terms.waits:  # a call that has waited in place is as it was
         unsent = request.terms.binding.unsent if request.terms.binding else ()
         proposed = await off_loop(proposed.arguments.final, showing.resumed, proposed, tool, unsent)
     call, settings = proposed.call, run.services.settings

@@ -15,10 +15,11 @@ from maf_audit.evidence.digest import Undigestible, off_loop
 from maf_audit.evidence.identity import Gap, checked_id, fingerprint
 from maf_audit.evidence.record import Approval, Binding, Event, Facts, Record, RequestKind, timestamp
 from maf_audit.evidence.terms import Terms, joined
-from maf_audit.gate.call import Call, Parameters, Paused, ProposedCall
+from maf_audit.gate.call import Call, Parameters, Paused, ProposedCall, Waiting
 from maf_audit.gate.decide import refuses
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run
+from maf_audit.gate.settings import Settings
 from maf_audit.gate.showing import Question, for_approver
 from maf_audit.log.schema import Table
 from maf_audit.policy.judge import Ruling
@@ -52,6 +53,7 @@ class Draft(NamedTuple):
     unsent: tuple[int, ...] = ()
     runs: dict[str, Any] | None = None
     """These two are as in a `Question`."""
+    waits: bool = False
 
 
 # Putting requests on record.
@@ -141,15 +143,50 @@ async def ask(
         note = {"request_id": request_id}
     shown = proposed.shown._replace(arguments=question.arguments, note=note)
 
+    draft = _draft(proposed, request_id, shown, facts, ruling, earlier)
+    await _open(run, attempt, step, draft._replace(unsent=question.unsent, runs=question.runs), earlier)
+    return Paused(request_id, shown)
+
+
+async def ask_in_place(
+    run: Run,
+    attempt: Attempt,
+    step: Step,
+    judgement: Judgement,
+    ruling: Ruling,
+    question: Question,
+    earlier: Request | None,
+) -> Waiting:
+    """Like `ask`, for a call that waits where it is. The framework never sees the request."""
+    proposed, call = judgement.proposed, judgement.proposed.call
+    if earlier:
+        handle = proposed.handle
+        request_id = f"{handle}{REPLACEMENT}{uuid.uuid4().hex}"
+    else:
+        handle = request_id = OWN_HANDLE + uuid.uuid4().hex
+        attempt.guess(Table.APPROVALS, request_key(handle), None)
+    shown = Shown(call.tool, call.call_id, question.arguments)
+    facts = judgement.as_shown().facts(run.recorder, ruling)
+    draft = _draft(proposed, request_id, shown, facts, ruling, earlier)
+    await _open(run, attempt, step, draft._replace(runs=question.runs, waits=True), earlier)
+    # `judged` is our own copy, which no other task can edit meanwhile.
+    return Waiting(request_id, proposed._replace(arguments=judgement.judged, handle=handle, answered=True))
+
+
+def _draft(
+    proposed: ProposedCall,
+    request_id: str,
+    shown: Shown,
+    facts: Facts,
+    ruling: Ruling,
+    earlier: Request | None,
+) -> Draft:
     is_first = not proposed.answered or (earlier is not None and earlier.is_held)
     wanted = ruling.decision if ruling.enforced else Decision.allow()
     kind: RequestKind = "policy" if is_first else "asked_again"
-    draft = Draft(
-        call, request_id, kind, shown, facts, ruling.bound_version, wanted.approvers, wanted.expires
+    return Draft(
+        proposed.call, request_id, kind, shown, facts, ruling.bound_version, wanted.approvers, wanted.expires
     )
-    draft = draft._replace(unsent=question.unsent, runs=question.runs)
-    await _open(run, attempt, step, draft, earlier)
-    return Paused(request_id, shown)
 
 
 async def _open(
@@ -161,7 +198,7 @@ async def _open(
     request_id = None if held else checked_id("request_id", draft.id, gaps)
     # To be asked again must be no way round the terms. Only a new policy may ask for less.
     kept = earlier.terms.approvers if earlier and earlier.policy_version == draft.policy_version else ()
-    expires = timestamp(datetime.now(UTC) + (draft.expires or run.services.settings.approval_ttl))
+    expires = _expiry(run.services.settings, draft, earlier)
     terms = Approval(
         request_id=request_id,
         kind=draft.kind,
@@ -171,6 +208,7 @@ async def _open(
         key=None if request_id else request_key(draft.id),
         binding=binding,
         reuses_id=reuses_id,
+        waits=draft.waits,
     )
     event = Event.TOOL_HELD if held else Event.APPROVAL_REQUESTED
     asked = step.site.record(
@@ -188,6 +226,17 @@ async def _open(
         request = Request.opened_by(asked)
         await attempt.fetch(Table.APPROVALS, [request.key])
         rows.put(attempt, request, earlier)
+
+
+def _expiry(settings: Settings, draft: Draft, earlier: Request | None) -> str:
+    """A request lasts no longer than its call waits, so it closes in time even if the worker dies."""
+    now = datetime.now(UTC)
+    ends = [timestamp(now + (draft.expires or settings.approval_ttl))]
+    if draft.waits and settings.approval_wait:
+        ends.append(timestamp(now + settings.approval_wait))
+    if earlier and earlier.terms.waits and earlier.terms.expires:
+        ends.append(earlier.terms.expires)
+    return min(ends)
 
 
 async def _binding(run: Run, draft: Draft, earlier: Request | None) -> Binding | None:
@@ -264,6 +313,7 @@ async def why_refused(
     run.recorder.requests[request.asked.id] = request.asked.data
     return (
         request.refuses_tenant(run.caller.tenant)
+        or (Refusal.WAITS_IN_PLACE if request.terms.waits else None)
         or await refuses_copy(run.keys, request, shown)
         or refuses(request, policy_version, run.services.settings)
         or (Refusal.ALTERED if edited else None)

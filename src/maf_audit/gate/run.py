@@ -28,7 +28,8 @@ from maf_audit.state.approvals.table import Request
 from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.expiry import Expiry
 from maf_audit.state.halts import LastSeen
-from maf_audit.state.logs import WorkerLog
+from maf_audit.state.logs import ThreadLog, WorkerLog
+from maf_audit.state.watch import Watch
 from maf_audit.telemetry.live import Step, Telemetry, contained
 
 T = TypeVar("T")
@@ -49,11 +50,13 @@ class Services:
     """Set if runs go on while the log is down."""
     halts: LastSeen = field(default_factory=LastSeen)
     expiry: Expiry = field(init=False)
+    watch: Watch = field(init=False)
     log: WorkerLog = field(init=False)
     """For changes outside any run."""
 
     def __post_init__(self) -> None:
         self.expiry = Expiry(self.journal, self.telemetry)
+        self.watch = Watch(ThreadLog(self.journal, self.telemetry))
         self.log = WorkerLog(self.journal, self.telemetry)
 
 

@@ -28,6 +28,7 @@ class Settings:
     on_policy_change: OnPolicyChange = "void"
     inbox: bool = False
     on_log_failure: OnLogFailure = "fail"
+    approval_wait: timedelta | None = None
 
     def __post_init__(self) -> None:
         for name, kind in (
@@ -39,10 +40,11 @@ class Settings:
         ):
             if getattr(self, name) not in get_args(kind):
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, get_args(kind)))}")
-        if not (
-            isinstance(self.approval_ttl, timedelta) and timedelta(0) < self.approval_ttl <= _LONGEST_TTL
-        ):
-            raise ValueError("approval_ttl must be a timedelta above zero, and ten years at most")
+        _require_length("approval_ttl", self.approval_ttl)
+        if self.approval_wait is not None:
+            _require_length("approval_wait", self.approval_wait)
+            if not self.inbox:
+                raise ValueError("approval_wait needs inbox=True, or nobody could see what a call waits for")
 
     @property
     def enforcing(self) -> bool:
@@ -64,3 +66,8 @@ class Settings:
         if self.on_call_id_gap == "default":
             return call_id_gap.reason not in ("too_long", "substituted")
         return self.on_call_id_gap == "deny"
+
+
+def _require_length(name: str, value: object) -> None:
+    if not (isinstance(value, timedelta) and timedelta(0) < value <= _LONGEST_TTL):
+        raise ValueError(f"{name} must be a timedelta above zero, and ten years at most")

@@ -139,6 +139,11 @@ class Journal:
             await self.write(Change())
         return cast(T, await self._await(Read(query)))
 
+    def read_blocking(self, query: Callable[[Store], T]) -> T:
+        """`read` for a thread that looks often. It may not see what is still queued."""
+        self._require_open()
+        return cast(T, self._block_on(Read(query)))
+
     def query(self, read: Callable[[Store], T]) -> T:
         """Run `read` on one snapshot. It blocks, on a connection of its own, so no agent waits for it."""
         self._require_open()
@@ -190,7 +195,7 @@ class Journal:
             waits.end(woken)
         return self._outcome(job)
 
-    def _block_on(self, task: Encoded | Sign) -> object:
+    def _block_on(self, task: Encoded | Read | Sign) -> object:
         finished = threading.Event()
         job = Job(task, finished)
         self._writer.submit(job)

@@ -141,7 +141,7 @@ def _entries(key: str, body: bytes) -> list[tuple[str | None, ...]]:
     is_open, terms = row.state in ("pending", "granted"), facts.approval
     if row.state == "pending":
         stage = Stage.PENDING
-    elif is_open or row.session_still_waits:
+    elif (is_open and not terms.waits) or row.session_still_waits:
         stage = Stage.ANSWERED
     else:
         stage = Stage.DONE

@@ -169,6 +169,15 @@ class Store:
         """Of those rows that exist, by key."""
         return dict(row for query in row_lookups(table, keys) for row in self.database.execute(*query))
 
+    def states(self, table: Table, keys: Sequence[str]) -> dict[str, str]:
+        """Of those rows that exist, by key."""
+        found: dict[str, str] = {}
+        for marks, some in pages(keys):
+            found.update(
+                self.database.execute(f"SELECT key, state FROM {table} WHERE key IN ({marks})", some)
+            )
+        return found
+
     def state_rows(self, table: Table, where: str = "TRUE") -> Iterator[tuple[str, str, bytes]]:
         """The key, state and body of each row, as they are stored, a page in memory at a time."""
         sql = f"SELECT key, state, body FROM {table} WHERE {where} AND key > ? ORDER BY key LIMIT {_PAGE}"

@@ -16,6 +16,7 @@ from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.call_tracker import call_of
+from maf_audit.maf.invocation import not_run
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.sealed import reason_of
 from maf_audit.state.approvals.table import REFUSALS, Refusal, Request, State, request_handle, request_key
@@ -173,10 +174,10 @@ class Answers:
                 continue
             if request.state is State.REJECTED and request.answer:
                 reason = await reason_of(self._run.keys, self._run, request.answer)
-                why = reason and f"Not run: the approver rejected the call, and gave this reason: {reason}"
+                why = reason and not_run(Refusal.REJECTED, reason)
             else:
                 closed = request.closed_because()
-                why = f"Not run: {REFUSALS[closed]}." if closed and not is_hosted else None
+                why = not_run(closed) if closed and not is_hosted else None
             if why and not is_hosted:
                 content.result, content.items = why, [Content.from_text(why)]
             elif why and not any(each.text == why for each in _new_contents(messages)):

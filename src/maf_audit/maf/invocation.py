@@ -22,7 +22,7 @@ from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, as_dict, show_on
-from maf_audit.state.approvals.table import REFUSALS, Shown, request_handle
+from maf_audit.state.approvals.table import REFUSALS, Refusal, Shown, request_handle
 
 Invoke = Callable[..., Awaitable[Any]]
 
@@ -236,8 +236,8 @@ class _Invocation(ToolParameters):
                 return dispatch.request
             case Denied(reason):
                 text = f"Denied by policy, and not run: {reason or 'no reason was given'}"
-            case Refused(refusal):
-                text = f"Not run: {REFUSALS[refusal]}."
+            case Refused(refusal, reason):
+                text = not_run(refusal, reason)
         if dispatch is None:
             raise NotRun(text)
         return text
@@ -330,6 +330,13 @@ class _Invocation(ToolParameters):
             host_takes_repeats.get(),
             dispatch.answer_is_edited,
         )
+
+
+def not_run(refusal: Refusal, reason: str | None = None) -> str:
+    """What the model is told. `reason` is the approver's."""
+    if reason:
+        return f"Not run: the approver rejected the call, and gave this reason: {reason}"
+    return f"Not run: {REFUSALS[refusal]}."
 
 
 def _request(dispatch: Dispatch, paused: Paused) -> Content:

@@ -1,6 +1,5 @@
 """The responses with which a paused session or workflow goes on, made from what the log says."""
 
-import asyncio
 import time
 
 from agent_framework import AgentSession, Content
@@ -9,10 +8,9 @@ from maf_audit.evidence.errors import ApprovalError
 from maf_audit.maf import undocumented
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.refusals import REFUSALS, Refusal
-from maf_audit.state.approvals.table import State
+from maf_audit.state.approvals.table import Request, State
 from maf_audit.state.commit import Log
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+from maf_audit.state.watch import Watch
 
 
 def _requests_in(paused: object) -> dict[str, Content]:
@@ -30,7 +28,9 @@ def _requests_in(paused: object) -> dict[str, Content]:
     }
 
 
-async def responses(log: Log, paused: object, tenant: str | None, wait: float) -> dict[str, Content] | None:
+async def responses(
+    log: Log, watch: Watch, paused: object, tenant: str | None, wait: float
+) -> dict[str, Content] | None:
     """None if `paused` has no request, or one still waits after `wait` seconds."""
     if isinstance(wait, bool) or not isinstance(wait, int | float) or not wait >= 0:
         raise ValueError(
@@ -38,26 +38,31 @@ async def responses(log: Log, paused: object, tenant: str | None, wait: float) -
         )
     if not (requests := _requests_in(paused)):
         return None
-    deadline, pause = time.monotonic() + wait, _FIRST_PAUSE
+    deadline = time.monotonic() + wait
     while True:
-        verdicts = {key: await _verdict(log, each, tenant) for key, each in requests.items()}
-        if None not in verdicts.values():
+        found = {key: await _row_of(log, each, tenant) for key, each in requests.items()}
+        verdicts = {key: _verdict(found[key], each) for key, each in requests.items()}
+        unanswered = [found[key] for key, verdict in verdicts.items() if verdict is None]
+        if not unanswered:
             return {
                 key: requests[key].to_function_approval_response(bool(yes)) for key, yes in verdicts.items()
             }
         if (left := deadline - time.monotonic()) <= 0:
             return None
-        await asyncio.sleep(min(pause, left))
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        await watch.until_moved(unanswered, left)
 
 
-async def _verdict(log: Log, asked: Content, tenant: str | None) -> bool | None:
-    """Never a yes that could pass for a plain approval of a request that nobody has answered."""
+async def _row_of(log: Log, asked: Content, tenant: str | None) -> Request:
     request = await rows.load(log, asked.id)
     refusal = Refusal.UNKNOWN if request is None else request.refuses_tenant(tenant) if tenant else None
     if refusal:
         raise ApprovalError(f"There is no answer to give: {REFUSALS[refusal]}.", refusal.value)
     assert request is not None
+    return request
+
+
+def _verdict(request: Request, asked: Content) -> bool | None:
+    """Never a yes that could pass for a plain approval of a request that nobody has answered."""
     if request.refuses_id(asked.id):  # a newer copy of the session has the request that counts
         return None if request.is_open else False
     if request.state is State.PENDING:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from maf_audit.evidence.record import Approval, Event, Record, Verdict, now
-from maf_audit.review.phrases import ASKERS, Tone, approval_text, decision_text, reason_text
+from maf_audit.review.phrases import ASKERS, Tone, approval_text, decision_text, reason_text, revocation_text
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.state.approvals.refusals import Refusal
 from maf_audit.state.approvals.table import TRANSITIONS, State, next_state
@@ -117,7 +117,7 @@ class LoggedCall:
             return "held" if self._request and self._request.event == Event.TOOL_HELD else "pending"
         if self._request_state is State.GRANTED:
             return "approved"
-        if self._request_state:
+        if self._request_state and not self._was_denied_while_waiting:
             return self._request_state.value
         if self._stop:
             return "denied" if self._stop.event == Event.TOOL_DENIED else "skipped"
@@ -269,9 +269,15 @@ class LoggedCall:
     def _that_stood(self) -> list[Record]:
         """All its records, but the denials that its request outlived, such as a halt's."""
         records = [step.record for step in self.steps]
-        if self._request_state in (None, State.DENIED):
+        if self._request_state in (None, State.DENIED) or self._was_denied_while_waiting:
             return records
         return [record for record in records if record.event != Event.TOOL_DENIED]
+
+    @property
+    def _was_denied_while_waiting(self) -> bool:
+        """A call that waits in place gets no second try, so any denial of it stands."""
+        request = self._request
+        return bool(request and _approval(request).waits and self._records(Event.TOOL_DENIED))
 
     @property
     def _answer(self) -> Record | None:
@@ -339,7 +345,7 @@ def _release_text(release: Record) -> str:
 def _answer_text(answer: Record) -> str:
     approval = _approval(answer)
     if answer.event == Event.APPROVAL_REVOKED:
-        return f"revoked by {answer.data.actor}"
+        return revocation_text(answer.data)
     if approval.voters:
         return approval_text(approval)
     verb = "approved" if answer.event == Event.APPROVAL_GRANTED else "rejected"

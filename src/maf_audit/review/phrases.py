@@ -63,6 +63,7 @@ _REASONS = {
     "passkey_required": "no passkey had signed it",
     "passkey_invalid": "its passkey signature was not valid",
     "not_resumed": "the framework did not resume the call",
+    "waits_in_place": "no session holds the call",
     "votes_missing": "the request still lacked votes",
     "role_required": "the approver lacked the role",
     "own_request": "the requester may not answer",
@@ -125,6 +126,10 @@ def terms_text(terms: Terms) -> str:
     )
 
 
+def revocation_text(facts: Facts) -> str:
+    return f"revoked by {facts.actor}" if facts.actor else "withdrawn, as its call had stopped waiting"
+
+
 def halt_text(halt: Halt) -> str:
     """What a halt stops."""
     agent = f" of the agent {halt.agent}" if halt.agent else ""
@@ -145,6 +150,8 @@ def record_text(record: Record) -> str:
         parts.append(approval_text(facts.approval))
     if facts.approval and facts.approval.approvers:
         parts.append(f"needs {terms_text(facts.approval.approvers)}")
+    if facts.approval and facts.approval.waits:
+        parts.append("the call waits in place")
     if record.event == Event.APPROVAL_REQUESTED and facts.approval and facts.approval.expires:
         parts.append(f"expires {clock(facts.approval.expires)}")
     if decision and decision.earlier_version and not facts.start_id:
@@ -264,7 +271,7 @@ def _happening(record: Record) -> str:
         case Event.APPROVAL_DEFERRED:
             return "an answer came while others in its batch were missing"
         case Event.APPROVAL_REVOKED:
-            return f"revoked by {facts.actor}"
+            return revocation_text(facts)
         case Event.APPROVAL_FORWARDED:
             return "sent to the provider"
         case Event.RUN_STARTED if facts.resumed_run_id:

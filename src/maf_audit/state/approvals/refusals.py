@@ -21,6 +21,7 @@ class Refusal(StrEnum):
     DUPLICATE = "duplicate"
     HALTED = "halted"
     NOT_RESUMED = "not_resumed"
+    WAITS_IN_PLACE = "waits_in_place"
     APPROVER_REQUIRED = "approver_required"
     VOTES_MISSING = "votes_missing"
     ROLE_REQUIRED = "role_required"
@@ -52,6 +53,7 @@ REFUSALS = {
     Refusal.DUPLICATE: "someone else had already given the same answer",
     Refusal.HALTED: "an operator has halted the tool",
     Refusal.NOT_RESUMED: "the framework did not resume the call",
+    Refusal.WAITS_IN_PLACE: "its call waits in place for the answer, and no session can resume it",
     Refusal.APPROVER_REQUIRED: "the approval names no approver. The application must answer with "
     "`await governance.approve(request, approver=...)`, or change Governance(plain_approvals=...)",
     Refusal.VOTES_MISSING: "the request needs more people's approval, which no response can stand in for",

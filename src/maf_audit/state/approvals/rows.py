@@ -10,7 +10,7 @@ from maf_audit.evidence.record import Event, Facts, Record
 from maf_audit.log.change import Change, Erase, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
-from maf_audit.state.approvals.table import DamagedRow, Request, request_key
+from maf_audit.state.approvals.table import STOPPED_WAITING, DamagedRow, Request, request_key
 from maf_audit.state.commit import Attempt, Log, commit
 
 
@@ -46,6 +46,15 @@ async def expire(attempt: Attempt, keys: Sequence[str]) -> int:
         with suppress(DamagedRow):  # nobody can use it, and `verify` names it
             await read(attempt, key)
     return len(attempt.records)
+
+
+async def withdraw(attempt: Attempt, keys: Sequence[str]) -> None:
+    """Close those of these requests that are open for a call that waited in place."""
+    await attempt.fetch(Table.APPROVALS, keys)
+    for key in keys:
+        request = await read(attempt, key)
+        if request and request.is_open and request.terms.waits:
+            move(attempt, request, Event.APPROVAL_REVOKED, replace(request.facts(), reason=STOPPED_WAITING))
 
 
 def move(attempt: Attempt, request: Request, event: Event, facts: Facts) -> Request:

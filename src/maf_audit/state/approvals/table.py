@@ -89,6 +89,9 @@ _CLOSED_AS = {
 
 PLAIN_RESPONSE = Gap("plain_response")
 
+STOPPED_WAITING = "stopped_waiting"
+"""The reason of an `approval.revoked` that a worker writes for a call of its own."""
+
 UNKNOWN_TENANT = "unknown"
 """Stands in when the resolver failed. It matches no tenant, not even itself."""
 
@@ -257,7 +260,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             self,
             state=state,
             answer=record if is_answer else self.answer,
-            session_still_waits=from_outside and state not in TRANSITIONS,
+            session_still_waits=from_outside and state not in TRANSITIONS and not self.terms.waits,
         )
 
     @property

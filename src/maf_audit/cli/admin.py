@@ -24,6 +24,7 @@ from maf_audit.cli.app import (
     plain,
     progress,
 )
+from maf_audit.cli.output import OutputOption, printing_to, require_replaceable
 from maf_audit.evidence.record import Event, Subject, timestamp
 from maf_audit.log.database import is_postgres, resolve
 from maf_audit.log.signing import Keys, KeySource, load_keys, open_existing
@@ -41,13 +42,14 @@ _NewFile = Annotated[Path, typer.Argument(metavar="FILE", help="A new file, whic
 
 
 @key.callback(invoke_without_command=True)
-def show(context: typer.Context, log: LogOption = None) -> None:
+def show(context: typer.Context, log: LogOption = None, output: OutputOption = None) -> None:
     """Print the log's public key. Its subcommands make and rotate the secret ones."""
     if context.invoked_subcommand:
-        if log is not None:  # ignored, it would let a rotation fall on the default log
-            fail(f"Put --log after `{context.invoked_subcommand}`.")
+        if log is not None or output:  # ignored, --log would let a rotation fall on the default log
+            fail(f"Put {'--output' if log is None else '--log'} after `{context.invoked_subcommand}`.")
         return
-    with open_source(log) as source:
+    require_replaceable(output, log)
+    with open_source(log) as source, printing_to(output):
         print(plain(source.key() or fail(f"{source.name} holds no key.", CHECK_FAILED)))
 
 
@@ -78,13 +80,15 @@ def rotate(actor: ActorOption, log: LogOption = None, key_file: KeyFileOption = 
 
 
 @key.command()
-def approvers(log: LogOption = None) -> None:
+def approvers(log: LogOption = None, output: OutputOption = None) -> None:
     """Print the enrolled passkeys. Check each with its owner, and keep the list for `verify --approvers`."""
+    require_replaceable(output, log)
     with open_source(log) as source:
         records = find_records(source, Query(equal={"event": Event.KEY_ENROLLED}))
         lines = [list_line(passkey) for each in records if (passkey := each.record.data.passkey)]
         end_on_problems(source)
-    print("\n".join(lines) or fail("No passkey is enrolled.", CHECK_FAILED))
+    with printing_to(output):
+        print("\n".join(lines) or fail("No passkey is enrolled.", CHECK_FAILED))
 
 
 def _require_new(file: Path) -> None:
@@ -108,12 +112,15 @@ def checkpoint(
         typer.Option(metavar="FILE", help="Have the witnesses in this C2SP tlog-policy file cosign it."),
     ] = None,
     key_file: KeyFileOption = None,
+    output: OutputOption = None,
 ) -> None:
     """Print a signed note for the current head. The log changes only to keep cosignatures."""
+    require_replaceable(output, log)
     policy = read_witnesses(witnesses) if witnesses else None
     with failing_on_contradiction():
         taken = checkpoints.take(log, key_file, publish, policy)
-    print(taken.checkpoint, end="")
+    with printing_to(output):
+        print(taken.checkpoint, end="")
     for failure in taken.failures:
         _say(failure)
     if not taken.has_quorum:

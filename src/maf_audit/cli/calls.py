@@ -2,11 +2,11 @@
 
 import difflib
 import re
-import sys
 from collections.abc import Iterator
 from enum import StrEnum
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,11 +22,11 @@ from maf_audit.cli.app import (
     app,
     fail,
     failing_on_contradiction,
-    plain,
     progress,
     query,
     warn,
 )
+from maf_audit.cli.output import OutputOption, printing_to, require_replaceable, write_lines
 from maf_audit.cli.table import MEASURED_ROWS, TextRow, TextTable
 from maf_audit.cli.verify import CheckpointsOption, KeyOption, WitnessesOption
 from maf_audit.log.sealed import unseal as unseal_record
@@ -39,7 +39,7 @@ from maf_audit.review.listing.call_formats import csv_lines, json_lines
 from maf_audit.review.listing.call_list import CallList, WantedCalls, vouched_for
 from maf_audit.review.listing.call_rows import CallRow
 from maf_audit.review.phrases import clock, count_text
-from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
+from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses, within_period
 from maf_audit.review.verify import verify
 
 if TYPE_CHECKING:
@@ -80,14 +80,14 @@ def calls(
     key: KeyOption = None,
     witnesses: WitnessesOption = None,
     key_file: KeyFileOption = None,
+    output: OutputOption = None,
 ) -> None:
     """List calls with their recorded arguments, and say whether the list is complete."""
     if undecided and where is None:
         fail("--undecided needs --where.")
+    require_replaceable(output, log)
     period = query(since, until, session)
-    wanted = WantedCalls(
-        tool, period.equal.get("session_id"), period.since, period.until, ran, _filter(where), undecided
-    )
+    condition = _filter(where)
     checkpoints = [one for location in checkpoint or () for one in read_checkpoints(location)]
     verifier = read_key(key) if key else None
     policy = read_witnesses(witnesses) if witnesses else None
@@ -100,6 +100,9 @@ def calls(
             if not isinstance(source, StoreSource):
                 fail(f"Only the log's database has the sealed values, and {source.name} is not one.")
             opener = partial(unseal_record, load_keys(source.store, key_file), source.store)
+        period = within_period(source, period)
+        session_id = period.equal.get("session_id")
+        wanted = WantedCalls(tool, session_id, period.since, period.until, ran, condition, undecided)
         found = CallList(wanted, opener)
         verification = verify(
             source,
@@ -111,11 +114,14 @@ def calls(
         )
         found.finish()
 
+    statement = list(_statement(found, verification))
     if verification.ok and tool is not None and tool not in found.tools:
-        gaps = [f"{label:<11} {text}" for label, text in found.gaps(verification)]
-        fail("\n".join([_never_seen(tool, found.tools), *gaps]), CHECK_FAILED)
-    _print(found, form)
-    for label, text in _statement(found, verification):
+        if not (verification.pruned or verification.period):  # else the name may be right, and its calls gone
+            gaps = [f"{label:<11} {text}" for label, text in found.gaps(verification)]
+            fail("\n".join([_never_seen("The log has no call", tool, found.tools), *gaps]), CHECK_FAILED)
+        statement.append(("note", _never_seen("No record that is here names a call", tool, found.tools)))
+    _print(found, form, output)
+    for label, text in statement:
         warn(f"{label:<11} {text}")
     if not verification.ok:
         raise typer.Exit(CHECK_FAILED)
@@ -132,23 +138,23 @@ def _filter(source: str | None) -> "CallFilter | None":
         fail(f"--where: {error}")
 
 
-def _print(found: CallList, form: CallFormat) -> None:
-    if form is CallFormat.TABLE:
-        rows = map(_row, found.rows())
-        first = list(islice(rows, MEASURED_ROWS))
-        if first:
-            table = TextTable(_HEADINGS, first, movable=_MOVABLE)
-            for line in chain(table.heading(), chain.from_iterable(map(table.lines, chain(first, rows)))):
-                print(line)
+def _print(found: CallList, form: CallFormat, output: Path | None) -> None:
+    if form is CallFormat.CSV:
+        write_lines(csv_lines(found.rows(), sorted(found.argument_names)), output)
+    elif form is CallFormat.JSONL:
+        write_lines(json_lines(found.rows()), output)
     else:
-        names = sorted(found.argument_names)
-        lines = csv_lines(found.rows(), names) if form is CallFormat.CSV else json_lines(found.rows())
-        if sys.stdout.isatty():
-            for data in lines:
-                print(plain(data.decode("utf-8-sig").rstrip("\r\n")))
-        else:
-            sys.stdout.buffer.writelines(lines)
-    sys.stdout.flush()  # a full disk must be an error before the list is called complete
+        with printing_to(output):
+            _print_table(found)
+
+
+def _print_table(found: CallList) -> None:
+    rows = map(_row, found.rows())
+    first = list(islice(rows, MEASURED_ROWS))
+    if first:
+        table = TextTable(_HEADINGS, first, movable=_MOVABLE)
+        for line in chain(table.heading(), chain.from_iterable(map(table.lines, chain(first, rows)))):
+            print(line)
 
 
 def _row(row: CallRow) -> TextRow:
@@ -172,19 +178,21 @@ def _statement(found: CallList, verification: Verification) -> Iterator[tuple[st
         yield "COMPLETE", f"{listed}. Every call on record that matches is listed."
     yield from gaps
     size = vouched_for(verification)
-    if verification.ok and verification.key_from == "given" and size:
+    if verification.ok and verification.period:
+        yield from verification.period.statement()
+    elif verification.ok and verification.key_from == "given" and size:
         yield (
             "verified",
             f"{records_text(0, size)} are those that the given key signed, with none missing. "
             "Later calls take a later checkpoint.",
         )
-    for note in found.notes():
+    for note in found.notes(verification):
         yield "note", note
     for aside in asides(verification):
         yield "note", f"From `verify`: {aside}"
 
 
-def _never_seen(tool: str, known: set[str]) -> str:
+def _never_seen(what: str, tool: str, known: set[str]) -> str:
     nearest = difflib.get_close_matches(tool.casefold(), {name.casefold() for name in known}, 1, cutoff=0)
     names = sorted(name for name in known if name.casefold() in nearest)
-    return f"The log has no call of {tool[:300]}." + (f" The nearest is {names[0]}." if names else "")
+    return f"{what} of {tool[:300]}." + (f" The nearest is {names[0]}." if names else "")

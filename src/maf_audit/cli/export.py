@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from enum import StrEnum
@@ -15,13 +16,18 @@ import typer
 from maf_audit.cli.app import (
     CHECK_FAILED,
     LogOption,
+    SinceOption,
+    UntilOption,
     app,
     fail,
     failing_on_contradiction,
     plain,
     progress,
+    query,
     warn,
 )
+from maf_audit.cli.output import OutputOption, require_replaceable, write_lines
+from maf_audit.log.source import Query, Report, Source
 from maf_audit.review.phrases import count_text
 
 if TYPE_CHECKING:
@@ -159,30 +165,51 @@ def export(
     form: Annotated[
         ExportFormat, typer.Option("--format", case_sensitive=False, help="Only jsonl can be verified.")
     ] = ExportFormat.JSONL,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    checkpoint: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE_OR_FOLDER", help="For a period: checkpoints that its verifier will give."),
+    ] = None,
+    output: OutputOption = None,
 ) -> None:
-    """Print every record in index order, by default as its exact bytes."""
-    from maf_audit.export.formats import cloud_events, csv_rows, in_sequence, json_lines
+    """Print every record, or one period's, in index order and by default as its exact bytes."""
+    from maf_audit.export.period_file import PeriodFile
     from maf_audit.log.source import note_problem
-    from maf_audit.review.sources import open_source
+    from maf_audit.review.period import export_period
+    from maf_audit.review.sources import open_source, read_checkpoints
 
+    require_replaceable(output, log)
+    period = query(since, until, None)
+    is_period = form is ExportFormat.JSONL and bool(period.since or period.until)
+    if checkpoint and not is_period:
+        fail("--checkpoint goes with the JSON Lines of a period: give --since or --until.")
+    given = [one for location in checkpoint or () for one in read_checkpoints(location)]
     problems: list[str] = []
-    report = partial(note_problem, problems)
-    with open_source(log, snapshot=False) as source:
-        entries = in_sequence(source.entries(), report)
-        if form is ExportFormat.CLOUDEVENTS:
-            key = source.key()
-            lines = cloud_events(entries, report, key.name if key else "maf-audit")
+    with failing_on_contradiction(), open_source(log, snapshot=is_period) as source:
+        if isinstance(source, PeriodFile) and form is ExportFormat.JSONL:
+            fail(f"{source.name} is one period already. Copy it, or export another from the whole log.")
+        if is_period:
+            watch = partial(progress, label="Reading")
+            write_lines(export_period(source, period.since, period.until, given, watch), output)
         else:
-            lines = (csv_rows if form is ExportFormat.CSV else json_lines)(entries, report)
-        if sys.stdout.isatty():
-            for line in lines:
-                print(plain(line.decode(errors="backslashreplace").rstrip("\r\n")))
-        else:
-            sys.stdout.buffer.writelines(progress(lines, "Exporting"))
-        sys.stdout.flush()  # a full disk must be an error of ours, not a note at exit
+            lines = _lines(source, form, period, partial(note_problem, problems))
+            write_lines(progress(lines, "Exporting") if output or not sys.stdout.isatty() else lines, output)
         problems += source.problems
     if problems:
         fail("\n".join([*problems, "The export may be incomplete. Run `maf-audit verify`."]), CHECK_FAILED)
+
+
+def _lines(source: Source, form: ExportFormat, period: Query, report: Report) -> Iterator[bytes]:
+    from maf_audit.export.formats import cloud_events, csv_rows, in_sequence, json_lines
+    from maf_audit.review.sources import within_period
+
+    period = within_period(source, period)
+    entries = source.find(period) if period.since or period.until else in_sequence(source.entries(), report)
+    if form is ExportFormat.CLOUDEVENTS:
+        key = source.key()
+        return cloud_events(entries, report, key.name if key else "maf-audit")
+    return (csv_rows if form is ExportFormat.CSV else json_lines)(entries, report)
 
 
 def _config_folder() -> Path:

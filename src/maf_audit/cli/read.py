@@ -20,7 +20,9 @@ from maf_audit.cli.app import (
     painter,
     plain,
 )
+from maf_audit.cli.verify import CheckpointsOption, KeyOption, require_verified
 from maf_audit.evidence.record import Event
+from maf_audit.export.period_file import PeriodFile
 from maf_audit.log.schema import ID_COLUMNS
 from maf_audit.log.sealed import Unsealed, unseal_all
 from maf_audit.log.signing import load_keys
@@ -49,11 +51,15 @@ def explain(
         bool, typer.Option("--unseal", help="Also the sealed values. Needs the database and the secret keys.")
     ] = False,
     key_file: KeyFileOption = None,
+    checkpoint: CheckpointsOption = None,
+    public_key: KeyOption = None,
 ) -> None:
     """Tell which decision and whose approval allowed an action."""
     key = lookup_value(wanted)
     within = {} if session is None else {"session_id": lookup_value(session)}
     with failing_on_contradiction(), open_source(log) as source:
+        if checkpoint or public_key or isinstance(source, PeriodFile):
+            require_verified(source, checkpoint, public_key)
         try:
             # A run's own record stands for the run, as a call's does for the call.
             first = next(find_records(source, Query(equal={"id": key})), None)

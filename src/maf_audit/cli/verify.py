@@ -22,15 +22,17 @@ from maf_audit.cli.app import (
     plain,
     progress,
     query,
+    warn,
 )
+from maf_audit.cli.output import OutputOption
 from maf_audit.evidence.record import RECORDED
 from maf_audit.log.files import write_file
-from maf_audit.log.source import StoreSource
+from maf_audit.log.source import Source, StoreSource
 from maf_audit.review.check.passkeys import read_approvers
 from maf_audit.review.check.proof import Proof, is_proof
 from maf_audit.review.check.verification import Proven, Verification, records_text
 from maf_audit.review.phrases import count_text, record_text
-from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses
+from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses, within_period
 from maf_audit.review.tell import prove as prover
 from maf_audit.review.tell.recorded import values_text
 from maf_audit.review.tell.report import load_template, render
@@ -53,7 +55,7 @@ CheckpointsOption = Annotated[
     ),
 ]
 KeyOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The public key, as `maf-audit key` prints it.")
+    Path | None, typer.Option("--key", metavar="FILE", help="The public key, as `maf-audit key` prints it.")
 ]
 WitnessesOption = Annotated[
     Path | None,
@@ -76,7 +78,7 @@ def verify(
     approvers: _ApproversOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Check a database, an export file, a sink or a proof. It needs no secret."""
+    """Check a database, an export file, a period, a sink or a proof. It needs no secret."""
     result = verify_log(
         log,
         checkpoints=checkpoint or (),
@@ -94,11 +96,27 @@ def verify(
         raise typer.Exit(CHECK_FAILED)
 
 
+def require_verified(source: Source, checkpoint: list[str] | None, key: Path | None) -> None:
+    """For a command that shows records: say on standard error what is proven, and end if a check fails."""
+    result = verify_source(
+        source,
+        checkpoints=[one for location in checkpoint or () for one in read_checkpoints(location)],
+        key=read_key(key) if key else None,
+        watch=lambda entries: progress(entries, "Verifying"),
+    )
+    for label, text in _lines(result):
+        warn(f"{label:<11} {text}")
+    if not result.ok:
+        raise typer.Exit(CHECK_FAILED)
+
+
 def _lines(result: Verification) -> Iterator[tuple[str, str]]:
     yield result.verdict.upper(), f"{result.log}: {_summary(result)}"
     for finding in result.findings:
         yield "problem", finding.message
     yield from _more(result.finding_count - len(result.findings))
+    if result.ok and result.period:
+        yield from result.period.statement()
     if result.key:
         yield "key", result.key
     for other in result.keys:
@@ -110,7 +128,7 @@ def _lines(result: Verification) -> Iterator[tuple[str, str]]:
         given = f"; given checkpoints cover {result.witnessed:,}" if result.witnessed else ""
         yield "signed", f"{records_text(0, result.signed)}{given}"
         if result.unsigned:
-            yield "unsigned", f"{records_text(result.signed, result.records)}: no checkpoint covers them yet"
+            yield "unsigned", f"{records_text(result.signed, result.reach)}: no checkpoint covers them yet"
     if cosigned := result.cosigned:
         names = ", ".join(cosigned.witnesses)
         yield "witnessed", f"{records_text(0, cosigned.size)}, as of {cosigned.time}, by {names}"
@@ -134,6 +152,8 @@ def _summary(result: Verification) -> str:
         return f"{count_text(result.finding_count, 'problem')} in {records}"
     if result.proof:
         return f"{records} of the {result.proof.size:,} in {result.proof.origin}"
+    if result.period:
+        records += " for one period"
     return records if result.signed else f"{records}, consistent, but no signature covers them"
 
 
@@ -184,6 +204,7 @@ def report(
     with open_source(log) as source:
         if isinstance(source, Proof):
             fail(f"{source.name} is a proof of one call. Read it with `maf-audit verify`.")
+        wanted = within_period(source, wanted)
         try:
             story = tell_with_subagents(source, wanted)
         except TooLong as error:
@@ -210,9 +231,7 @@ def report(
 def prove(
     wanted: Annotated[str, typer.Argument(metavar="ID", help="A call, occurrence, request or record ID.")],
     log: LogOption = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: standard output.")
-    ] = None,
+    output: OutputOption = None,
     arguments: Annotated[
         str | None,
         typer.Option(

@@ -19,6 +19,8 @@ from maf_audit.log.source import Entry, Query, Report, note_problem, scan
 from maf_audit.telemetry.attributes import span_attributes
 from maf_audit.tlog.note import Checkpoint, Verifier, b64
 
+PERIOD_START = b'{"period":'
+
 _GZIP = b"\x1f\x8b"
 _PRUNED = re.compile(rb'\{"pruned":"([A-Za-z0-9+/]{43}=)"\}')
 _MAX_LINE = MAX_RECORD_BYTES + 16  # room for a byte-order mark and a line end
@@ -135,8 +137,8 @@ class ExportFile:
         self.name = str(path)
         self.problems: list[str] = []
         self._path = path
-        _, first = next(self._lines(), (0, b'{"v":'))
-        if not first.startswith((b'{"v":', b'{"pruned":')):
+        _, self.first_line = next(self._lines(), (0, b'{"v":'))
+        if not self.first_line.startswith((b'{"v":', b'{"pruned":', PERIOD_START)):
             raise AuditError(
                 self.problems[0]
                 if self.problems

@@ -1,9 +1,12 @@
 """Making files and folders. Each has its mode from the start, since whoever once opens a file can read on."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 
 class Readers(IntEnum):
@@ -22,12 +25,18 @@ def make_folder(folder: Path, readers: Readers = Readers.OWNER) -> None:
 
 
 def write_file(path: Path, data: bytes, readers: Readers = Readers.OWNER) -> None:
+    with replacing(path, readers) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: Path, readers: Readers = Readers.OWNER) -> Iterator[BinaryIO]:
     """Write or replace a file, whole or not at all."""
     make_folder(path.parent, readers)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(draft, "xb", opener=partial(os.open, mode=readers & 0o666)) as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ import msgspec
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import fingerprint, id_gap
 from maf_audit.evidence.record import VERSIONS, Lookup, Record, decode, lookup
-from maf_audit.export.formats import ExportFile
 from maf_audit.export.objects import Objects, open_objects
+from maf_audit.export.period_file import PeriodFile, open_export
 from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
 from maf_audit.log.source import Entry, Query, Source, StoreSource, note_problem
@@ -41,7 +42,7 @@ def open_source(location: Location, *, snapshot: bool = True) -> Iterator[Source
         with open_sink(location) as sink:
             yield sink
     elif is_file and not is_database:
-        yield ExportFile(path)
+        yield open_export(path)
     else:
         with read_store(location, snapshot=snapshot) as store:
             yield StoreSource(store)
@@ -53,6 +54,15 @@ def _is_sqlite(path: Path) -> bool:
         return True
     with path.open("rb") as file:
         return file.read(len(_SQLITE)) == _SQLITE
+
+
+def within_period(source: Source, query: Query) -> Query:
+    """`query`, with the bounds of the period that `source` holds wherever it has none of its own."""
+    if not isinstance(source, PeriodFile):
+        return query
+    return replace(
+        query, since=query.since or source.heading.since, until=query.until or source.heading.until
+    )
 
 
 class LoggedRecord(NamedTuple):

@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from maf_audit.evidence.record import Passkey
+from maf_audit.export.period_file import PeriodFile
 from maf_audit.log.database import Location
 from maf_audit.log.source import Source
 from maf_audit.review.check.passkeys import read_approvers
+from maf_audit.review.check.period import PeriodVerifier
 from maf_audit.review.check.proof import Proof, verify_proof
 from maf_audit.review.check.verification import Verification
 from maf_audit.review.check.verifier import LogVerifier, Reader, Watch
@@ -29,7 +31,7 @@ def verify_log(
     """`maf-audit verify` as a function. Bad evidence gives findings; input that cannot be opened raises.
 
     Args:
-        log: A database, an export file, a sink or a proof. Default: as for `AuditLog`.
+        log: A database, an export file or period, a sink or a proof. Default: as for `AuditLog`.
         checkpoints: Files, folders or buckets with checkpoints that were kept away from the log.
         key: The file with a verifier key of the log.
         witnesses: A C2SP `tlog-policy` file, whose quorum must have cosigned a checkpoint.
@@ -69,10 +71,15 @@ def verify(
     if witnesses and not key:
         key = listed_key(witnesses, source, checkpoints)
     needs_quorum = witnesses is not None and witnesses.quorum != NO_QUORUM
+    incomparable: set[Checkpoint] = set()
     if isinstance(source, Proof):
         result = verify_proof(source, checkpoints, key, needs_quorum, approvers)
+    elif isinstance(source, PeriodFile):
+        verifier = PeriodVerifier(source, checkpoints, key, reader, approvers)
+        result = verifier.run(watch, needs_quorum)
+        incomparable = {checkpoint for checkpoint, _ in verifier.incomparable}
     else:
         result = LogVerifier(source, checkpoints, key, reader, approvers).run(watch, needs_quorum)
     if witnesses and result.ok:  # 10
-        check_quorum(witnesses, source, checkpoints, result)
+        check_quorum(witnesses, source, [each for each in checkpoints if each not in incomparable], result)
     return result

@@ -1,6 +1,6 @@
 """Halts: which calls one stops, and the records that put it in force and end it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -107,12 +107,21 @@ class HaltsReplay(Replay):
     def __init__(self, fail: Fail, *, rebuilds: bool) -> None:
         super().__init__(fail, rebuilds=rebuilds)
         self._halts = NO_HALTS
+        self._indexes: dict[str | None, int] = {}
+        """Of those that are in force, by ID."""
 
     def rules(self) -> Mapping[str, Rule]:
         starts = (Event.TOOL_STARTED, Event.TOOL_OBSERVED, Event.APPROVAL_FORWARDED)
         return {Event.LOG_HALTED: self._move, Event.LOG_LIFTED: self._move} | dict.fromkeys(
             starts, self._start
         )
+
+    def continues(self, record: Record) -> Iterator[int]:
+        if record.event == Event.LOG_LIFTED and record.data.halt_id in self._indexes:
+            yield self._indexes[record.data.halt_id]
+
+    def needs(self, record: Record) -> Iterable[int]:
+        return self._indexes.values() if record.data.halt_id or releases(record) else ()
 
     def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
         """Workers go by the table, so a halt that it lacks would stop nothing."""
@@ -127,6 +136,10 @@ class HaltsReplay(Replay):
         if record.event == Event.LOG_LIFTED and not self._halts.get(record.data.halt_id):
             self.wrong(index, record, "lifts a halt that is not in force")
         self._halts = self._halts.after(record)
+        if record.event == Event.LOG_HALTED:
+            self._indexes[record.id] = index
+        else:
+            self._indexes.pop(record.data.halt_id, None)
 
     def _start(self, index: int, record: Record) -> None:
         if not self._halts.records or not releases(record):

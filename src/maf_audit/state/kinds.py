@@ -45,6 +45,22 @@ class Replays:
         for replay in self._replays.values():
             yield from replay.open_indexes(at)
 
+    def continues(self, record: Record) -> Iterator[int]:
+        for replay in self._replays.values():
+            yield from replay.continues(record)
+
+    def needs(self, record: Record) -> Iterator[int]:
+        for replay in self._replays.values():
+            yield from replay.needs(record)
+
+    def caveats(self) -> Iterator[str]:
+        for replay in self._replays.values():
+            yield from replay.caveats()
+
+    def lack_records_before(self, since: str | None) -> None:
+        for replay in self._replays.values():
+            replay.since = since
+
     def differences(self, source: StoreSource) -> Iterator[Difference]:
         for replay in self._replays.values():
             yield from replay.differences(source, pruned=self._pruned)

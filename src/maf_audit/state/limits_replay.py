@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import msgspec
 
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.record import Event, Record, nanoseconds
 from maf_audit.evidence.share import EXACT, digits, microseconds
 from maf_audit.log.schema import Table
 from maf_audit.log.scratch import SpillMap
@@ -36,6 +36,8 @@ class LimitsReplay(Replay):
         self.has_limits = False
         self._totals: Totals | None = None
         self._expected = SpillMap(_Expected)
+        self._began_earlier: dict[str, int] = {}
+        """By a limit's ID, the start of the first window that reaches back past the period."""
 
     def rules(self) -> Mapping[str, Rule]:
         return {
@@ -51,6 +53,13 @@ class LimitsReplay(Replay):
 
     def forget(self, pruned: Ranges) -> None:
         self._expected.discard(lambda row: row.index in pruned)
+
+    def caveats(self) -> Iterator[str]:
+        for limit_id, start in self._began_earlier.items():
+            yield (
+                f"Totals of the limit {limit_id} began before the period, from {_day(start)} on. They were "
+                "added up without the earlier calls, so one could have been exceeded unseen."
+            )
 
     def _policy(self, index: int, record: Record) -> None:
         if record.data.policy and _LIMITS_KEY.search(record.data.policy.text):
@@ -70,7 +79,10 @@ class LimitsReplay(Replay):
         moment = datetime.fromisoformat(record.time)
         granted = record.data.approval and record.data.approval.grant_record
         for share in record.data.limits:
-            total = totals.total(window_of(share, moment))
+            window = window_of(share, moment)
+            if self.since and window.since < nanoseconds(self.since) // 1000 <= microseconds(moment):
+                self._began_earlier.setdefault(share.id, window.since)
+            total = totals.total(window)
             added = amount_of(share, moment, record.id)
             approved = share.over and share.decision == "require_approval" and granted
             if is_over(share, total) and share.enforced and not approved:
@@ -120,6 +132,10 @@ class LimitsReplay(Replay):
 def _is_not_carried(source: StoreSource, row: StoredAmount) -> bool:
     store = source.store
     return store.has(Table.FORMER_TOTALS) and last_before_format_3(store.database, row.key) < row.at
+
+
+def _day(at: int) -> str:
+    return str((datetime.fromtimestamp(0, UTC) + timedelta(microseconds=at)).date())
 
 
 def _agrees(row: StoredAmount, before: StoredAmount | None, expected: _Expected | None) -> bool:

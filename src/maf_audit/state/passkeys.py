@@ -58,9 +58,15 @@ class PasskeysReplay(Replay):
     def __init__(self, fail: Fail, *, rebuilds: bool) -> None:
         super().__init__(fail, rebuilds=rebuilds)
         self._rows: defaultdict[str, list[Record]] = defaultdict(list)
+        self._indexes: dict[str, int] = {}
 
     def rules(self) -> Mapping[str, Rule]:
         return {Event.KEY_ENROLLED: self._enrol}
+
+    def needs(self, record: Record) -> Iterator[int]:
+        assertion = record.data.assertion
+        if assertion and assertion.key_record in self._indexes:
+            yield self._indexes[assertion.key_record]
 
     def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
         """Workers go by the table, so a key that was put there would sign for its person."""
@@ -76,6 +82,7 @@ class PasskeysReplay(Replay):
     def _enrol(self, index: int, record: Record) -> None:
         if key := record.data.passkey:
             self._rows[_row_key(key.approver, key.tenant)].append(record)
+            self._indexes[record.id] = index
 
 
 def _row_key(approver: str, tenant: str | None) -> str:

@@ -20,9 +20,16 @@ class PoliciesReplay(Replay):
     def __init__(self, fail: Fail, *, rebuilds: bool) -> None:
         super().__init__(fail, rebuilds=rebuilds)
         self._rows: dict[str, bytes] = {}
+        self._indexes: dict[str, int] = {}
 
     def rules(self) -> Mapping[str, Rule]:
         return {Event.POLICY_LOADED: self._load}
+
+    def needs(self, record: Record) -> Iterator[int]:
+        for verdict in filter(None, (record.data.decision, record.data.shadow)):
+            for version in (verdict.policy_version or "").split("+"):  # see `combine`
+                if version in self._indexes:
+                    yield self._indexes[version]
 
     def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
         """A row with no record would keep a worker from recording the text."""
@@ -35,3 +42,4 @@ class PoliciesReplay(Replay):
     def _load(self, index: int, record: Record) -> None:
         if record.data.policy:
             self._rows[record.data.policy.version] = record.id.encode()
+            self._indexes[record.data.policy.version] = index

@@ -26,6 +26,9 @@ class Difference(NamedTuple):
 class Replay:
     """Reads the records in order."""
 
+    since: str | None = None
+    """Set for the file of one period, which lacks most records from before this time."""
+
     def __init__(self, fail: Fail, *, rebuilds: bool) -> None:
         """Unless it `rebuilds` its table, for `differences`, it remembers only what is open."""
         self._fail = fail
@@ -45,9 +48,26 @@ class Replay:
         """The records that one written after the time `at` could still depend on."""
         return ()
 
+    def caveats(self) -> Iterable[str]:
+        """In sentences, what could not be checked. It is asked once every record has been read."""
+        return ()
+
     def differences(self, source: StoreSource, *, pruned: bool) -> Iterable[Difference]:
         """Compare with the store, once every record has been read."""
         return ()
 
     def wrong(self, index: int, record: Record, what: str) -> None:
         self._fail(f"record {index} ({record.event}) {what}", index)
+
+    # For the export of one period. Both are asked just before `record` is read.
+
+    def continues(self, record: Record) -> Iterable[int]:
+        """The earlier records that `record` goes on from, as an end does from its start.
+
+        A file has all of these and `record`, or none of them.
+        """
+        return ()
+
+    def needs(self, record: Record) -> Iterable[int]:
+        """The other earlier records that it takes to check `record`, such as the text of its policy."""
+        return ()

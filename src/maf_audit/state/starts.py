@@ -38,6 +38,10 @@ class StartsReplay(Replay):
     def open_indexes(self, at: str) -> Iterator[int]:
         return (start.index for start in self.open.values())
 
+    def continues(self, record: Record) -> Iterator[int]:
+        if record.data.start_id and (start := self.open.get(record.data.start_id)):
+            yield start.index
+
     def _start(self, index: int, record: Record) -> None:
         facts = record.data
         decision = facts.decision

@@ -41,6 +41,15 @@ class Frontier:
         self.size += 1
         return completed
 
+    def append_subtree(self, size: int, node: bytes) -> None:
+        """Add a complete subtree of `size` leaves. The tree's own size must be a multiple of that."""
+        place = self.size // size
+        while place & 1:
+            node = node_hash(self.hashes.pop(), node)
+            place >>= 1
+        self.hashes.append(node)
+        self.size += size
+
     def root(self) -> bytes:
         return _fold(self.hashes)
 

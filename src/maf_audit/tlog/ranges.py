@@ -10,11 +10,11 @@ class Ranges:
     def __init__(self, ranges: Iterable[tuple[int, int]] = ()) -> None:
         self._edges: list[int] = []
         for first, end in sorted(ranges):
-            self._extend(first, end)
+            self.extend(first, end)
 
     def add(self, index: int) -> None:
         """Add an index that is above all the others."""
-        self._extend(index, index + 1)
+        self.extend(index, index + 1)
 
     def without(self, other: "Ranges") -> Iterator[tuple[int, int]]:
         edges = other._edges
@@ -38,7 +38,8 @@ class Ranges:
     def __len__(self) -> int:
         return sum(end - first for first, end in self)
 
-    def _extend(self, first: int, end: int) -> None:
+    def extend(self, first: int, end: int) -> None:
+        """Add a range that starts below none of the others."""
         if self._edges and first <= self._edges[-1]:
             self._edges[-1] = max(self._edges[-1], end)
         else:

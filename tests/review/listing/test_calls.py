@@ -19,6 +19,8 @@ from maf_audit.review.listing import call_list
 from tests.review.stories import ASK, DENY, History
 from tests.support.cli import maf_audit
 from tests.support.logs import Log
+from tests.support.records import calls as some_calls
+from tests.support.records import dated, days_ago
 
 
 def pay(history, amount, **changes):
@@ -176,6 +178,20 @@ def test_pruned_ranges_count_unless_they_came_before_the_period(history, written
     labels, text = statement(log, *log.pin())
     assert (labels, "records 0 to 3" in text) == (["UNPROVEN", "pruned", "verified"], True)
     assert statement(log, "--since", "2026-03-01T09:05", *log.pin())[0] == ["COMPLETE", "verified", "note"]
+
+
+def test_a_record_with_a_wrong_old_date_does_not_date_the_pruned_ones(sqlite_log):
+    sqlite_log.add(dated(300, some_calls(2)) + dated(20, some_calls(1)) + dated(20_000, some_calls(1)))
+    assert sqlite_log.run("prune", "--before", days_ago(200), "--actor", "ops").code == 0
+    labels, text = statement(sqlite_log, "--since", days_ago(330), *sqlite_log.pin())
+    assert (labels[:2], "records 0 to 3" in text) == (["UNPROVEN", "pruned"], True)
+
+
+def test_a_tool_whose_calls_are_all_pruned_is_not_said_to_have_none(sqlite_log):
+    sqlite_log.add(dated(300, some_calls(2)))
+    assert sqlite_log.run("prune", "--before", days_ago(200), "--actor", "ops").code == 0
+    output = sqlite_log.run("calls", "--tool", "refund", *sqlite_log.pin())
+    assert (output.code, output.err.split()[0]) == (0, "UNPROVEN")
 
 
 def test_what_pruning_leaves_open_of_a_limit_neither_spoils_the_list_nor_hides_its_tail(history, written):

@@ -1,6 +1,7 @@
 """What a verification found."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import msgspec
 
 from maf_audit.evidence.record import Record
 from maf_audit.evidence.values import double_or_text
+from maf_audit.tlog.ranges import Ranges
 
 MAX_LISTED = 100
 
@@ -23,6 +25,7 @@ Check = Literal[
     "disclosure",
     "witness",
     "passkey",
+    "period",
 ]
 
 Role = Literal["ran", "released", "proposed"]
@@ -97,6 +100,76 @@ class Cosigned:
 
 
 @dataclass
+class Gone:
+    """The records that lack their bodies. Only their signed prunings say when they were written."""
+
+    indexes: Ranges = field(default_factory=Ranges)
+    listed: list[tuple[str, Ranges]] = field(default_factory=list)
+    """Each pruning's date, and the indexes that it says are older."""
+
+    def since(self, time: str | None) -> Ranges:
+        """Those that may be from `time` or later."""
+        older = (each for before, listed in self.listed if time and before <= time for each in listed)
+        return Ranges(self.indexes.without(Ranges(older)))
+
+
+@dataclass(frozen=True)
+class Period:
+    """What the file of one period holds."""
+
+    since: str | None
+    until: str | None
+    first: int
+    end: int
+    """The run from `first` up to `end` is whole."""
+    before: str | None
+    """The date of the record before the run, or of its pruning's limit. None at the log's start."""
+    after: str | None
+    """The date of the record after the run. None at the log's end."""
+    earlier: int
+    later: int
+    """How many records the file has from before the run, and from after it."""
+    reach: int
+    """One past the index of the last record that a checkpoint must cover."""
+
+    def statement(self) -> Iterator[tuple[str, str]]:
+        """What a file that passed proves, each part with a label."""
+        if self.first < self.end:
+            yield "period", f"{self.dates}: {records_text(self.first, self.end)}, with none left out"
+        else:
+            yield "period", f"{self.dates}: no record"
+        trust = "If its clock was right, nothing of the period was written"
+        if self.before:
+            yield "start", f"record {self.first - 1} is from {self.before} at the latest. {trust} before it"
+        else:
+            yield "start", "the log's own"
+        if self.after:
+            yield "end", f"record {self.end} is from {self.after}. {trust} after it"
+        else:
+            yield (
+                "end",
+                "the log's own when it was exported. Later records take a later export and checkpoint",
+            )
+        if self.earlier or self.later:
+            yield (
+                "outside",
+                f"{self.earlier:,} earlier and {self.later:,} later records are there for the checks. Others "
+                "would not show, such as an earlier halt, or a use of an approval outside the period",
+            )
+
+    @property
+    def dates(self) -> str:
+        bounds = (("from", self.since), ("before", self.until))
+        return ", ".join(f"{word} {time}" for word, time in bounds if time) or "all times"
+
+    def includes(self, since: str | None, until: str | None) -> bool:
+        """Whether the run has every record of this range of time."""
+        has_start = self.since is None or self.first == 0 or (since or "") >= self.since
+        has_end = self.after is None or self.until is None or (until is not None and until <= self.until)
+        return has_start and has_end
+
+
+@dataclass
 class Verification:
     log: str
     records: int = 0
@@ -124,16 +197,24 @@ class Verification:
     """Set if witnesses were given, and their quorum holds."""
     passkey_votes: int = 0
     """How many votes have their approver's valid signature."""
+    period: Period | None = None
+    """Set for the file of one period. `records` then counts those that the file has."""
     _asides: list[str] = field(default_factory=list, init=False, repr=False)
+    _gone: Gone = field(default_factory=Gone, init=False, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
         return not self.finding_count
 
     @property
+    def reach(self) -> int:
+        """How many records, from the first, a checkpoint must cover to vouch for all that were read."""
+        return self.period.reach if self.period else self.records
+
+    @property
     def unsigned(self) -> int:
         """The records at the end that no checkpoint covers."""
-        return max(0, self.records - self.signed)
+        return max(0, self.reach - self.signed)
 
     @property
     def verdict(self) -> Literal["verified", "unsigned", "failed"]:
@@ -151,8 +232,8 @@ class Verification:
             self.unfinished.append(Unfinished(index, record_id, event))
 
     def as_json(self) -> dict[str, object]:
-        fields = json.loads(msgspec.json.encode(self), parse_float=double_or_text)
-        del fields["_asides"]
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        fields = json.loads(msgspec.json.encode(public), parse_float=double_or_text)
         return {"verdict": self.verdict, **fields, "unsigned": self.unsigned}
 
 
@@ -164,6 +245,10 @@ def add_aside(result: Verification, caveat: str) -> None:
 
 def asides(result: Verification) -> list[str]:
     return result._asides
+
+
+def gone(result: Verification) -> Gone:
+    return result._gone
 
 
 def records_text(first: int, end: int) -> str:

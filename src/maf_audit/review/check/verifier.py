@@ -29,7 +29,7 @@ from maf_audit.log.signing import endorsement_of
 from maf_audit.log.source import Entry, Source, StoreSource
 from maf_audit.review.check.passkeys import PasskeyChecks
 from maf_audit.review.check.store import StoreChecks
-from maf_audit.review.check.verification import Finding, Pruned, Verification, add_aside, records_text
+from maf_audit.review.check.verification import Finding, Pruned, Verification, add_aside, gone, records_text
 from maf_audit.state.kinds import Replays
 from maf_audit.state.limits_replay import LimitsReplay
 from maf_audit.state.starts import StartsReplay
@@ -67,7 +67,7 @@ class LogVerifier:
         """For given checkpoints and for stored ones, the size up to which all had the right root."""
         self.diverged: set[bool] = set()
         self.chain = KeyChain(self.key)
-        self.bodiless = Ranges()
+        self.bodiless = gone(self.result).indexes
         self.prunings: list[tuple[int, Record, Checkpoint | None]] = []
         self.replay = Replays(self.fail_unless_pruned, rebuilds=isinstance(source, StoreSource))
         self.version = VERSIONS[0]
@@ -77,7 +77,7 @@ class LogVerifier:
         self.store = StoreChecks(source, self.result) if isinstance(source, StoreSource) else None
 
     def run(self, watch: Watch, needs_quorum: bool) -> Verification:
-        self.read_records(watch(self.source.entries()))
+        self.read_records(watch(self.entries()))
         if self.check_keys():
             self.check_signatures()
         listed = self.check_pruning()
@@ -96,8 +96,13 @@ class LogVerifier:
             self.result.note_unfinished(start.index, start.id, start.event)
         self.report_caveats(needs_quorum)
         self.report_unchecked_limits()
+        for caveat in self.replay.caveats():
+            add_aside(self.result, caveat)
         self.passkeys.add_caveats()
         return self.result
+
+    def entries(self) -> Iterator[Entry]:
+        return self.source.entries()
 
     def read_records(self, entries: Iterable[Entry]) -> None:
         checkpoints = self.checkpoints()
@@ -275,10 +280,10 @@ class LogVerifier:
                 )
             else:
                 ranges += terms.ranges
-                count = sum(end - first for first, end in terms.ranges)
-                self.result.prunings.append(
-                    Pruned(index, record.time, facts.actor, terms.before, terms.forced, count)
-                )
+                its = Ranges(terms.ranges)
+                pruning = Pruned(index, record.time, facts.actor, terms.before, terms.forced, len(its))
+                self.result.prunings.append(pruning)
+                gone(self.result).listed.append((terms.before, its))
         listed = Ranges(ranges)
         for first, end in self.bodiless.without(listed):
             self.fail("pruning", f"no pruning accounts for the removal of {records_text(first, end)}", first)

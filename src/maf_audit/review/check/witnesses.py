@@ -36,8 +36,8 @@ def check_quorum(
         _find_quorum(policy, [own, *(each for each in given if each.text == own.text)], result)
     else:
         _find_quorum(policy, chain(source.checkpoints(), given), result)
-        if result.cosigned and result.cosigned.size < result.records:
-            tail = records_text(result.cosigned.size, result.records)
+        if result.cosigned and result.cosigned.size < result.reach:
+            tail = records_text(result.cosigned.size, result.reach)
             result.caveats.append(
                 f"No quorum of witnesses covers {tail}, which the key's holder could rewrite."
             )

@@ -12,7 +12,7 @@ from maf_audit.log.sealed import Unsealed
 from maf_audit.log.source import Entry
 from maf_audit.policy.values import ABSENT, Unjudgeable
 from maf_audit.review.calls import LoggedCall, is_of_a_call
-from maf_audit.review.check.verification import Verification, asides, records_text
+from maf_audit.review.check.verification import Verification, asides, gone, records_text
 from maf_audit.review.joining import IN_MEMORY, WITHOUT_EFFECT, CallJoiner
 from maf_audit.review.listing.call_rows import CallRow, RecordedArguments
 from maf_audit.review.phrases import clock, count_text, record_text
@@ -82,8 +82,6 @@ class CallList:
         self._ungoverned = 0
         self._open_runs = 0
         self._best_effort_runs = 0
-        self._pruned = Ranges()
-        self._pruned_earlier = 0
         self._signs_of_loss = {
             event: _Sightings() for event in (Event.RUN_OBSERVED, Event.LOG_DROPPED, Event.LOG_OVERFLOWED)
         }
@@ -91,12 +89,8 @@ class CallList:
     def read(self, entry: Entry, record: Record | None) -> None:
         position, body, _, _ = entry
         if record is None or body is None:
-            self._pruned.add(position)
             return
         wanted, event, tool = self.wanted, record.event, record.data.tool
-        if wanted.since and record.time < wanted.since and self._pruned:  # they came before even this one
-            self._pruned_earlier += len(self._pruned)
-            self._pruned = Ranges()
         if is_of_a_call(record):
             if tool and (len(self.tools) < _MOST_NAMES or tool == wanted.tool):
                 self.tools.add(tool)
@@ -169,8 +163,11 @@ class CallList:
             yield "trust", caveat
         if verification.ok:
             yield from _tail(verification)
-        if self._pruned:
-            yield "pruned", _pruned_text(self._pruned)
+        if pruned := gone(verification).since(self.wanted.since):
+            yield "pruned", _pruned_text(pruned)
+        period = verification.period
+        if period and not period.includes(self.wanted.since, self.wanted.until):
+            yield "beyond", f"the file has all the calls {period.dates}, and few of other times"
         for label, sightings in zip(
             ("unseen", "dropped", "refused"), self._signs_of_loss.values(), strict=True
         ):
@@ -178,10 +175,10 @@ class CallList:
         if self._undecided and not self.wanted.undecided:
             yield from _undecided_lines(self._undecided)
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, verification: Verification) -> Iterator[str]:
         """What even a complete list leaves open."""
-        if self._pruned_earlier:
-            yield f"{count_text(self._pruned_earlier, 'pruned record')} came before the period."
+        if earlier := verification.pruned - len(gone(verification).since(self.wanted.since)):
+            yield f"{count_text(earlier, 'pruned record')} came before the period."
         if self._ungoverned:
             calls = count_text(self._ungoverned, "listed call")
             yield f"{calls} ran at the provider or with no Governance, so how they ended is not on record."
@@ -224,7 +221,7 @@ def _caveats_of_trust(verification: Verification) -> list[str]:
 
 
 def _tail(verification: Verification) -> Iterator[tuple[str, str]]:
-    outside, signed, size = vouched_for(verification), verification.signed, verification.records
+    outside, signed, size = vouched_for(verification), verification.signed, verification.reach
     if outside < signed and not _caveats_of_trust(verification):
         yield "tail", f"{records_text(outside, signed)}: only checkpoints from beside the log cover them"
     if signed < size:

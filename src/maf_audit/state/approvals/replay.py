@@ -74,6 +74,12 @@ class ApprovalsReplay(Replay):
         for indexes in self._running.values():
             yield from indexes
 
+    def continues(self, record: Record) -> Iterator[int]:
+        approval = record.data.approval or _NO_APPROVAL
+        for named in filter(None, (approval.request_record, approval.replaces)):
+            if request := self.requests.get(named):
+                yield request.indexes[0]
+
     def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
         assert self._table
         return self._table.differences(source, pruned=pruned)

@@ -1,0 +1,206 @@
+"""Cutting one period out of a log. `check.period` says what the result proves.
+
+The file has one unbroken run of records, and the record at either side of it, whose dates show where the
+period ends. Each record brings along those that it takes to check it, as each kind of state says.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from enum import IntEnum
+
+from maf_audit.evidence.record import Event, Record, decode, nanoseconds
+from maf_audit.export.formats import in_sequence
+from maf_audit.export.period_file import Heading, Omitted, period_lines
+from maf_audit.log.scratch import SpillMap
+from maf_audit.log.signing import Contradiction
+from maf_audit.log.source import Entry, Source
+from maf_audit.review.check.verifier import Watch
+from maf_audit.state.kinds import Replays
+from maf_audit.tlog.merkle import leaf_hash, node_hash
+from maf_audit.tlog.note import Checkpoint
+from maf_audit.tlog.ranges import Ranges
+
+_CLOCK_SKEW = 3600 * 10**9  # an hour, in nanoseconds
+_NEWEST_CHECKPOINTS = 8
+
+
+class Dated(IntEnum):
+    """How a record's date lies to the period. "Just" is within what clocks and commits may differ by."""
+
+    LONG_BEFORE = 0
+    JUST_BEFORE = 1
+    WITHIN = 2
+    JUST_AFTER = 3
+    LONG_AFTER = 4
+    UNKNOWN = 5
+    """It was pruned, and may have been of the period."""
+
+
+def export_period(
+    source: Source, since: str | None, until: str | None, given: Sequence[Checkpoint], watch: Watch = iter
+) -> Iterator[bytes]:
+    """The file's lines. It can be checked against `given`, and against the log's newest checkpoints."""
+    dates, prunings = _dates(source, since, until, watch)
+    run = run_of(dates)
+    with_neighbours = range(max(0, run.start - 1), min(len(dates), run.stop + 1))
+    wanted = {*with_neighbours[:1], *with_neighbours[-1:]}
+    wanted.update(index for index, dated in enumerate(dates) if dated == Dated.WITHIN and index not in run)
+    for index, listed in prunings:
+        if any(first < with_neighbours.stop and with_neighbours.start < end for first, end in listed):
+            wanted.add(index)
+    outside = _with_what_they_need(source, run, wanted, watch)
+
+    own = _own_checkpoints(source, with_neighbours.stop)
+    if not any(checkpoint.size <= len(dates) for checkpoint in given) and given:
+        raise Contradiction(
+            f"The given checkpoints cover more than the {len(dates):,} records of {source.name}."
+        )
+    key = source.key()
+    notes = tuple(map(str, _worth_carrying(own)))
+    heading = Heading(
+        "maf-audit-period-v1", since, until, run.start, run.stop, str(key) if key else None, notes
+    )
+    cuts = {checkpoint.size for checkpoint in (*own, *given)}
+    return period_lines(heading, _parts(watch(source.entries()), run, outside, cuts))
+
+
+def run_of(dates: Sequence[int]) -> range:
+    """The indexes of the period. A few records with a wrong date do not stretch it over other periods."""
+    first = _edge(dates, range(len(dates)), Dated.LONG_BEFORE, Dated.JUST_BEFORE)
+    backwards = range(len(dates) - 1, first - 1, -1)
+    return range(first, len(dates) - _edge(dates, backwards, Dated.LONG_AFTER, Dated.JUST_AFTER))
+
+
+def _edge(dates: Sequence[int], indexes: range, far: Dated, near: Dated) -> int:
+    """How many of `indexes` lie outside the period: the split that leaves the fewest on the wrong side."""
+    score = best = outside = 0
+    for count, index in enumerate(indexes, 1):
+        if dates[index] == far:
+            score += 1
+        elif dates[index] not in (near, Dated.UNKNOWN):
+            score -= 1
+        if score > best:
+            best, outside = score, count
+    while outside < len(indexes) and dates[indexes[outside]] in (far, near):
+        outside += 1
+    return outside
+
+
+def _records(source: Source, watch: Watch) -> Iterator[tuple[int, Record | None]]:
+    def refuse(problem: str) -> None:
+        raise Contradiction(f"No period can be cut from {source.name}: {problem}. Run `maf-audit verify`.")
+
+    for index, body, _, _ in in_sequence(watch(source.entries()), refuse):
+        try:
+            yield index, None if body is None else decode(body)
+        except (ValueError, RecursionError):
+            refuse(f"record {index} is not a record")
+    for problem in source.problems:
+        refuse(problem)
+
+
+def _dates(
+    source: Source, since: str | None, until: str | None, watch: Watch
+) -> tuple[bytearray, list[tuple[int, Ranges]]]:
+    """A `Dated` for each record, and each pruning with what it lists."""
+    dates, prunings = bytearray(), []
+    for index, record in _records(source, watch):
+        dates.append(_dated(record.time, since, until) if record else Dated.UNKNOWN)
+        terms = record and record.data.pruning
+        if not terms:
+            continue
+        prunings.append((index, Ranges(terms.ranges)))
+        if since and terms.before <= since:
+            for first, end in terms.ranges:
+                dates[first:end] = dates[first:end].replace(
+                    bytes([Dated.UNKNOWN]), bytes([Dated.LONG_BEFORE])
+                )
+    return dates, prunings
+
+
+def _dated(time: str, since: str | None, until: str | None) -> Dated:
+    if since and time < since:
+        return Dated.JUST_BEFORE if _are_close(time, since) else Dated.LONG_BEFORE
+    if until and time >= until:
+        return Dated.JUST_AFTER if _are_close(time, until) else Dated.LONG_AFTER
+    return Dated.WITHIN
+
+
+def _are_close(time: str, bound: str) -> bool:
+    try:
+        return abs(nanoseconds(time) - nanoseconds(bound)) <= _CLOCK_SKEW
+    except (ValueError, TypeError):
+        return False
+
+
+def _with_what_they_need(source: Source, run: range, wanted: set[int], watch: Watch) -> set[int]:
+    """`wanted`, and each record outside `run` that one of those or of the run brings along."""
+    brings = SpillMap(list[int])
+
+    def link(index: int, others: Collection[int]) -> None:
+        outside = [other for other in others if other not in run]
+        if outside and index in run:
+            wanted.update(outside)
+        elif outside:
+            brings.put(str(index), [*(brings.pop(str(index)) or ()), *outside])
+
+    replay = Replays(lambda message, index: None)
+    for index, record in _records(source, watch):
+        if record is None:
+            continue
+        if record.event == Event.KEY_ROTATED:  # so that any key of the log verifies the file
+            wanted.add(index)
+        continued = list(replay.continues(record))
+        link(index, [*continued, *replay.needs(record)])
+        for earlier in continued:
+            link(earlier, [index])
+        replay.read(index, record)
+
+    waiting = list(wanted)
+    while waiting:
+        found = set(brings.get(str(waiting.pop())) or ()) - wanted
+        wanted |= found
+        waiting += found
+    return wanted
+
+
+def _own_checkpoints(source: Source, reach: int) -> list[Checkpoint]:
+    """Those that an auditor is likely to have: the first to cover `reach` records, and the newest."""
+    first: list[Checkpoint] = []
+    newest: deque[Checkpoint] = deque(maxlen=_NEWEST_CHECKPOINTS)
+    cosigned: deque[Checkpoint] = deque(maxlen=1)
+    for checkpoint in source.checkpoints():
+        if not first and checkpoint.size >= reach:
+            first.append(checkpoint)
+        if checkpoint.cosignatures:
+            cosigned.append(checkpoint)
+        newest.append(checkpoint)
+    return sorted({*first, *cosigned, *newest}, key=lambda checkpoint: checkpoint.size)
+
+
+def _worth_carrying(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """The newest, and the newest that witnesses cosigned."""
+    cosigned = [checkpoint for checkpoint in checkpoints if checkpoint.cosignatures]
+    return list(dict.fromkeys([*cosigned[-1:], *checkpoints[-1:]]))
+
+
+def _parts(
+    entries: Iterable[Entry], run: range, outside: set[int], cuts: set[int]
+) -> Iterator[Entry | Omitted]:
+    """No subtree reaches across one of `cuts`, so the root at each of those sizes can be computed."""
+    omitted: list[Omitted] = []
+    for entry in entries:
+        index, body = entry.position, entry.body
+        is_shown = body is not None and (index in run or index in outside)
+        if is_shown or index in cuts or index in (run.start, run.stop):
+            yield from omitted
+            omitted = []
+        if is_shown:
+            yield entry
+            continue
+        node = Omitted(index, 1, entry.hash or b"" if body is None else leaf_hash(body))
+        while omitted and omitted[-1].size == node.size and node.position & node.size:  # it is a right child
+            left = omitted.pop()
+            node = Omitted(left.position, 2 * left.size, node_hash(left.hash, node.hash))
+        omitted.append(node)
+    yield from omitted

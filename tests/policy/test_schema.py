@@ -31,6 +31,7 @@ SAMPLES = [
     {"limits": [{"id": "a", "tools": "pay", "window": "24h", "max": 1}]},
     {"record": [{"tools": "pay", "clear": ["amount"], "sealed": "payee.iban"}]},
     {"record": [{"tools": "pay", "reason": "clear"}]},
+    {"record": [{"tools": "*", "sealed": "*", "facts": ["*"]}]},
 ]
 SHAPES = ["", 1, [], {}]
 LOOKALIKES = {

@@ -53,7 +53,7 @@ class _Question:
     user: str | None = None
     counters: Counters = field(default_factory=Counters)
     facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """What the application told the policy, through `scope` or the resolver. It is never recorded."""
+    """What the application told the policy, through `scope` or the resolver."""
     dropped: frozenset[str] = frozenset()
     """The fields above that lack their value because it was unfit to record, not resolved, or lost."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False)

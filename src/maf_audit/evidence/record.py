@@ -88,6 +88,10 @@ Values = dict[str, msgspec.Raw]
 
 RECORDED, ASKED = "recorded.", "asked."
 """In `Facts.sealed` and `Facts.gaps`, what precedes the name of an argument that the policy records."""
+FACT = "facts."
+"""What precedes the name of a recorded fact."""
+REST = "*"
+"""The name of a sealed object with the arguments, or facts, whose own names the log must not show."""
 DECISION_REASON, SHADOW_REASON = "decision.reason", "shadow.reason"
 """In `Facts.sealed`, the names of the reasons that a policy's code computed."""
 
@@ -225,6 +229,18 @@ class Setup(_Value, frozen=True):
     tools: str | None = None
 
 
+class OfferedTool(_Value, frozen=True):
+    """A tool that a model was offered. It has none of the tool's descriptions or defaults."""
+
+    name: str
+    agent: str | None = None
+    server: str | None = None
+    """The name of its MCP server."""
+    parameters: dict[str, str] | None = None
+    """Their types, by dotted name. None if the tool does not say."""
+    mcp_names: tuple[str, ...] = ()
+
+
 class PolicyText(_Value, frozen=True):
     version: str
     text: str
@@ -298,6 +314,12 @@ class Facts(_Value, frozen=True, kw_only=True):
     """Those of them that a transform changed, as they were before it."""
     sealed: dict[str, str] | None = None
     """The commitment to each value that is encrypted beside the tree. See `log.sealed`."""
+    types: dict[str, str] | None = None
+    """For each recorded value whose JSON does not say it all. See `evidence.value_types`."""
+    complete: tuple[str, ...] = ()
+    """`arguments` or `facts`, if the call had none but those on record."""
+    judged_at: str | None = None
+    """The `now` that the policy was shown, if its rules read that."""
     decision: Verdict | None = None
     shadow: Verdict | None = None
     """What a second policy answered to the same question. It had no effect."""
@@ -321,7 +343,11 @@ class Facts(_Value, frozen=True, kw_only=True):
     best_effort: bool = False
     """In a run's records: its worker goes on while the log is down."""
     setup: Setup | None = None
+    offered: tuple[OfferedTool, ...] = ()
     counters: Counters | None = None
+    """What a run had spent when it ended. In a call's records, what its rules were shown."""
+    counts_with: str | None = None
+    """In a run's records: the earlier run whose counters it shares, as the iterations of a loop do."""
     actor: str | None = None
     count: int | None = None
     policy: PolicyText | None = None

@@ -27,18 +27,23 @@ def value_at(arguments: object, name: str, limit: int) -> bytes | Gap:
     A gap has no digest of the value, against which a guess could be tested.
     """
     try:
-        value = arguments
-        for part in name.split("."):
-            fields = _unwrapped(value)
-            if not (isinstance(fields, Mapping) and part in fields):
-                return Gap("absent")
-            value = fields[part]
-        text = _encode(_ForRecord(limit).visit(value))
+        text = _encode(_ForRecord(limit).visit(argument_at(arguments, name)))
     except _Unfit as unfit:
         return Gap(unfit.args[0])
     except Exception:  # such as text that is no Unicode. No argument may keep a call from its record
         return Gap("unsupported")
     return text if len(text) <= limit else Gap("too_large")
+
+
+def argument_at(arguments: object, name: str) -> object:
+    """The argument itself, for a name of which `value_at` gives a value."""
+    value = arguments
+    for part in name.split("."):
+        fields = _unwrapped(value)
+        if not (isinstance(fields, Mapping) and part in fields):
+            raise _Unfit("absent")
+        value = fields[part]
+    return value
 
 
 def is_secret(arguments: object, path: Sequence[str]) -> bool:

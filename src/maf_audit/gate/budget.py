@@ -13,6 +13,7 @@ class Budget:
 
     def __init__(self) -> None:
         self.counters = Counters()
+        self.first_run: str | None = None
         self.paused_again: set[str] = set()
         """The keys of the requests that got an answer before their votes."""
         self._lock = threading.Lock()

@@ -1,6 +1,6 @@
 """The values that enter the gate, and those that come back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import getitem
@@ -108,6 +108,8 @@ class Call:
     hosted: bool = False
     parent: Parent | None = None
     mcp_names: tuple[str, ...] = ()
+    schema: Callable[[], Mapping[str, Any]] | None = None
+    """Gives the JSON Schema of the tool's parameters."""
 
     @staticmethod
     def of(
@@ -121,6 +123,7 @@ class Call:
         hosted: bool = False,
         runs_elsewhere: bool = False,
         parent: Parent | None = None,
+        schema: Callable[[], Mapping[str, Any]] | None = None,
         mcp_names: tuple[str, ...] = (),
     ) -> "Call":
         """Validate the framework's IDs. It gives no occurrence ID to a call that `runs_elsewhere`."""
@@ -144,6 +147,7 @@ class Call:
             hosted,
             parent,
             mcp_names,
+            schema,
         )
 
     def with_gap(self, name: str, gap: Gap) -> "Call":

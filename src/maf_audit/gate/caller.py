@@ -41,7 +41,7 @@ class Caller(NamedTuple):
     tenant: str | None = None
     """The tenant's fingerprint."""
     host_facts: Mapping[str, Any] = MappingProxyType({})
-    """What the application tells the policy. No record says it."""
+    """What the application tells the policy. Only `record:` keeps it, sealed."""
     lost_facts: LostFacts | None = None
     around: tuple[Facts, ...] = ()
     """Of the runs that this one is inside or goes on for. They own its sealed values too."""

@@ -1,6 +1,7 @@
 """What the policy makes of one try of a call."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from maf_audit.evidence.decision import Counters, ToolCall
 from maf_audit.evidence.defaults import Default
 from maf_audit.evidence.digest import Undigestible, canonical, off_loop
 from maf_audit.evidence.identity import Gap, checked_name
-from maf_audit.evidence.record import Facts
+from maf_audit.evidence.record import Facts, timestamp
 from maf_audit.gate import showing
 from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
 from maf_audit.gate.recording import Recorder, with_engine
@@ -36,6 +37,8 @@ class Judgement(NamedTuple):
     transformed: bool = False
     earlier_version: str | None = None
     """Of the policy under which the call's request was made, if that was another."""
+    context: tuple[Counters, datetime] | None = None
+    """The counters and the time that the policy was shown, if its rules read either."""
 
     def as_shown(self) -> "Judgement":
         """For a call that an approver is to see. Hidden content stays hidden, and the record says so."""
@@ -78,6 +81,10 @@ class Judgement(NamedTuple):
             fields["decision"] = replace(fields["decision"], earlier_version=earlier)
         if ruling.charges:
             fields["limits"] = tuple(charge.share for charge in ruling.charges)
+        if self.context:
+            counters, now = self.context
+            fields["counters"] = counters if "counters" in self.policy.judge.context else None
+            fields["judged_at"] = timestamp(now) if "now" in self.policy.judge.context else None
         if recording:
             recorded = recorder.arguments(recording, call, self.enforced, self.judged, gaps)
             sealed = (recorded.get("sealed") or {}) | (fields["sealed"] or {})
@@ -119,8 +126,14 @@ async def judge(
         outcome = ruling.decision.outcome if settings.enforcing else "allow"
         return outcome == "allow" or (request is not None and outcome == "require_approval")
 
+    context: tuple[Counters, datetime] | None = None
+
     def question(counters: Counters, kind: type[Counters]) -> ToolCall:
-        return _question(call, copy, arguments.defaults, call.caller.question(counters, kind))
+        nonlocal context
+        asked = _question(call, copy, arguments.defaults, call.caller.question(counters, kind))
+        if policy.judge.context:
+            context = counters, asked.now
+        return asked
 
     validator, shadow = _Validator(tool, arguments), None
     call_id_gap = call.gaps.get("call_id")
@@ -137,7 +150,16 @@ async def judge(
         ruling = ruling._replace(enforced=False)
 
     judgement = Judgement(
-        proposed, policy, ruling, arguments, arguments, identity, identity, counts(ruling), shadow
+        proposed,
+        policy,
+        ruling,
+        arguments,
+        arguments,
+        identity,
+        identity,
+        counts(ruling),
+        shadow,
+        context=context,
     )
     changed = ruling.decision.arguments
     if changed is not None and ruling.decision.outcome != "deny":

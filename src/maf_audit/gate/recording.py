@@ -1,6 +1,6 @@
 """What a policy lets into a call's records: the arguments that it names, and its verdict."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -9,22 +9,20 @@ from msgspec.structs import replace
 from maf_audit.evidence.decision import FixedReason
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name, fingerprint
 from maf_audit.evidence.record import (
-    ASKED,
     DECISION_REASON,
-    RECORDED,
     SHADOW_REASON,
     Correlation,
     Facts,
     Verdict,
 )
-from maf_audit.evidence.values import MAX_CLEAR_BYTES, MAX_SEALED_BYTES, value_at
 from maf_audit.gate.call import Arguments, Call
+from maf_audit.gate.kept_values import KeptValues
 from maf_audit.gate.shadow import Shadow
 from maf_audit.log.change import Change, SealedRow
 from maf_audit.log.sealed import Opening, Owner, row_of
 from maf_audit.log.signing import Keys
 from maf_audit.policy.judge import Ruling
-from maf_audit.policy.recording import MAX_NAMES, Recording, names_for, wants_clear_reason
+from maf_audit.policy.recording import Recording, facts_for, names_for, wants_clear_reason
 
 MAX_REASON = 1000
 
@@ -67,39 +65,24 @@ class Recorder:
     def arguments(
         self, recording: Recording, call: Call, final: Arguments | None, asked: Arguments | None, gaps: Gaps
     ) -> dict[str, Any]:
-        """The facts that hold the arguments which `recording` names. What is left out joins `gaps`."""
-        names = names_for(recording, call.tool)
-        if not names:
-            return {}
-        before: object
-        after: object
-        if final is None or asked is None:
-            before = after = Gap("not_reported")
-        elif not (call.registered or call.hosted):  # only the tool's own types say what is secret
-            before = after = Gap("unknown_tool")
-        else:
-            after = final.to_record()
-            before = after if asked is final else asked.to_record()
-        return self._fields(names, after, before, gaps)
+        """The facts that hold the values which `recording` names. What is left out joins `gaps`."""
+        kept = KeptValues(gaps, self._seal)
+        if names := names_for(recording, call.tool):
+            if final is None or asked is None:
+                kept.none_of(names, Gap("not_reported"))
+            elif not (call.registered or call.hosted):  # only the tool's own types say what is secret
+                kept.none_of(names, Gap("unknown_tool"))
+            else:
+                kept.arguments(names, final, asked, call)
+        if fact_names := facts_for(recording, call.tool):
+            kept.facts(fact_names, call.caller.host_facts)
+        return kept.fields() if names or fact_names else {}
 
     def _seal(self, value: bytes) -> str:
         opening = Opening.of(value)
         commitment = opening.commitment
         self.unwritten[commitment] = opening
         return commitment
-
-    def _fields(self, names: Mapping[str, bool], final: object, asked: object, gaps: Gaps) -> dict[str, Any]:
-        """`recorded`, `asked` and `sealed` of a call's facts. `asked` is `final` if nothing changed it."""
-        clear: dict[str, dict[str, msgspec.Raw]] = {RECORDED: {}, ASKED: {}}
-        sealed = {}
-        for prefix, name, value in _values(names, final, asked):
-            if isinstance(value, Gap):
-                gaps[prefix + name] = value
-            elif names[name]:
-                sealed[prefix + name] = self._seal(value)
-            else:
-                clear[prefix][name] = msgspec.Raw(value)
-        return {"recorded": clear[RECORDED] or None, "asked": clear[ASKED] or None, "sealed": sealed or None}
 
     def with_rows(self, change: Change, keys: Keys, around: Sequence[Facts]) -> Change:
         """`change` with the rows that its records commit to.
@@ -155,16 +138,3 @@ def with_engine(correlation: Correlation | None, ruling: Ruling, gaps: Gaps) -> 
     }
     checked = {field: checked_id(field, value, gaps) for field, value in values.items() if value is not None}
     return replace(correlation, **checked)
-
-
-def _values(
-    names: Mapping[str, bool], final: object, asked: object
-) -> Iterator[tuple[str, str, bytes | Gap]]:
-    for place, (name, is_sealed) in enumerate(names.items()):
-        if place >= MAX_NAMES:
-            yield RECORDED, name, Gap("too_many")
-            continue
-        limit = MAX_SEALED_BYTES if is_sealed else MAX_CLEAR_BYTES
-        yield RECORDED, name, (value := value_at(final, name, limit))
-        if asked is not final and (before := value_at(asked, name, limit)) != value:
-            yield ASKED, name, before

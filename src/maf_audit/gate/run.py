@@ -12,10 +12,11 @@ from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
 from maf_audit.evidence.digest import Undigestible
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap, checked_name
-from maf_audit.evidence.record import Event, Facts, Link, Record, Setup, Status
+from maf_audit.evidence.record import Event, Facts, Link, OfferedTool, Record, Setup, Status
 from maf_audit.gate.budget import Budget, WatchedCounters
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.caller import Caller
+from maf_audit.gate.offers import Offers
 from maf_audit.gate.outage import BestEffortLog, Outage
 from maf_audit.gate.recording import Recorder, with_engine
 from maf_audit.gate.settings import Settings
@@ -29,6 +30,7 @@ from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.expiry import Expiry
 from maf_audit.state.halts import LastSeen
 from maf_audit.state.logs import ThreadLog, WorkerLog
+from maf_audit.state.tools import with_tools
 from maf_audit.state.watch import Watch
 from maf_audit.telemetry.live import Step, Telemetry, contained
 
@@ -49,6 +51,7 @@ class Services:
     outage: Outage | None = None
     """Set if runs go on while the log is down."""
     halts: LastSeen = field(default_factory=LastSeen)
+    offers: Offers = field(default_factory=Offers)
     expiry: Expiry = field(init=False)
     watch: Watch = field(init=False)
     log: WorkerLog = field(init=False)
@@ -73,7 +76,10 @@ class Run:
         self.only_answers = False
         """Its input has nothing new but answers and results."""
         self.budget = budget
+        budget.first_run = budget.first_run or self.id
         self.recorder = Recorder()
+        self.offered: list[OfferedTool] = []
+        """Those of its tools that the log may lack."""
         self.setup: Setup | None = None
         """As it is configured, and from the model's first turn on, as the last turn was given it."""
         self.span: Step = Step(services.telemetry, self.id, within.span if within else None, nested=True)
@@ -134,11 +140,14 @@ class Run:
                 status, error = "failed", error_type(self.fault)
             changes = {"status": status, "error_type": error, "counters": self.budget.counters}
             end = self.span.site.end_of(start, Event.RUN_FINISHED, setup=self.setup, **changes)
-            self.queue(Change([end]))
+            tools = self.offered and self.services.offers.take(self.offered)
+            self.queue(with_tools(end, tools) if tools else Change([end]))
             self.span.end(start, end)
         self.services.judge.run_finished(self.id, *self._judges)
 
     def _record_start(self, facts: Facts) -> Record:
+        if self.budget.first_run != self.id:
+            facts = replace(facts, counts_with=self.budget.first_run)
         self._start = self.span.site.record(
             Event.RUN_STARTED, replace(facts, setup=self.setup, best_effort=bool(self.services.outage))
         )

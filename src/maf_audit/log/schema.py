@@ -19,6 +19,7 @@ class Table(StrEnum):
     PASSKEYS = "maf_audit_passkeys"
     TOTALS = "maf_audit_shares"
     FORMER_TOTALS = "maf_audit_former_shares"
+    TOOLS = "maf_audit_tools"
     SEALED = "maf_audit_sealed"
     REQUEST_INDEX = "maf_audit_requests"
 
@@ -88,6 +89,7 @@ SINCE_2 = (
 
 # A new log and a migrated one both run these, so a table that starts empty needs only its line here.
 SINCE_3 = (
+    _state_table(Table.TOOLS),
     # The last share that format 2 took under each key. See `totals.total_before_format_3`.
     "CREATE TABLE maf_audit_former_shares (key {key} PRIMARY KEY, taken {index} NOT NULL)",
 )

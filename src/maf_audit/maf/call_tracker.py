@@ -230,6 +230,7 @@ def call_of(run: Run, content: Content, tool: FunctionTool | None, runner: Runne
         hosted=hosted,
         runs_elsewhere=elsewhere,
         mcp_names=undocumented.mcp_names(tool) if tool else (),
+        schema=tool.parameters if tool else None,
     )
 
 

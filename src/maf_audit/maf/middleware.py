@@ -23,7 +23,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Event
 from maf_audit.gate.run import Run, error_type
-from maf_audit.maf import batches, invocation, setup, undocumented, wrapper_clients
+from maf_audit.maf import batches, invocation, offered, setup, undocumented, wrapper_clients
 from maf_audit.maf.answers import Answers, is_edited
 from maf_audit.maf.arguments import as_dict, shown_by
 from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_of_a_call
@@ -129,12 +129,24 @@ class _Turns(ChatMiddleware):
         finally:  # other middleware may end the turn early, with a response
             if not self._guest_of:  # only now, since they may also have changed what the model is given
                 loops.run.setup = setup.as_sent(loops.run.keys, context)
+                self._note_tools(context)
             if isinstance(context.result, ResponseStream):
                 # The first in these lists run last, so they see what MAF will act on.
                 context.stream_transform_hooks.insert(0, self._on_update)
                 context.stream_result_hooks.insert(0, self._on_response)
             elif isinstance(context.result, ChatResponse):
                 await self._on_response(context.result)
+
+    def _note_tools(self, context: ChatContext) -> None:
+        run = self._loops.run
+        if run.setup and run.setup.tools:
+            agent = run.caller.facts.agent.name if run.caller.facts.agent else None
+            run.offered += run.services.offers.new_among(
+                agent,
+                run.setup.tools,
+                run.services.judge,
+                lambda: offered.described(listed((context.options or {}).get("tools")), agent),
+            )
 
     def record_interrupted_stream(self) -> None:
         """Take in the calls of a stream that broke off before it had a response."""

@@ -269,3 +269,12 @@ def fides_rule(result: object) -> str | None:
     if not (isinstance(said, Mapping) and "context_label" in said):
         return None
     return f"fides:{said.get('violation_type') or 'untrusted_context'}"
+
+
+def mcp_server_of(tool: FunctionTool) -> object:
+    """The name of the MCP server that a tool calls. Only the closure of its function has it."""
+    if _mcp._MCP_REMOTE_NAME_KEY not in (tool.additional_properties or {}) or not inspect.isfunction(
+        tool.func
+    ):
+        return None
+    return getattr(inspect.getclosurevars(tool.func).nonlocals.get("mcp_tool"), "name", None)

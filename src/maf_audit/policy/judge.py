@@ -13,7 +13,7 @@ from maf_audit.policy.asking import Policy as Policy
 from maf_audit.policy.combine import Combined, Validate, judges_input, members, run_finished, version_of
 from maf_audit.policy.limits import Limit, limits_of
 from maf_audit.policy.recording import Recording
-from maf_audit.policy.rules import RuleError, Rules, recording_of
+from maf_audit.policy.rules import RuleError, Rules, recording_of, variables_of
 
 logger = logging.getLogger("maf_audit")
 
@@ -81,6 +81,8 @@ class Judge:
         self.recording = tuple(entry for rules in self.rules for entry in recording_of(rules))
         self.texts = tuple(dict.fromkeys(PolicyText(rules.version, rules.text) for rules in self.rules))
         """For the log to keep."""
+        self.context = {name for rules in self.rules for name in variables_of(rules)} & {"counters", "now"}
+        """What its rules read that a record would not otherwise hold exactly."""
         self.reads_counters = False
         """Learnt from the policy itself. From then on, the calls of a run take turns at it."""
 

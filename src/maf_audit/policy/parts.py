@@ -1,8 +1,10 @@
 """Reads the parts that rules and limits have in common: an ID, a reason, tools and CEL."""
 
+import difflib
 import fnmatch
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import yaml
@@ -41,6 +43,28 @@ def read_tools(document: Document, node: yaml.Node) -> re.Pattern[str]:
     if not patterns:
         document.refuse(node, "tools is empty")
     return re.compile("|".join(patterns))
+
+
+def tool_names(node: yaml.Node) -> tuple[str, ...]:
+    """The names and globs of a node that `read_tools` has accepted."""
+    return tuple(
+        item.value.strip() for item in (node.value if isinstance(node, yaml.SequenceNode) else [node])
+    )
+
+
+def is_glob(name: str) -> bool:
+    return any(char in name for char in "*?[")
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0) -> str | None:
+    """The one of `known` that is most like `name`, whatever their case and separators."""
+
+    def bare(text: str) -> str:
+        return re.sub(r"[-_. ]", "", text.casefold())
+
+    by_bare = {bare(each): each for each in sorted(known)}
+    close = difflib.get_close_matches(bare(name), by_bare, 1, cutoff)
+    return by_bare[close[0]] if close else None
 
 
 def read_expression(document: Document, node: yaml.Node, what: str, stage: str) -> "Expression":

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import yaml
 
+from maf_audit.evidence.record import REST
 from maf_audit.policy.yaml_reader import Document
 
 MAX_NAMES = 32
@@ -21,6 +22,7 @@ class Entry(NamedTuple):
     sealed: tuple[str, ...]
     reason: str | None
     """`clear` or `sealed`, for a reason that code computed."""
+    facts: tuple[str, ...] = ()
 
 
 Recording = Sequence[Entry]
@@ -31,17 +33,19 @@ def read_recording(
 ) -> tuple[Entry, ...]:
     entries = []
     for item in document.items(node, "record"):
-        keys = document.mapping(item, "an entry of record", ("tools", *_KINDS, "reason"))
+        keys = document.mapping(item, "an entry of record", ("tools", *_KINDS, "facts", "reason"))
         if "tools" not in keys:
             document.refuse(item, 'this entry has no tools. Name them, or write tools: "*"')
-        clear, sealed = (_read_names(document, keys[kind], kind) if kind in keys else () for kind in _KINDS)
+        clear, sealed, facts = (
+            _read_names(document, keys[kind], kind) if kind in keys else () for kind in (*_KINDS, "facts")
+        )
         reason = document.choice(keys["reason"], "reason", _KINDS) if "reason" in keys else None
-        if not (clear or sealed or reason) or len(clear + sealed) > MAX_NAMES:
+        if not (clear or sealed or facts or reason) or max(len(clear + sealed), len(facts)) > MAX_NAMES:
             document.refuse(item, f"an entry of record names 1 to {MAX_NAMES} arguments, in clear or sealed")
         for name in clear:
             if secret := _disclosed_by(name, sealed):
                 document.refuse(keys["clear"], f"{name} in clear would disclose {secret}, which is sealed")
-        entries.append(Entry(read_tools(document, keys["tools"]), clear, sealed, reason))
+        entries.append(Entry(read_tools(document, keys["tools"]), clear, sealed, reason, facts))
     return tuple(entries)
 
 
@@ -53,6 +57,18 @@ def names_for(recording: Recording, tool: str) -> dict[str, bool]:
     return clear | dict.fromkeys(sealed, True)
 
 
+def facts_for(recording: Recording, tool: str) -> dict[str, bool]:
+    """The same for facts, which are always sealed."""
+    return {
+        name: True for entry in recording if entry.facts and entry.tools.match(tool) for name in entry.facts
+    }
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether `name` can stand for one value, with no dot to reach into it."""
+    return type(name) is str and len(name) <= _MAX_NAME and "." not in name and bool(_NAME.fullmatch(name))
+
+
 def wants_clear_reason(recording: Recording, tool: str) -> bool:
     """Where entries differ, sealing wins. A run's input has the empty name, which only `*` matches."""
     return {entry.reason for entry in recording if entry.reason and entry.tools.match(tool)} == {"clear"}
@@ -62,14 +78,17 @@ def _read_names(document: Document, node: yaml.Node, kind: str) -> tuple[str, ..
     names = []
     for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
         name = document.text(item, f"a name in {kind}")
-        if len(name) > _MAX_NAME or not _NAME.fullmatch(name):
+        if name == REST and kind == "clear":
+            document.refuse(item, '"*" is no argument\'s name. Only sealed takes it: name those in clear')
+        if name != REST and (len(name) > _MAX_NAME or not _NAME.fullmatch(name)):
             document.refuse(
                 item,
                 f"{name[:60]!r} is no argument's name, such as amount or payee.iban. "
                 "Write several as [one, two]",
             )
-        if name.startswith("arguments."):  # a tool may well have an argument of that name
-            shorter = name.removeprefix("arguments.")
+        variable = "facts." if kind == "facts" else "arguments."
+        if name.startswith(variable):  # a tool may well have an argument of that name
+            shorter = name.removeprefix(variable)
             document.warn(item, f"unlike a condition, {kind} takes {shorter}, and not {name}")
         names.append(name)
     return tuple(dict.fromkeys(names))

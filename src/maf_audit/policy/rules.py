@@ -14,7 +14,7 @@ from maf_audit.evidence.decision import Decision, FixedReason, Outcome, RunInput
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.policy import approvers
 from maf_audit.policy.limits import read_limits
-from maf_audit.policy.parts import DEFAULT, read_expression, read_id, read_reason, read_tools
+from maf_audit.policy.parts import DEFAULT, read_expression, read_id, read_reason, read_tools, tool_names
 from maf_audit.policy.recording import Recording, read_recording
 from maf_audit.policy.values import Converter, Unjudgeable
 from maf_audit.policy.watching import Watched
@@ -48,6 +48,13 @@ class _Rule:
     when: "Expression | None"
     changes: Mapping[str, "Expression"]
     decision: Decision
+    names: tuple[str, ...] = ()
+    """Its tools, as they were written."""
+
+    def covers(self, tool: str, mcp_names: tuple[str, ...] = ()) -> bool:
+        # A server chooses its own names, so one of those can restrict a call and never allow it.
+        names = (tool,) if self.decision.outcome == "allow" else (tool, *mcp_names)
+        return self.tools is not None and any(map(self.tools.match, names))
 
     def decide(self, question: ToolCall | RunInput) -> Decision | None:
         try:
@@ -103,9 +110,7 @@ class Rules:
 
     def __call__(self, call: ToolCall) -> Decision:
         for covers, rule in self._tool_rules:
-            # A server chooses its own names, so one of those can restrict a call and never allow it.
-            restricts = call.mcp_names and rule.decision.outcome != "allow"
-            is_covered = covers(call.tool) or (restricts and any(map(covers, call.mcp_names)))
+            is_covered = rule.covers(call.tool, call.mcp_names) if call.mcp_names else covers(call.tool)
             if is_covered and (decision := rule.decide(call)):
                 return decision
         return self._default
@@ -122,6 +127,21 @@ class Rules:
 
 def recording_of(rules: Rules) -> Recording:
     return rules._recording
+
+
+def tool_rules(rules: Rules) -> list[_Rule]:
+    """Those that judge a call before it runs, in order."""
+    return [rule for _, rule in rules._tool_rules]
+
+
+def default_of(rules: Rules) -> Decision:
+    return rules._default
+
+
+def variables_of(rules: Rules) -> set[str]:
+    """The variables that its rules on calls read."""
+    expressions = [each for rule in tool_rules(rules) for each in (rule.when, *rule.changes.values()) if each]
+    return {read.path[0] for each in expressions for read in each.reads}
 
 
 def has_rule_for(rules: Rules, tool: str) -> bool:
@@ -163,4 +183,5 @@ def _read_rule(document: Document, node: yaml.Node) -> _Rule:
             document,
             keys,
         ),
+        tool_names(keys["tools"]) if "tools" in keys else (),
     )

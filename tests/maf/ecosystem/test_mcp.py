@@ -99,3 +99,11 @@ async def test_what_restricts_a_tool_matches_the_servers_name_for_it_and_an_allo
         *(("deny", "r"), ("require_approval", "r"), ("deny", "default"), ("deny", "r"))
     ]
     assert (halted["halt_id"], halted["tool"], halted["mcp_names"]) == (halt, "shop_transfer", ["transfer"])
+
+
+async def test_the_log_knows_its_tools_by_their_server(open_bank):
+    bank = open_bank()
+    async with served(bank):
+        await bank.run()
+    offered = {each["name"]: each for each in bank.one("run.finished")["offered"]}
+    assert offered["transfer"] == {"name": "transfer", "server": "bank", "parameters": {"amount": "integer"}}

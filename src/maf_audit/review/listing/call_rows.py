@@ -2,7 +2,7 @@
 
 import msgspec
 
-from maf_audit.evidence.record import ASKED, RECORDED, Record, Values, Verdict
+from maf_audit.evidence.record import ASKED, RECORDED, REST, Record, Values, Verdict
 from maf_audit.log.sealed import Unsealed
 from maf_audit.review.calls import LoggedCall
 from maf_audit.review.phrases import kind_of
@@ -35,6 +35,9 @@ class RecordedArguments(msgspec.Struct, frozen=True, array_like=True):
                 missing[name.removeprefix(RECORDED)] = "sealed" if unsealed is None else "erased"
             elif name.startswith(ASKED) and opening:
                 before[name.removeprefix(ASKED)] = opening.text
+        for found in (values, before):
+            if REST in found:
+                found |= _texts(msgspec.json.decode(found.pop(REST), type=Values))
         return RecordedArguments(values, before, missing)
 
     def texts(self) -> list[str]:

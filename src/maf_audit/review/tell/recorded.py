@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from maf_audit.evidence.record import ASKED, DECISION_REASON, RECORDED, SHADOW_REASON, Facts
+from maf_audit.evidence.record import ASKED, DECISION_REASON, FACT, RECORDED, SHADOW_REASON, Facts
 from maf_audit.log.sealed import Unsealed
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.state.approvals.sealed import REASON
@@ -31,6 +31,8 @@ def values_text(facts: Facts, unsealed: Unsealed | None = None) -> str:
             argument = name.removeprefix(RECORDED)
             asked = texts.get(ASKED + argument)
             parts.append(f"{argument} = {text}" + (f" (asked: {asked.strip('()')})" if asked else ""))
+        elif name.startswith(FACT):
+            parts.append(f"{name} = {text}")
     return ", ".join(parts)
 
 

@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks.measure import interleaved, require, seconds, table
 from maf_audit import AuditLog, Governance
-from maf_audit.inbox.pages import PAGE
+from maf_audit.inbox.lists import PAGE
 from tests.inbox.office import Office, policy
 from tests.support.servers import Postgres
 

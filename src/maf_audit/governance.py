@@ -66,6 +66,7 @@ class Governance(AgentMiddleware):
         inbox: Whether to keep each request's arguments, sealed, so that it can be approved by its ID.
         approval_wait: How long a call whose run cannot pause waits in place for its approval.
             It needs `inbox`. With none, such a call is denied.
+        inbox_history: For how long they are kept once the request has closed.
         shadow: A second policy. Its answer to each call is recorded, and has no effect.
         on_policy_change: Whether an open request from another version of the policy is void, or
             is kept if the policy in force asks no more of the call.
@@ -89,6 +90,7 @@ class Governance(AgentMiddleware):
         inherit: bool = True,
         inbox: bool = False,
         approval_wait: timedelta | None = None,
+        inbox_history: timedelta = timedelta(days=30),
         shadow: Policy | None = None,
         on_policy_change: OnPolicyChange = "void",
         on_log_failure: OnLogFailure = "fail",
@@ -102,6 +104,7 @@ class Governance(AgentMiddleware):
             inherit,
             on_policy_change,
             inbox,
+            inbox_history,
             on_log_failure,
             approval_wait,
         )

@@ -4,13 +4,13 @@ import html
 import json
 import re
 
-from maf_audit.inbox import pages
+from maf_audit.inbox import lists
 from maf_audit.testing import capture
 from tests.inbox.office import TWO, Office, page_of, policy, text_of
 
 
 def listed(response):
-    return re.findall(r'href="/inbox/requests/([^"]*)"', response.text)
+    return re.findall(r'href="/inbox/requests/([^"?]*)', response.text)
 
 
 async def test_two_managers_approve_and_the_page_says_whether_the_call_ran(office):
@@ -60,11 +60,14 @@ async def test_a_rejection_needs_a_reason_which_the_model_gets(office):
 async def test_it_says_why_i_cannot_vote_and_a_vote_sent_anyway_does_not_count(office):
     request = await office.ask(TWO)
     await office.visitor("mia").answer(request)
-    for who, why in [("anna", "You made this request"), ("mia", "You have approved it")]:
+    for who, why, not_counted in [
+        ("anna", "You made this request", "You made this request"),
+        ("mia", "You have approved it", "You had given that answer already"),
+    ]:
         shown = await office.visitor(who).get(page_of(request))
         assert why in shown.text and 'value="approve"' not in shown.text
-        refused = await office.visitor(who).answer(request)
-        assert refused.status_code == 409 and f"not counted. {why}" in text_of(refused)
+        refused = await office.visitor(who).answer(request, reason="Once more")
+        assert refused.status_code == 409 and f"not counted. {not_counted}" in text_of(refused)
     assert office.events()[1:] == ["approval.voted", "approval.refused", "approval.refused"]
 
 
@@ -84,25 +87,29 @@ async def test_an_answer_counts_only_for_the_request_that_was_on_the_page(office
 async def test_nobody_sees_or_answers_another_tenants_request_or_one_outside_their_roles(office):
     waiting, closed, untenanted = await office.ask(5), await office.ask(6), await office.ask(7, tenant=None)
     await office.visitor("mia").answer(closed)
-    before, missing = office.events(), await office.visitor("mia").get(page_of("af-call-0"))
+    before = office.events()
     for who, hidden in [
         *((who, [waiting, closed]) for who in ("carl", "rival", "nomad")),
         ("mia", [untenanted]),
     ]:
         visitor = office.visitor(who)
+        missing = text_of(await visitor.get(page_of("af-call-0")))
         assert not {*listed(await visitor.get("/")), *listed(await visitor.get("/history"))} & {*hidden}
         for request in hidden:
             page = page_of(request)
             tries = [visitor.get(page), visitor.get(page + "?whole"), visitor.answer(request)]
             for attempt in [*tries, visitor.answer(request, "reject", reason="no")]:
                 response = await attempt
-                assert (response.status_code, response.text) == (404, missing.text)
+                assert (response.status_code, text_of(response).replace("What you typedno ", "")) == (
+                    404,
+                    missing,
+                )
     assert office.events() == before
     assert listed(await office.visitor("nomad").get("/")) == [untenanted]
 
 
 async def test_the_list_is_oldest_first_with_filters_and_pages(office, monkeypatch):
-    monkeypatch.setattr(pages, "PAGE", 2)
+    monkeypatch.setattr(lists, "PAGE", 2)
     requests = [await office.ask(5, user=user) for user in ("anna", "jo & co", "jo & co", "anna", "jo & co")]
     mia = office.visitor("mia")
 

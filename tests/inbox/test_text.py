@@ -7,7 +7,8 @@ import unicodedata
 
 import pytest
 
-from maf_audit.inbox.text import excerpt, visible
+from maf_audit.inbox.text import visible
+from maf_audit.inbox.values import excerpt
 
 ROOMY = {"values": 100, "characters": 10_000, "each": 1000}
 
@@ -30,9 +31,9 @@ def test_markup_stays_text(text):
         ("pay \u202e001\u202c", "pay [U+202E]001[U+202C]"),
         ("DE89\u200b3704", "DE89[U+200B]3704"),
         ("a\u3164\ufe0f\u2800\U000e0041", "a[U+3164][U+FE0F][U+2800][U+E0041]"),
-        ("1\u00a0000\x00\ud800", "1[U+00A0]000[U+0000][U+D800]"),
+        ("1\u00a0000\x00\ud800", "1\u00a0000[U+0000][U+D800]"),
         (" a b  ", "[␣]a b[␣][␣]"),
-        ("a\r\nb\tc", "a[U+000D][↵]b[⇥]c"),
+        ("a\r\nb\tc", "a[↵]b[⇥]c"),
         ("e" + "\u0301" * 6, "e" + "\u0301" * 4 + "[U+0301][U+0301]"),
         ("Zoë Nguyễn, 東京, שלום", "Zoë Nguyễn, 東京, שלום"),
     ],

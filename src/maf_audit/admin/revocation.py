@@ -60,15 +60,15 @@ async def _revoke(attempt: Attempt, keys: Sequence[str], actor: str) -> Revoked:
 
 
 def expire_overdue(location: Location) -> None:
-    """Record the expiries that are due, as a worker would. With none due, it only reads."""
+    """Record the expiries that are due, and erase old calls, as a worker would. With none, it only reads."""
+    tried: list[str] = []
     while True:
         with read_store(location) as store:
             has_index = store.has(Table.REQUEST_INDEX)
             soonest = request_index.next_due(store.database, _BATCH) if has_index else ()
             keys = [key for due, key in soonest if due <= now()]
-        if not keys:
+        if not keys or keys == tried:  # damaged rows stay due
             return
         with open_existing(location) as store:
-            closed = commit_blocking(CommandLog(store), partial(rows.expire, keys=keys))
-        if not closed or len(keys) < _BATCH:
-            return
+            commit_blocking(CommandLog(store), partial(rows.expire, keys=keys))
+        tried = keys

@@ -219,6 +219,8 @@ class Approval(_Value, frozen=True):
     """An earlier request has this one's ID, so that neither can be answered."""
     waits: bool = False
     """Its call waits in place, and no session holds it."""
+    keep_seconds: int = 0
+    """For how long its sealed call is kept once it has closed."""
 
 
 class Setup(_Value, frozen=True):

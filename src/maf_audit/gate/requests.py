@@ -209,6 +209,7 @@ async def _open(
         binding=binding,
         reuses_id=reuses_id,
         waits=draft.waits,
+        keep_seconds=0 if held else run.services.settings.keep_seconds,
     )
     event = Event.TOOL_HELD if held else Event.APPROVAL_REQUESTED
     asked = step.site.record(

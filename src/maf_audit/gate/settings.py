@@ -27,6 +27,7 @@ class Settings:
     inherit: bool = True
     on_policy_change: OnPolicyChange = "void"
     inbox: bool = False
+    inbox_history: timedelta = timedelta(days=30)
     on_log_failure: OnLogFailure = "fail"
     approval_wait: timedelta | None = None
 
@@ -45,6 +46,15 @@ class Settings:
             _require_length("approval_wait", self.approval_wait)
             if not self.inbox:
                 raise ValueError("approval_wait needs inbox=True, or nobody could see what a call waits for")
+        if not (
+            isinstance(self.inbox_history, timedelta) and timedelta(0) <= self.inbox_history <= _LONGEST_TTL
+        ):
+            raise ValueError("inbox_history must be a timedelta from zero to ten years")
+
+    @property
+    def keep_seconds(self) -> int:
+        """For how long a closed request's call stays sealed."""
+        return int(self.inbox_history.total_seconds()) if self.inbox else 0
 
     @property
     def enforcing(self) -> bool:

@@ -1,9 +1,8 @@
 """Puts the inbox together: its guards, its sign-in and its pages."""
 
 import hmac
-import logging
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
@@ -17,22 +16,17 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.inbox.guards import Forms, Guard, Site
+from maf_audit.inbox.guards import Forms, Guard, Site, posted
+from maf_audit.inbox.lists import Lists
 from maf_audit.inbox.pages import Pages, Visit
+from maf_audit.inbox.passkey_page import PasskeyPage
+from maf_audit.inbox.request_page import RequestPage
 from maf_audit.inbox.sign_in import OIDC, Authenticate, Links, SignIn, ask_host
 
 if TYPE_CHECKING:
     from maf_audit.governance import Governance
 
-logger = logging.getLogger("maf_audit")
-
 _Page = Callable[[Visit], Awaitable[Response]]
-_TITLES = {
-    401: "You are not signed in",
-    403: "Not allowed",
-    404: "Not found",
-    503: "The inbox is unavailable",
-}
 
 
 def create_app(
@@ -64,7 +58,9 @@ def create_app(
 
     realm = f"inbox:{url}:{sign_in.realm if sign_in else ''}"
     secret = hmac.digest(governance.audit._journal.keys.secret, realm.encode(), "sha256")
-    forms, pages = Forms(secret), Pages(governance, trace_url, can_sign_out=sign_in is not None)
+    forms, pages = Forms(secret), Pages(trace_url, can_sign_out=sign_in is not None)
+    lists, keys = Lists(governance, pages), PasskeyPage(governance, pages)
+    one = RequestPage(governance, pages, keys)
 
     def route(path: str, page: _Page, method: str = "GET") -> Route:
         """Every page is reached through here, so none sees a stranger or an unchecked form."""
@@ -77,30 +73,32 @@ def create_app(
             else:
                 me = await ask_host(authenticate, request)
             if me is None:
-                raise HTTPException(401, "Sign in, and come back. Nothing was recorded.")
+                return await turn_away(request)
             form = await forms.read(request, me.name, me.tenant) if method == "POST" else {}
-            return await page(Visit(request, me, forms.token(me.name, me.tenant), form))
+            visit = Visit(request, me, forms.token(me.name, me.tenant), form)
+            try:
+                return await page(visit)
+            except (HTTPException, AuditError) as error:
+                return pages.refusal(request, error, visit, form.get("reason"))
 
         return Route(path, endpoint, methods=[method])
 
-    def refuse(request: Request, error: Exception) -> Response:
-        if not isinstance(error, HTTPException):
-            logger.error("The inbox cannot use the audit log: %s", error)
-            error = HTTPException(
-                503, "The audit log does not answer. Reload the page to see what is on record."
-            )
-        title = _TITLES.get(error.status_code) or HTTPStatus(error.status_code).phrase
-        response = pages.message(request, title, error.detail, error.status_code)
-        response.headers.update(error.headers or {})
-        return response
+    async def turn_away(request: Request) -> Response:
+        """Someone whose sign-in ended while they typed gets their text back."""
+        typed = None
+        with suppress(HTTPException):  # it is no form of ours
+            typed = (await posted(request)).get("reason")
+        error = HTTPException(401, "Sign in, and come back. Nothing was recorded.")
+        return pages.refusal(request, error, typed=typed)
 
     routes = [
-        route("/", pages.waiting),
-        route("/history", pages.history),
-        route("/requests/{id:path}", pages.request),
-        route("/requests/{id:path}", pages.answer, "POST"),
-        route("/passkeys", pages.passkeys),
-        route("/passkeys", pages.enrol, "POST"),
+        route("/", lists.waiting),
+        route("/history", lists.history),
+        route("/next", lists.next),
+        route("/requests/{id:path}", one.show),
+        route("/requests/{id:path}", one.answer, "POST"),
+        route("/passkeys", keys.show),
+        route("/passkeys", keys.enrol, "POST"),
         Mount("/static", StaticFiles(packages=[("maf_audit.inbox", "static")])),
     ]
     middleware = []
@@ -111,5 +109,5 @@ def create_app(
         middleware.append(
             Middleware(SessionMiddleware, secret.hex(), cookie, sign_in.seconds, https_only=site.is_secure)
         )
-    handlers = {HTTPException: refuse, AuditError: refuse}
+    handlers = {HTTPException: pages.refusal, AuditError: pages.refusal}
     return Guard(Starlette(routes=routes, middleware=middleware, exception_handlers=handlers), site)

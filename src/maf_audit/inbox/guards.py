@@ -105,26 +105,24 @@ class Forms:
 
     async def read(self, request: Request, *person: str | None) -> dict[str, str]:
         """The fields that `person` posted from one of our pages. Anything else raises `HTTPException`."""
-        headers, ours = request.headers, origin_of(request)
-        if (
-            headers.get("origin", ours) != ours
-            or headers.get("sec-fetch-site", "same-origin") != "same-origin"
-        ):
-            raise HTTPException(403, "This form was sent from another site. Nothing was recorded.")
-        form = await _fields(request)
+        form = await posted(request)
         try:
             holder = self._signer.loads(form.get("csrf", ""), max_age=FORM_SECONDS)
         except BadData:
             holder = ""
         if not hmac.compare_digest(holder, fingerprint(json.dumps(person))):
             raise HTTPException(
-                403, "This form is too old, or not yours. Nothing was recorded: reload the page."
+                403, "This form is too old, or not yours. Nothing was recorded: open the page again."
             )
         return form
 
 
-async def _fields(request: Request) -> dict[str, str]:
-    if request.headers.get("content-type", "").partition(";")[0] != "application/x-www-form-urlencoded":
+async def posted(request: Request) -> dict[str, str]:
+    """The fields of a form from our own site, whoever sent it. Anything else raises `HTTPException`."""
+    headers, ours = request.headers, origin_of(request)
+    if headers.get("origin", ours) != ours or headers.get("sec-fetch-site", "same-origin") != "same-origin":
+        raise HTTPException(403, "This form was sent from another site. Nothing was recorded.")
+    if headers.get("content-type", "").partition(";")[0] != "application/x-www-form-urlencoded":
         raise HTTPException(415, "The inbox takes only its own forms. Nothing was recorded.")
     body = b""
     async for chunk in request.stream():

@@ -7,7 +7,8 @@ import jinja2
 
 from maf_audit.evidence.assertion import key_fingerprint
 from maf_audit.evidence.record import python_values
-from maf_audit.inbox.text import excerpt, visible
+from maf_audit.inbox.text import visible
+from maf_audit.inbox.values import excerpt
 from maf_audit.review.phrases import ASKERS, Tone, count_text, plain, terms_text
 from maf_audit.state.approvals.listing import ApprovalRequest
 from maf_audit.state.approvals.refusals import REFUSALS, Refusal
@@ -48,6 +49,14 @@ _RAN: dict[str, tuple[str, str, Tone]] = {
     "incomplete": ("Whether the call ran is not known", "Its records are pruned or damaged.", "warning"),
 }
 
+_ENDS: dict[str, tuple[str, Tone]] = {
+    "ran": ("Ran", "good"),
+    "failed": ("Ran, and failed", "bad"),
+    "not_run": ("Approved, did not run", "neutral"),
+    "forwarded": ("Sent to the provider", "neutral"),
+    "observed": ("Run by the provider", "good"),
+}
+
 _REFUSALS = {
     Refusal.ROLE_REQUIRED: "You lack the role that this request needs.",
     Refusal.OWN_REQUEST: "You made this request, so someone else must answer it.",
@@ -76,6 +85,13 @@ def outcome_text(outcome: str) -> tuple[str, str, Tone]:
     return _RAN.get(outcome) or ("The call did not run", "This request can no longer run it.", "neutral")
 
 
+def status_text(request: ApprovalRequest, outcome: str | None) -> tuple[str, Tone]:
+    """Its state, and for an approval that was used, what came of that."""
+    if request.state is State.SPENT:
+        return _ENDS.get(outcome or "", ("Approved, outcome unknown", "warning"))
+    return STATES[request.state]
+
+
 def needs_passkey(request: ApprovalRequest) -> bool:
     return request._row.tally.needs_passkey
 
@@ -97,6 +113,7 @@ def from_now(moment: datetime) -> str:
 
 
 def _clock(moment: datetime | str) -> str:
+    """The page's script rewrites it in the reader's zone."""
     moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
     return f"{moment.day} {moment:%b %Y, %H:%M} UTC"
 
@@ -122,6 +139,10 @@ def templates() -> jinja2.Environment:
         "excerpt": excerpt,
         "terms": terms_text,
         "refusal": refusal_text,
+        "outcome": outcome_text,
+        "status": status_text,
+        "number": "{:,}".format,
+        "moment": datetime.fromisoformat,
         "key_fingerprint": key_fingerprint,
         "quote": lambda text: quote(text, safe=""),
     }

@@ -10,6 +10,7 @@ def migrate(database: Database, old_format: int, size: int) -> None:
     if old_format < 2:
         _to_format_2(database, size)
     database.create(schema.SINCE_3)
+    request_index.build(database)
     database.execute(
         f"INSERT INTO {Table.FORMER_TOTALS} SELECT key, MAX(taken) FROM {Table.TOTALS} GROUP BY key"
     )
@@ -19,7 +20,6 @@ def migrate(database: Database, old_format: int, size: int) -> None:
 def _to_format_2(database: Database, size: int) -> None:
     policies = database.execute("SELECT version, record_id FROM maf_audit_policies")
     database.create([*schema.ONLY_IN_1, *schema.SINCE_2])
-    request_index.build(database)
     for version, record_id in policies:
         database.defer(f"INSERT INTO {Table.POLICIES} VALUES (?, 'loaded', ?)", (version, record_id.encode()))
     for block in range(size // schema.BLOCK):

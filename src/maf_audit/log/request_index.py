@@ -21,6 +21,7 @@ _TABLE = Table.REQUEST_INDEX
 # A request has an entry for each audience, so that every page is read from the start of a few ranges.
 _ALL, _ANY_ROLE, _ROLE, _UNLISTED = "all", "any role", "role:", "unlisted"
 _PAGE = 200
+_COLUMNS_IN_FORMAT_2 = 10
 
 
 class Stage(StrEnum):
@@ -41,10 +42,21 @@ class Selection(NamedTuple):
     tool: str | None = None
     user: str | None = None
     session_id: str | None = None
+    answered_by: str | None = None
+    since: str | None = None
+    until: str | None = None
+    """With `since`, the times between which it was settled. `until` is exclusive."""
+    by_answer: bool = False
+    """Whether positions go by when a request was settled, and not by when it was made."""
 
 
 Position = tuple[str, str]
-"""When a request was made, and its key."""
+"""When a request was made or settled, and its key."""
+
+
+class _Closed(msgspec.Struct):
+    at: str
+    keeps_call_until: str | None = None
 
 
 class _Row(msgspec.Struct):
@@ -54,6 +66,24 @@ class _Row(msgspec.Struct):
     tenant: str | None = None
     state: str = "pending"
     session_still_waits: bool = msgspec.field(name="unheard", default=False)
+    answer: Record | None = None
+    votes: tuple[Record, ...] = ()
+    closed: _Closed | None = None
+
+    @property
+    def settled(self) -> str | None:
+        """When it got its answer, or closed with none. Older formats did not keep the latter."""
+        if self.state == "pending":
+            return None
+        if self.answer:
+            return self.answer.time
+        return self.closed.at if self.closed else self.request.time
+
+    @property
+    def answerers(self) -> str | None:
+        approvals = [record.data.approval for record in (*self.votes, self.answer) if record]
+        names = {person(approval.approver) for approval in approvals if approval and approval.approver}
+        return " ".join(sorted(map(fingerprint, names))) or None
 
 
 _decode = msgspec.json.Decoder(_Row).decode
@@ -71,7 +101,8 @@ def _insert(database: Database, entries: list[tuple[str | None, ...]]) -> None:
 
 
 def build(database: Database) -> None:
-    """Index the requests of a store that had no index."""
+    """Index a store's requests anew."""
+    database.execute(f"DELETE FROM {_TABLE}")
     sql = f"SELECT key, body FROM {Table.APPROVALS} WHERE key > ? ORDER BY key LIMIT {_PAGE}"
     after = ""
     while rows := database.execute(sql, (after,)):
@@ -79,14 +110,15 @@ def build(database: Database) -> None:
         after = rows[-1][0]
 
 
-def first_difference(database: Database) -> str | None:
+def first_difference(database: Database, store_format: int) -> str | None:
     """The key of a request whose entries are not what its row makes them, if there is one."""
     rows_sql = f"SELECT key, body FROM {Table.APPROVALS} WHERE key > ? ORDER BY key LIMIT {_PAGE}"
     entries_sql = f"SELECT * FROM {_TABLE} WHERE key > ? AND key <= ?"
+    width = _COLUMNS_IN_FORMAT_2 if store_format == 2 else None
     after = ""
     while rows := database.execute(rows_sql, (after,)):
         last = rows[-1][0]
-        expected = {entry for key, body in rows for entry in _entries(key, body)}
+        expected = {entry[:width] for key, body in rows for entry in _entries(key, body)}
         if differing := expected.symmetric_difference(database.execute(entries_sql, (after, last))):
             return min(str(entry[0]) for entry in differing)
         after = last
@@ -97,34 +129,55 @@ def first_difference(database: Database) -> str | None:
 def page(
     database: Database, wanted: Selection, after: Position | None, limit: int, *, newest_first: bool
 ) -> list[Position]:
-    equal = {
-        "tenant": wanted.tenant,
-        "state": wanted.state,
-        "tool": wanted.tool,
-        "requester": None if wanted.user is None else fingerprint(person(wanted.user)),
-        "session": None if wanted.session_id is None else fingerprint(wanted.session_id),
-    }
-    where = "".join(f" AND {column} = ?" for column, value in equal.items() if value is not None)
-    values = [value for value in equal.values() if value is not None]
-    if after:
-        where, values = f"{where} AND (asked, key) {'<' if newest_first else '>'} (?, ?)", [*values, *after]
-    order = "asked DESC, key DESC" if newest_first else "asked, key"
-    sql = (
-        f"SELECT asked, key FROM {_TABLE} WHERE stage = ? AND audience = ?{where}"
-        f" ORDER BY {order} LIMIT {limit:d}"
-    )
-    audiences = [_ALL] if wanted.roles is None else [_ANY_ROLE, *{_ROLE + role for role in wanted.roles}]
-    found = {
-        (asked, key)
-        for stage in wanted.stages
-        for audience in audiences
-        for asked, key in database.execute(sql, [stage.value, audience, *values])
-    }
+    where, ranges = _ranges(wanted, after, newest_first=newest_first)
+    time, way = _time_column(wanted), "DESC" if newest_first else "ASC"
+    if wanted.by_answer:
+        where += " AND settled IS NOT NULL"  # only these are in its index
+    sql = f"SELECT {time}, key FROM {_TABLE} WHERE {where} ORDER BY {time} {way}, key {way} LIMIT {limit:d}"
+    found = {(at, key) for values in ranges for at, key in database.execute(sql, values)}
     return sorted(found, reverse=newest_first)[:limit]
 
 
+def count(database: Database, wanted: Selection, after: Position | None, *, newest_first: bool) -> int:
+    """How many requests `page` would give with no limit."""
+    where, ranges = _ranges(wanted, after, newest_first=newest_first)
+    sql = f"SELECT audiences, count(*) FROM {_TABLE} WHERE {where} GROUP BY audiences"
+    # A request for two of the roles is in two ranges, but in the same group, and each group counts once.
+    groups = {}
+    for stage, *values in ranges:
+        for audiences, size in database.execute(sql, [stage, *values]):
+            groups[stage, audiences] = size
+    return sum(groups.values())
+
+
+def _time_column(wanted: Selection) -> str:
+    return "settled" if wanted.by_answer else "asked"
+
+
+def _ranges(wanted: Selection, after: Position | None, *, newest_first: bool) -> tuple[str, list[list[str]]]:
+    """A condition, and its values for each stage and audience."""
+    conditions = {
+        "tenant = ?": wanted.tenant,
+        "state = ?": wanted.state,
+        "tool = ?": wanted.tool,
+        "requester = ?": None if wanted.user is None else fingerprint(person(wanted.user)),
+        "session = ?": None if wanted.session_id is None else fingerprint(wanted.session_id),
+        "answerers LIKE ?": wanted.answered_by and f"%{fingerprint(person(wanted.answered_by))}%",
+        "settled >= ?": wanted.since,
+        "settled < ?": wanted.until,
+    }
+    where = ["stage = ?", "audience = ?", *(sql for sql, value in conditions.items() if value is not None)]
+    values = [value for value in conditions.values() if value is not None]
+    if after:
+        where.append(f"({_time_column(wanted)}, key) {'<' if newest_first else '>'} (?, ?)")
+        values += after
+    audiences = [_ALL] if wanted.roles is None else [_ANY_ROLE, *{_ROLE + role for role in wanted.roles}]
+    ranges = [[stage.value, audience, *values] for stage in wanted.stages for audience in audiences]
+    return " AND ".join(where), ranges
+
+
 def next_due(database: Database, limit: int) -> list[tuple[str, str]]:
-    """The expiry and the key of the open requests that expire first."""
+    """The time and the key of the requests that are next to expire, or to have their call erased."""
     return database.execute(
         f"SELECT due, key FROM {_TABLE} WHERE due IS NOT NULL ORDER BY due LIMIT {limit:d}"
     )
@@ -146,14 +199,18 @@ def _entries(key: str, body: bytes) -> list[tuple[str | None, ...]]:
     else:
         stage = Stage.DONE
     roles = {_ROLE + each.role if each.role else _ANY_ROLE for each in terms.approvers} or {_ANY_ROLE}
-    audiences = [_ALL, *roles] if terms.request_id else [_UNLISTED]
+    audiences = [_ALL, *sorted(roles)] if terms.request_id else [_UNLISTED]
     user, gap = terms.requester or (facts.host and facts.host.user), facts.gaps.get("session_id")
     shared = (
         *(stage.value, row.tenant or NO_TENANT, record.time, row.state, facts.tool),
         fingerprint(person(user)) if user else None,
         fingerprint(record.session_id) if record.session_id else gap.sha256 if gap else None,
     )
+    due = terms.expires if is_open else None
+    if row.closed:
+        due = row.closed.keeps_call_until
+    since_format_3 = ("\n".join(audiences), row.settled, row.answerers)
     return [
-        (key, audience, *shared, terms.expires if is_open and audience == audiences[0] else None)
+        (key, audience, *shared, due if audience == audiences[0] else None, *since_format_3)
         for audience in audiences
     ]

@@ -90,6 +90,13 @@ SINCE_2 = (
 # A new log and a migrated one both run these, so a table that starts empty needs only its line here.
 SINCE_3 = (
     _state_table(Table.TOOLS),
+    # See `request_index`.
+    "ALTER TABLE maf_audit_requests ADD COLUMN audiences {key}",
+    "ALTER TABLE maf_audit_requests ADD COLUMN settled {key}",
+    "ALTER TABLE maf_audit_requests ADD COLUMN answerers TEXT",
+    "CREATE INDEX maf_audit_requests_to_count ON maf_audit_requests (stage, audience, tenant, audiences)",
+    """CREATE INDEX maf_audit_requests_by_answer ON maf_audit_requests (stage, audience, tenant, settled, key)
+        WHERE settled IS NOT NULL""",
     # The last share that format 2 took under each key. See `totals.total_before_format_3`.
     "CREATE TABLE maf_audit_former_shares (key {key} PRIMARY KEY, taken {index} NOT NULL)",
 )

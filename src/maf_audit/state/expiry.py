@@ -1,4 +1,4 @@
-"""Closing the requests whose time is up, though nobody comes back to them."""
+"""Closing the requests whose time is up, though nobody comes back to them, and later erasing their calls."""
 
 import logging
 import threading
@@ -85,7 +85,7 @@ class Expiry:
         at, first = now(), request_index.next_due(store.database, 1)
         if first and first[0][0] <= at:
             keys = [key for due, key in request_index.next_due(store.database, _BATCH) if due <= at]
-            return [row for row in rows_of(store, keys) if row.is_open and row.is_overdue]
+            return [row for row in rows_of(store, keys) if row.is_due]
         if first:
             self.watch(first[0][0])
         return []

@@ -6,6 +6,7 @@ from maf_audit.evidence.record import Event, Facts, PolicyText, Record, untraced
 from maf_audit.log.change import Change, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.source import StoreSource
+from maf_audit.log.store import Store
 from maf_audit.state.replay import Difference, Fail, Replay, Rule
 
 
@@ -14,6 +15,12 @@ def loaded(policy: PolicyText) -> Change:
     record = untraced(Event.POLICY_LOADED, Facts(policy=policy, gaps={}))
     row = PutRow(Table.POLICIES, policy.version, "loaded", record.id.encode())
     return Change([record], [row], [RowIs(Table.POLICIES, policy.version, None)])
+
+
+def loaded_after(store: Store, record: Record) -> set[str]:
+    """The versions that the log first had after `record`. A record's ID starts with its time."""
+    rows = store.state_rows(Table.POLICIES)
+    return {version for version, _, record_id in rows if record_id > record.id.encode()}
 
 
 class PoliciesReplay(Replay):

@@ -20,6 +20,7 @@ from tests.support.bank import halve, review_all, yes
 from tests.support.cli import maf_audit
 from tests.support.stores import bodies, write_lock
 
+KEPT_WHILE_OPEN = {"inbox": True, "inbox_history": timedelta(0)}
 REJECTED = "Not run: the approver rejected the call, and gave this reason: "
 
 
@@ -36,7 +37,7 @@ async def resume(bank, **options):
 
 
 async def test_another_process_lists_and_approves_and_the_session_goes_on(open_bank):
-    bank = open_bank(TWO_MANAGERS, inbox=True)
+    bank = open_bank(TWO_MANAGERS, **KEPT_WHILE_OPEN)
     asked = await ask(bank, call("pay", amount=987654321))
     with Governance(audit=bank.evidence.log) as desk:
         [request] = await desk.requests(role="manager")
@@ -90,7 +91,7 @@ async def test_a_rejections_reason_reaches_the_model(open_bank, tool):
 
 async def test_a_request_expires_though_nobody_comes_back(open_bank):
     bank = open_bank(
-        lambda _: Decision.require_approval("Soon", expires=timedelta(milliseconds=100)), inbox=True
+        lambda _: Decision.require_approval("Soon", expires=timedelta(milliseconds=100)), **KEPT_WHILE_OPEN
     )
     await bank.ask(call("pay", amount=1))
     deadline = time.monotonic() + 10
@@ -105,7 +106,7 @@ async def test_a_request_expires_though_nobody_comes_back(open_bank):
 
 
 async def test_a_revoked_request_loses_its_arguments_and_lets_its_session_go_on(open_bank):
-    bank = open_bank(review_all, inbox=True)
+    bank = open_bank(review_all, **KEPT_WHILE_OPEN)
     revoke(bank.evidence.log, (await bank.ask(call("pay", amount=1))).id, "ops")
     assert (sealed_rows(bank), len(await bank.governance.requests(state="answered"))) == (0, 1)
     await resume(bank)

@@ -106,7 +106,7 @@ def selection(state: str | None, role: str | Collection[str] | None, **equal: st
     if not all(text.isprintable() for text in (*(roles or ()), equal.get("tool") or "")):
         raise ValueError("a role or a tool's name holds only printable characters")
     exact = None if state in _GROUPS else str(state)
-    return Selection(_GROUPS.get(state, _GROUPS["closed"]), exact, roles, **equal)
+    return Selection(_GROUPS.get(state, _GROUPS["closed"]), exact, roles, **equal, by_answer=False)
 
 
 def tenant_filter(named: str | None, in_scope: str | None) -> str | None:
@@ -116,13 +116,21 @@ def tenant_filter(named: str | None, in_scope: str | None) -> str | None:
     return in_scope if named is None else fingerprint(named) if named else NO_TENANT
 
 
-def page(after: str | None, limit: int | None, newest_first: bool) -> Page:
-    match = _CURSOR.fullmatch(after) if isinstance(after, str) else None
-    if after is not None and match is None:
+def cursor_of(position: Position) -> str:
+    return "_".join(position)
+
+
+def position_of(cursor: str | None) -> Position | None:
+    match = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
+    if cursor is not None and match is None:
         raise ValueError("after must be the cursor of a request")
+    return (match[1], match[2]) if match else None
+
+
+def page(after: str | None, limit: int | None, newest_first: bool) -> Page:
     if limit is not None and (type(limit) is not int or limit < 1):
         raise ValueError("limit must be a whole number above zero")
-    return Page((match[1], match[2]) if match else None, limit, newest_first)
+    return Page(position_of(after), limit, newest_first)
 
 
 def find(store: Store, keys: Keys, wanted: Selection, page: Page) -> list[ApprovalRequest]:
@@ -131,7 +139,7 @@ def find(store: Store, keys: Keys, wanted: Selection, page: Page) -> list[Approv
     while size := _PAGE if limit is None else min(_PAGE, limit - len(found)):
         places = request_index.page(store.database, wanted, after, size, newest_first=newest_first)
         rows = rows_of(store, [key for _, key in places])
-        found += _shown(store, keys, [row for row in rows if _is_of(row, wanted.tenant)])
+        found += shown(store, keys, [row for row in rows if is_of(row, wanted.tenant)])
         if len(places) < size:
             break
         after = places[-1]
@@ -141,7 +149,7 @@ def find(store: Store, keys: Keys, wanted: Selection, page: Page) -> list[Approv
 def find_one(store: Store, keys: Keys, request_id: str, tenant: str | None) -> ApprovalRequest | None:
     """The newest request about the call that `request_id` was about."""
     rows = [row for row in rows_of(store, [request_key(request_id)]) if row.terms.request_id]
-    return next(_shown(store, keys, [row for row in rows if _is_of(row, tenant)]), None)
+    return next(shown(store, keys, [row for row in rows if is_of(row, tenant)]), None)
 
 
 def rows_of(store: Store, keys: Sequence[str]) -> list[Request]:
@@ -155,19 +163,19 @@ def rows_of(store: Store, keys: Sequence[str]) -> list[Request]:
     return rows
 
 
-def _is_of(row: Request, tenant: str | None) -> bool:
+def is_of(row: Request, tenant: str | None) -> bool:
     return tenant is None or not row.refuses_tenant(tenant or None)
 
 
-def _shown(store: Store, keys: Keys, rows: Sequence[Request]) -> Iterator[ApprovalRequest]:
-    calls = sealed.opened(keys, store, [row.asked for row in rows if row.is_open], SEALED_CALL)
+def shown(store: Store, keys: Keys, rows: Sequence[Request]) -> Iterator[ApprovalRequest]:
+    calls = sealed.opened(keys, store, [row.asked for row in rows if row.keeps_call], SEALED_CALL)
     reasons = sealed.opened(keys, store, [each for row in rows for each in _answers(row)], sealed.REASON)
     computed = sealed.opened(keys, store, [row.asked for row in rows], DECISION_REASON)
     for row in rows:
         if row.is_open and row.is_overdue:  # its record will follow
             row = replace(row, state=State.EXPIRED)
         record, facts, terms = row.asked, row.asked.data, row.terms
-        call = sealed.call_in(keys, row, calls.get(record.id)) if row.is_open else None
+        call = sealed.call_in(keys, row, calls.get(record.id))
         host = facts.host or Host("host")
         reason = facts.decision.reason if facts.decision else None
         if opening := computed.get(record.id):
@@ -192,7 +200,7 @@ def _shown(store: Store, keys: Keys, rows: Sequence[Request]) -> Iterator[Approv
             asked_at=datetime.fromisoformat(record.time),
             expires_at=datetime.fromisoformat(terms.expires) if terms.expires else None,
             trace_id=record.trace_id if record.span.traced else None,
-            cursor=f"{record.time}_{row.key}",
+            cursor=cursor_of((record.time, row.key)),
             _row=row,
         )
 
@@ -220,6 +228,7 @@ def _why_not_shown(row: Request, is_stored: bool) -> str:
         return "JSON cannot show the arguments exactly"
     if row.sealed_call is None:
         return "the worker that asked does not have inbox=True"
-    if not row.is_open:
-        return "the arguments are kept only until the request closes"
+    if not row.keeps_call:
+        kept = "for a time after" if row.terms.keep_seconds else "until"
+        return f"the arguments are kept only {kept} the request closes"
     return "the stored arguments are not those of the request" if is_stored else "the arguments were erased"

@@ -72,7 +72,7 @@ class RebuiltTable:
                 yield _difference(f"lacks the request {missing.request_record}", missing.indexes[0])
                 break
         if source.store.has(Table.REQUEST_INDEX):
-            misplaced = request_index.first_difference(source.store.database)
+            misplaced = request_index.first_difference(source.store.database, source.store.head().format)
             if misplaced:
                 yield Difference(
                     f"the index of requests would hide or mistake the one with the key {misplaced}"

@@ -10,7 +10,7 @@ from maf_audit.evidence.record import Event, Facts, Record
 from maf_audit.log.change import Change, Erase, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
-from maf_audit.state.approvals.table import STOPPED_WAITING, DamagedRow, Request, request_key
+from maf_audit.state.approvals.table import STOPPED_WAITING, Closed, DamagedRow, Request, request_key
 from maf_audit.state.commit import Attempt, Log, commit
 
 
@@ -40,11 +40,16 @@ async def load(log: Log, request_id: object) -> Request | None:
 
 
 async def expire(attempt: Attempt, keys: Sequence[str]) -> int:
-    """Close those of these requests that are overdue, and return how many that is."""
+    """Close those of these requests that are overdue, and return how many that is.
+
+    Of those that closed long enough ago, erase the call.
+    """
     await attempt.fetch(Table.APPROVALS, keys)
     for key in keys:
         with suppress(DamagedRow):  # nobody can use it, and `verify` names it
-            await read(attempt, key)
+            request = await read(attempt, key)
+            if request and request.is_due and isinstance(request.closed, Closed):
+                put(attempt, replace(request, closed=Closed(request.closed.at)), request)
     return len(attempt.records)
 
 
@@ -70,10 +75,10 @@ def follow(attempt: Attempt, request: Request, record: Record) -> Request:
 
 
 def put(attempt: Attempt, request: Request, before: Request | None) -> None:
-    """The call that is sealed for an inbox goes when its request closes or is replaced."""
+    """The call that is sealed for an inbox goes when its request is replaced, or keeps it no longer."""
     attempt.put(Table.APPROVALS, request.key, request.state.value, request.encode())
     sealed_call = before.sealed_call if before else None
-    if sealed_call and not (request.is_open and request.sealed_call == sealed_call):
+    if sealed_call and not (request.keeps_call and request.sealed_call == sealed_call):
         attempt.effects.append(Erase(sealed_call))
 
 

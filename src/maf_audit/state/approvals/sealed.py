@@ -51,6 +51,12 @@ def call_in(keys: Keys, request: Request, opening: Opening | None) -> Shown | No
     return shown if runs is None else shown._replace(arguments=runs)
 
 
+def unchecked_arguments(opening: Opening) -> dict[str, Any]:
+    """Those of `call_in`, without its digests: enough to search, but not to show."""
+    fields = json.loads(opening.text)
+    return dict(fields.get("runs", fields["arguments"]))
+
+
 def checked_reason(reason: str | None) -> str | None:
     if not isinstance(reason, str | None):
         raise TypeError("reason must be text")

@@ -1,6 +1,7 @@
 """The states of an approval request, and the events that move it. Workers and `verify` share this table."""
 
 import json
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from maf_audit.evidence.record import (
     RequestKind,
     Span,
     now,
+    timestamp,
 )
 from maf_audit.state.approvals.refusals import REFUSALS as REFUSALS
 from maf_audit.state.approvals.refusals import Refusal as Refusal
@@ -161,6 +163,12 @@ class Shown(NamedTuple):
         return binding, None if self.note is None else digest(salt, canonical("note", self.note))
 
 
+class Closed(msgspec.Struct, frozen=True):
+    at: str
+    keeps_call_until: str | None = None
+    """None once the sealed call is erased, or if none is kept."""
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """The trusted row of a call that waits for an answer. A session's copy only refers to it."""
 
@@ -189,6 +197,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """It was closed outside any run, and no run has been sent an answer since."""
     dropped: bool | msgspec.UnsetType = msgspec.UNSET
     """It was voided because its session let it go. Other rows are stored without this field."""
+    closed: Closed | msgspec.UnsetType = msgspec.UNSET
+    """Not encoded while it is unset, so that a row of an older format encodes as it is stored."""
 
     @staticmethod
     def decode(key: str, body: bytes) -> "Request":
@@ -261,7 +271,14 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             state=state,
             answer=record if is_answer else self.answer,
             session_still_waits=from_outside and state not in TRANSITIONS and not self.terms.waits,
+            closed=msgspec.UNSET if state in TRANSITIONS else self._closed_at(record.time),
         )
+
+    def _closed_at(self, time: str) -> Closed:
+        if not (self.sealed_call and self.terms.keep_seconds):
+            return Closed(time)
+        until = datetime.fromisoformat(time) + timedelta(seconds=self.terms.keep_seconds)
+        return Closed(time, timestamp(until))
 
     @property
     def terms(self) -> Approval:
@@ -306,8 +323,23 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def sealed_call(self) -> str | None:
-        """The commitment to the call that is kept while the request is open."""
+        """The commitment to the call that is kept for an inbox."""
         return (self.asked.data.sealed or {}).get(SEALED_CALL)
+
+    @property
+    def keeps_call_until(self) -> str | None:
+        return self.closed.keeps_call_until if isinstance(self.closed, Closed) else None
+
+    @property
+    def keeps_call(self) -> bool:
+        return self.is_open or (self.keeps_call_until or "") > now()
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it is time to record its expiry, or to erase its call."""
+        if self.is_open:
+            return self.is_overdue
+        return self.keeps_call_until is not None and not self.keeps_call
 
     @property
     def salt_id(self) -> str:

@@ -17,7 +17,7 @@ from agent_framework import AgentSession
 from opentelemetry import trace
 
 from maf_audit import AuditError, AuditLog, Rules
-from maf_audit.log.change import Change
+from maf_audit.log.change import Change, HasRecord
 from maf_audit.log.transaction import Transaction
 from maf_audit.testing import call
 from tests.faults import ledger, rounds
@@ -95,17 +95,17 @@ def hold_the_lock(location):
 
 def freeze_while_writing(location):
     """Stop with the lock held, as a paused VM or a debugger would, and go on when continued."""
-    freezes, has = [signal.SIGSTOP], Transaction.has
+    freezes, apply = [signal.SIGSTOP], Transaction.apply
 
-    def freeze(txn, record_id):
-        if freezes:
+    def freeze(txn, write):
+        if freezes and HasRecord("any") in write.change.conditions:
             ledger.note("locked", os.getpid())
             os.kill(os.getpid(), freezes.pop())
-        return has(txn, record_id)
+        return apply(txn, write)
 
-    Transaction.has = freeze
+    Transaction.apply = freeze
     with Shop(location) as shop:
-        shop.during_a_tool = lambda: shop.audit._journal.queue(Change(requires="any"))
+        shop.during_a_tool = lambda: shop.audit._journal.queue(Change(conditions=[HasRecord("any")]))
         asyncio.run(shop.sell())
 
 

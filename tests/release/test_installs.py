@@ -109,10 +109,20 @@ def test_spans_reach_the_providers_that_maf_configures(installed, isolated):
     assert {record.service for record in log} == {"shop"}
 
 
+MIDDLEWARE_TESTS = (
+    *(f"gate/test_{name}.py" for name in ("caller", "decisions", "host", "recording", "resuming", "secrecy")),
+    *(f"maf/test_{name}.py" for name in ("approval_batches", "approval_origins", "arguments", "endings")),
+    *(f"maf/test_{name}.py" for name in ("every_call", "fides", "ids", "routes")),
+    *(f"state/approvals/test_{name}.py" for name in ("answering_later", "approvals", "votes")),
+)
+"""Those that meet MAF's own loop, and need none of its optional packages."""
+
+
 @pytest.mark.parametrize("installed", ["oldest", "newest"], indirect=True)
 def test_the_middleware_keeps_its_promises_there(installed, isolated):
     installed.install(
         "hypothesis", "obstore", "psycopg[binary]", "pytest", "pytest-asyncio", "pytest-timeout"
     )
-    summary = installed.run("pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/middleware")
+    tests = [ROOT / "tests" / path for path in MIDDLEWARE_TESTS]
+    summary = installed.run("pytest", "-q", "-p", "no:cacheprovider", "-m", "not server", *tests)
     assert re.search(r"^\d+ passed", summary, re.MULTILINE)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from maf_audit import AuditError, AuditLog, Governance, Rules
+from maf_audit.evidence.record import decode
 from maf_audit.log.schema import FORMAT
 from maf_audit.log.signing import Keys
 from maf_audit.log.store import read_store
@@ -73,14 +74,14 @@ def test_readers_and_workers_with_other_keys_do_not_migrate(log):  # noqa: F811
         ["approvals", "revoke", "--all", "--actor", "ops"],
         ["halt", "--actor", "ops", "--reason", "drill"],
         ["forget", "--user", "anna", "--actor", "ops"],
-        ["key", "rotate", "--actor", "ops"],
+        ["prune", "--before", "2999-01-01", "--force", "--actor", "ops"],
     ],
     ids=lambda command: command[0],
 )
 def test_a_command_that_writes_migrates_first(log, command):  # noqa: F811
     size = len(bodies(log))
     assert maf_audit(*command, "--log", log).code == 0
-    assert (state(log)[0], records(log)[size].event) == (FORMAT, "log.migrated")
+    assert (state(log)[0], decode(bodies(log)[size]).event) == (FORMAT, "log.migrated")
     verified(log)
 
 

@@ -21,7 +21,8 @@ from maf_audit.evidence.record import (
     new_id,
     timestamp,
 )
-from maf_audit.log.change import Change
+from maf_audit.log.change import Change, PutRow
+from maf_audit.log.schema import Table
 from tests.support.cli import maf_audit
 
 ALLOW = Verdict("allow", True, False, "policy", "small")
@@ -84,7 +85,11 @@ class History:
         self.finish()
         with AuditLog(location, **options) as log:
             for record in self.records:
-                log._journal.queue(Change([record]))
+                policy = record.data.policy
+                rows = (
+                    [PutRow(Table.POLICIES, policy.version, "loaded", record.id.encode())] if policy else []
+                )
+                log._journal.queue(Change([record], rows))
         return location
 
 

@@ -33,6 +33,7 @@ processors:
             maf_audit[.]decision[.](outcome|enforced|transformed|rule|reason|source)|\
             maf_audit[.](policy[.]version|tool[.]ran|approval[.]approver|workflow[.]name|workflow[.]executor)|\
             maf_audit[.]policy[.]earlier_version|\
+            maf_audit[.](memory[.](seen|added)|result[.](action|rule|count))|\
             maf_audit[.]shadow[.](outcome|transformed|rule|source|version)|\
             maf_audit[.]host[.](tenant|user|workflow_id|checkpoint_id|request_id)|\
             maf_audit[.]engine[.](name|input_identity|enforced_identity)|\

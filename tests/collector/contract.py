@@ -12,7 +12,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from maf_audit import AuditLog
 from maf_audit.evidence.decision import Counters
-from maf_audit.evidence.record import Approval, Facts, encode, untraced
+from maf_audit.evidence.record import Approval, Facts, Recalled, Remembered, ResultVerdict, encode, untraced
 from maf_audit.export.destinations import Endpoint
 from maf_audit.export.otlp import read_settings
 from maf_audit.export.ship import Shipper, add_gauges
@@ -25,6 +25,7 @@ from maf_audit.tlog.note import Verifier
 
 TEXT = "deny"
 """The value of every text field, and so of every label."""
+_ON_SPANS = (Recalled, Remembered, ResultVerdict)
 
 
 def _filled(kind):
@@ -38,6 +39,9 @@ def _filled(kind):
             return {TEXT: _filled(kind.value_type)}
         case inspect.LiteralType():
             return TEXT if TEXT in kind.values else kind.values[0]
+        case inspect.VarTupleType(item_type=inspect.StructType(cls=item)) if item in _ON_SPANS:
+            filled = _filled(kind.item_type)
+            return (msgspec.structs.replace(filled, shadow=False) if item is Remembered else filled,)
         case inspect.RawType():
             return msgspec.Raw(msgspec.json.encode(TEXT))
     simple = {inspect.StrType: TEXT, inspect.BoolType: True, inspect.IntType: 1, inspect.VarTupleType: ()}

@@ -40,7 +40,7 @@ class Pay:
 
     describe = show
 
-    async def run(self, arguments, as_call, caller):
+    async def run(self, arguments, as_call, caller, screen):
         self.paid.append(1 // arguments.final.get("per", 1) * arguments.final["amount"])
         return "paid"
 

@@ -30,6 +30,9 @@ SAMPLES = [
     },
     {"limits": [{"id": "a", "tools": "pay", "window": "24h", "max": 1}]},
     {"record": [{"tools": "pay", "clear": ["amount"], "sealed": "payee.iban"}]},
+    {"rules": [{"id": "a", "stage": "result", "tools": "*", "decision": "transform", "redact": ["[0-9]+"]}]},
+    {"remember": [{"id": "a", "stage": "tool", "tools": "pay", "when": True, "values": "result"}]},
+    {"remember": [{"id": "a", "stage": "input", "values": "user_message"}]},
     {"record": [{"tools": "pay", "reason": "clear"}]},
     {"record": [{"tools": "*", "sealed": "*", "facts": ["*"]}]},
 ]
@@ -42,7 +45,7 @@ LOOKALIKES = {
     list: ["a"],
     dict: [[{"role": "a"}]],
 }
-NO_SCHEMA_CAN_TELL = ("when:", "sum:", "per:", "set.", "is no time zone")
+NO_SCHEMA_CAN_TELL = ("when:", "sum:", "per:", "values:", "set.", "is no time zone")
 """The beginnings of the loader's messages on CEL, and its message on the machine's zones."""
 
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from maf_audit.evidence.record import Event, Facts, Forgetting, Subject, untraced
 from maf_audit.log import sealed, signing
-from maf_audit.log.change import Change, Erase
+from maf_audit.log.change import Change, Effect, Erase
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import encoded, make_current, transaction
+from maf_audit.state.memory_rows import after_erasure
 
 
 class Forgotten(NamedTuple):
@@ -26,6 +27,7 @@ def forget(
     values = sealed.commitments_of(store, kind, digest)  # before the lock, so that no worker waits for it
     facts = Facts(actor=actor, count=len(values), forgetting=Forgetting(kind, digest), gaps={})
     with transaction(store) as txn:
-        txn.apply(encoded(Change([untraced(Event.LOG_FORGOTTEN, facts)], list(map(Erase, values)))))
+        effects: list[Effect] = [*map(Erase, values), after_erasure()]
+        txn.apply(encoded(Change([untraced(Event.LOG_FORGOTTEN, facts)], effects)))
         signing.add_checkpoint(txn, signing.load_signer(store, key_file))
     return Forgotten(len(values), store.database.scrub(Table.SEALED))

@@ -15,6 +15,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Pruning, Record, decode, timestamp
 from maf_audit.evidence.share import microseconds
 from maf_audit.log import signing
+from maf_audit.log.change import Change
 from maf_audit.log.schema import Table
 from maf_audit.log.signing import append_endorsed
 from maf_audit.log.source import Query, StoreSource
@@ -29,6 +30,7 @@ from maf_audit.state.approvals.table import Request
 from maf_audit.state.commit import Attempt, commit_blocking
 from maf_audit.state.kinds import Replays
 from maf_audit.state.logs import CommandLog
+from maf_audit.state.memory_rows import Addition, after_erasure
 from maf_audit.tlog.ranges import Ranges
 
 RETENTION = timedelta(days=184)
@@ -128,6 +130,7 @@ def drop(store: Store, plan: Plan) -> Iterator[int]:
     if plan.count:  # a share that is still in its window stays, so that pruning frees nothing
         drop_expired(store.database, microseconds(plan.before), microseconds(datetime.now(UTC)))
     _prune_requests(store, timestamp(plan.before))
+    _prune_memory(store)
 
 
 def _prune_requests(store: Store, before: str) -> None:
@@ -135,12 +138,26 @@ def _prune_requests(store: Store, before: str) -> None:
     requests = (Request.decode(key, body) for key, _, body in store.state_rows(Table.APPROVALS))
     old = (request for request in requests if request.asked.time < before and not request.is_pruned)
     while batch := list(islice(old, _REQUESTS_PER_TRANSACTION)):
-        positions = store.positions(["id"], [request.asked.id for request in batch])
-        kept = {
-            row[1] for marks, some in pages(positions) for row in store.rows("id", f"idx IN ({marks})", some)
-        }
+        kept = _unpruned(store, [request.asked.id for request in batch])
         gone = [request for request in batch if request.asked.id not in kept]
         commit_blocking(CommandLog(store), partial(_empty_rows, requests=gone))
+
+
+def _prune_memory(store: Store) -> None:
+    """A row stays, since it may be a flag. What it says of its record, such as who approved, goes."""
+    log = CommandLog(store)
+    stored = ((key, Addition.decode(body)) for key, _, body in store.state_rows(Table.MEMORY))
+    named = ((key, addition, addition.origin.record) for key, addition in stored if addition.origin)
+    while batch := list(islice(named, _REQUESTS_PER_TRANSACTION)):
+        kept = _unpruned(store, [record_id for _, _, record_id in batch])
+        gone = [addition.pruned(key) for key, addition, record_id in batch if record_id not in kept]
+        if gone:
+            log.queue(Change((), [*gone, after_erasure()]))
+
+
+def _unpruned(store: Store, ids: list[str]) -> set[str]:
+    positions = store.positions(["id"], ids)
+    return {row[1] for marks, some in pages(positions) for row in store.rows("id", f"idx IN ({marks})", some)}
 
 
 async def _empty_rows(attempt: Attempt, requests: list[Request]) -> None:

@@ -54,8 +54,10 @@ class _Question:
     counters: Counters = field(default_factory=Counters)
     facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What the application told the policy, through `scope` or the resolver."""
+    seen: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What the conversation remembers, by the IDs in `remember:`. Each is a truth value or a list."""
     dropped: frozenset[str] = frozenset()
-    """The fields above that lack their value because it was unfit to record, not resolved, or lost."""
+    """The names and facts that lack their value because it was unfit to record, not resolved, or lost."""
     now: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False)
     """When the policy was asked."""
     _lost_facts: Container[str] | None = field(default=None, repr=False, compare=False)
@@ -90,6 +92,15 @@ class ToolCall(_Question):
     """Its name on its MCP server, as sent and as MAF respells it, where those differ from `tool`."""
     _defaults: tuple[Default, ...] = field(default=(), repr=False, compare=False)
     """The parts of `arguments` that nobody sent."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolResult(ToolCall):
+    """A call that has started, for `remember:` and for rules on results."""
+
+    approvers: tuple[str, ...] = ()
+    result: Any = field(default=None, repr=False)
+    """What the function returned, once it has."""
 
 
 @dataclass(frozen=True, slots=True)

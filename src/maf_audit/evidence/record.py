@@ -51,6 +51,7 @@ class Event(StrEnum):
     APPROVAL_VOIDED = "approval.voided"
     POLICY_LOADED = "policy.loaded"
     POLICY_REFUSED = "policy.refused"
+    POLICY_REMEMBERED = "policy.remembered"
     LOG_OVERFLOWED = "log.overflowed"
     LOG_DROPPED = "log.dropped"
     LOG_FORGOTTEN = "log.forgotten"
@@ -81,6 +82,7 @@ Source = Literal[
 """What made a decision. `limit` is on the size of arguments, and `policy_limit` is one of a policy's."""
 Ran = Literal["yes", "no", "unknown"]
 Status = Literal["completed", "paused", "failed", "cancelled", "closed", "abandoned"]
+Via = Literal["call", "input", "history"]
 Subject = Literal["user", "session"]
 RequestKind = Literal["always_require", "policy", "asked_again", "middleware", "hosted", "held"]
 Values = dict[str, msgspec.Raw]
@@ -222,6 +224,11 @@ class Approval(_Value, frozen=True):
     keep_seconds: int = 0
     """For how long its sealed call is kept once it has closed."""
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of a grant or its execution: everyone who is on record as having said yes."""
+        return self.voters or ((self.approver,) if self.approver else ())
+
 
 class Setup(_Value, frozen=True):
     """What a run ran on. The digests are keyed: they show a change, and nothing of the content."""
@@ -299,6 +306,57 @@ class Forgetting(_Value, frozen=True):
     """Of the user or session. It is keyed, so only the keys' holder can tell whose it is."""
 
 
+class Link(_Value, frozen=True):
+    trace_id: str
+    span_id: str
+
+
+class Remembered(_Value, frozen=True):
+    """A record's addition to an entry of `remember:`. Its values, if it has any, are sealed."""
+
+    id: str
+    key: str
+    """Names the entry in one conversation: a keyed digest of that, and a digest of the ID."""
+    place: int
+    """How many additions came before it."""
+    via: Via = "call"
+    tool: str | None = None
+    """The tool whose result the history held."""
+    shadow: bool = False
+
+
+class Origin(_Value, frozen=True):
+    """An earlier record that added to an entry."""
+
+    record: str
+    link: Link
+    place: int
+    via: Via = "call"
+    tool: str | None = None
+    approvers: tuple[str, ...] = ()
+
+
+class Recalled(_Value, frozen=True):
+    """An entry of `remember:` that a decision read."""
+
+    id: str
+    key: str
+    count: int
+    """How many additions it had."""
+    origins: tuple[Origin, ...] = ()
+
+
+class ResultVerdict(_Value, frozen=True):
+    """What a rule on results did to one."""
+
+    action: Literal["withheld", "masked"]
+    enforced: bool
+    rule: str | None = None
+    count: int = 1
+    """How many matches it masked."""
+    reason: str | None = None
+
+
 class Facts(_Value, frozen=True, kw_only=True):
     """The `data` of one of our records."""
 
@@ -359,17 +417,17 @@ class Facts(_Value, frozen=True, kw_only=True):
     pruning: Pruning | None = None
     forgetting: Forgetting | None = None
     limits: tuple[Share, ...] = ()
+    recalled: tuple[Recalled, ...] = ()
+    remembered: tuple[Remembered, ...] = ()
+    unmatched: tuple[str, ...] = ()
+    """The flags of this tool whose `when` was false, so that the call's result in a history sets none."""
+    result_rules: tuple[ResultVerdict, ...] = ()
     halt: Halt | None = None
     halt_id: str | None = None
     """The `log.halted` record of the halt that stopped this call, or that is lifted."""
     endorsement: str | None = None
     """A signed note by which the log's key authorises a rotation or a pruning."""
     gaps: Gaps
-
-
-class Link(_Value, frozen=True):
-    trace_id: str
-    span_id: str
 
 
 class Span(_Value, frozen=True):
@@ -519,11 +577,15 @@ class Site(_Value, frozen=True):
     environment: str | None
 
     def record(self, event: Event, facts: Facts, links: tuple[Link, ...] = ()) -> Record:
+        if facts.recalled:
+            earlier = (origin.link for recalled in facts.recalled for origin in recalled.origins)
+            links = tuple(dict.fromkeys((*links, *earlier)))
         span = Span(self.start, span_name(event.value, facts), self.parent_id, links, self.traced)
         return self._record(event, facts, span)
 
     def end_of(self, start: Record, event: Event, **changes: Any) -> Record:
-        """The record that ends `start`. It repeats the start's data and span."""
+        """The record that ends `start`. It repeats the start's data and span, but adds nothing twice."""
+        changes.setdefault("remembered", ())
         return self._record(
             event, msgspec.structs.replace(start.data, start_id=start.id, **changes), start.span
         )

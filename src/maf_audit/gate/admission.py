@@ -15,6 +15,7 @@ from maf_audit.gate import requests, waiting
 from maf_audit.gate.call import Denied, Parameters, Paused, ProposedCall, Refused, Waiting
 from maf_audit.gate.decide import Ask, Candidate, Deny, Disposition, Known, Refuse, Start, decide
 from maf_audit.gate.judgement import Judgement
+from maf_audit.gate.memory import Additions, Outdated
 from maf_audit.gate.run import Run, error_type
 from maf_audit.log.change import Change, HasRecord
 from maf_audit.policy.judge import Ruling
@@ -46,19 +47,26 @@ class Admission:
         self._start: Record | None = None
         """The last that was sent to the log."""
         self._waiting: Waiting | None = None
+        self._additions: Additions | None = None
 
     async def settle(self) -> Admitted:
+        """Raises `Outdated`, with nothing recorded or counted, if the call must be judged again."""
         try:
             if self._judgement.proposed.answered:
                 admitted = await commit(self._run, self._plan)
             else:
                 admitted = await self._run.commit_if_able(self._plan)
+        except Outdated:
+            self._count(starts=False)
+            raise
         except BaseException as error:
             if self._start:
                 self._undo(self._start, error)
             if self._waiting:  # its request may have landed
                 await waiting.end(self._run, self._waiting.request_id)
             raise
+        if self._additions:
+            self._run.keep(self._additions)
         match self._disposition:
             case Deny(ruling) if not ruling.halt_id:  # a rule on denials would close what a halt leaves open
                 self._run.budget.count_denial()
@@ -81,6 +89,8 @@ class Admission:
                 if question is None:
                     call = call._replace(can_be_shown=False)
                     disposition = self._decide(call, state)
+        if self._judgement.memories:
+            disposition = await self._with_memories(attempt, disposition, request)
         self._disposition = disposition
         self._count(starts=isinstance(disposition, Start))
 
@@ -136,6 +146,31 @@ class Admission:
     def _decide(self, call: Candidate, state: Known) -> Disposition:
         return decide(call, self._judgement.ruling, state, datetime.now(UTC), self._run.services.settings)
 
+    async def _with_memories(
+        self, attempt: Attempt, disposition: Disposition, request: Request | None
+    ) -> Disposition:
+        """Hold the decision to what it has read, and prepare the flags that a start sets."""
+        run, judgement = self._run, self._judgement
+        for memory in judgement.memories:
+            if not memory.is_shadow:
+                await memory.require_current(attempt)
+        self._additions = None
+        if not isinstance(disposition, Start) or not judgement.remembers_at("start"):
+            return disposition
+        approval = request.authorising(Facts(gaps={})).approval if request else None
+        question = judgement.as_started(run, approval.names if approval else ())
+        additions = Additions(attempt, run.keys, judgement.proposed.call.caller)
+        for memory in judgement.memories:
+            found = memory.find("start", question)
+            if found.problem and not memory.is_shadow:
+                denial = disposition.ruling.overruled("policy_error", found.problem)
+                if denial.enforced:
+                    return Deny(denial)
+                disposition = Start(denial)
+            await additions.prepare(memory, found)
+        self._additions = additions
+        return disposition
+
     def _count(self, *, starts: bool) -> None:
         """The run's counters hold only the calls that start."""
         budget, tool = self._run.budget, self._judgement.proposed.call.tool
@@ -150,11 +185,15 @@ class Admission:
         if request and not request.is_held:
             judgement = judgement.as_approved_by(request)
         facts = judgement.facts(self._run.recorder, ruling)
+        if self._additions is not None:
+            facts = self._additions.said_in(facts)
         if request:
             start = requests.spend(attempt, request, Event.TOOL_STARTED, facts, self._step)
         else:
             start = self._step.site.record(Event.TOOL_STARTED, facts)
         attempt.records.append(start)  # its span goes on until the tool ends
+        if self._additions:
+            self._additions.put(start)
         if ruling.charges:
             limits.take(attempt, start)
         self._start = start
@@ -188,7 +227,7 @@ class Admission:
         site = self._step.site
         failed = site.end_of(start, Event.TOOL_FAILED, ran="no", error_type=error_type(error))
         facts = replace(start.data, decision=None, shadow=None, approval=None, reason=why_skipped(self._run))
-        skipped = Change([site.record(Event.TOOL_SKIPPED, facts)])
+        skipped = Change([site.record(Event.TOOL_SKIPPED, replace(facts, recalled=(), remembered=()))])
         self._run.queue(Change([failed], limits.given_back(start, failed), [HasRecord(start.id)], skipped))
         self._step.end_unrecorded()
 

@@ -16,6 +16,7 @@ class Budget:
         self.first_run: str | None = None
         self.paused_again: set[str] = set()
         """The keys of the requests that got an answer before their votes."""
+        self._rejections: set[str] = set()
         self._lock = threading.Lock()
         self._queues: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -39,6 +40,13 @@ class Budget:
     def count_denial(self) -> None:
         with self._lock:
             self.counters = self.counters.with_denial()
+
+    def count_rejection(self, request_id: str, asked_with: Counters) -> None:
+        """A no is a denial, once. It comes on top of those of the run that asked."""
+        with self._lock:
+            if request_id not in self._rejections:
+                self._rejections.add(request_id)
+                self.counters = self.counters.at_least(asked_with).with_denial()
 
     def take_over(self, earlier: Counters) -> None:
         """Carry on from the run that asked for an approval, so that a pause resets nothing."""

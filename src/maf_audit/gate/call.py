@@ -24,6 +24,7 @@ from maf_audit.evidence.record import Facts, Parent, Ran, random_hex
 from maf_audit.evidence.walk import LeftToTool
 from maf_audit.gate.caller import Caller
 from maf_audit.log.signing import Keys
+from maf_audit.policy.results import Redactor, Withheld
 from maf_audit.state.approvals.table import OWN_HANDLE, Refusal, Shown
 
 
@@ -80,10 +81,25 @@ class Parameters(Protocol):
         """What will run, as JSON values. Raises ValueError if JSON would hide or change what was sent."""
 
 
+class Screen(Protocol):
+    """Where a tool's result goes before anyone else has it, if the policy has a use for it."""
+
+    enforced: bool
+    has_rules: bool
+    """Whether a rule on results names the tool."""
+    withheld: Withheld | None
+    redactor: Redactor | None
+
+    async def judge(self, result: object) -> None:
+        """Sets `withheld`, or the `redactor` that must be applied to each text of the result, or neither."""
+
+
 class Tool(Parameters, Protocol):
     """The framework's side of one try of a call."""
 
-    async def run(self, arguments: Arguments, as_call: Parent, caller: Caller) -> object:
+    async def run(
+        self, arguments: Arguments, as_call: Parent, caller: Caller, screen: Screen | None = None
+    ) -> object:
         """Have the function run with `arguments.final`. What it starts is inside `as_call`, for `caller`."""
 
     def ran(self, error: BaseException | None) -> Ran:
@@ -238,4 +254,4 @@ class Waiting(NamedTuple):
     """The call as it is to be judged again, once the request is granted."""
 
 
-Outcome = Returned | Denied | Refused | Paused
+Outcome = Returned | Withheld | Denied | Refused | Paused

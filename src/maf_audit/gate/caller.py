@@ -14,12 +14,14 @@ from maf_audit.evidence.record import Conversation, Facts, Host
 from maf_audit.log.signing import Keys
 from maf_audit.state.approvals.table import UNKNOWN_TENANT, Request
 from maf_audit.state.approvals.votes import requester_of
+from maf_audit.state.memory import Seen
 
 LOST = Gap("lost")
 """The work had this value before a pause, and the run that goes on with it was not given it."""
 
 _ANY_FACT = "*"
 _NOTHING_DROPPED: frozenset[str] = frozenset()
+_NOTHING_KEPT = Seen((), None)
 _GAP_OF = {"user": "host.user", "tenant": "host.tenant", "agent": "agent.name"}
 
 
@@ -47,6 +49,8 @@ class Caller(NamedTuple):
     """Of the runs that this one is inside or goes on for. They own its sealed values too."""
     resumer: str | None = None
     """The fingerprint of the user whom the host named, if the run goes on for another."""
+    outermost: "Caller | None" = None
+    """Of a sub-agent: the run whose conversation it belongs to."""
 
     @property
     def user(self) -> str | None:
@@ -67,6 +71,18 @@ class Caller(NamedTuple):
         session_id = correlation.session_id if correlation else None
         return self.facts.conversation or Conversation(self.run_id, session_id)
 
+    @property
+    def conversation_name(self) -> str | None:
+        """Its conversation's tenant, user and session, in one text. None if the host has failed to say."""
+        owner = self.outermost or self
+        host, gaps = owner.facts.host, owner.facts.gaps
+        if "host" in gaps and not (host and host.user and host.tenant):
+            return None
+        run_id, session_id = self.conversation.run_id, self.conversation.session_id
+        unfit = gaps.get("session_id")
+        session = fingerprint(session_id) if session_id else unfit and unfit.sha256
+        return f"{owner.tenant} {owner.user} {session or run_id}"
+
     def question(self, counters: Counters, kind: type[Counters] = Counters) -> dict[str, Any]:
         """What every question to the policy says."""
         facts = self.facts
@@ -79,6 +95,7 @@ class Caller(NamedTuple):
             "user": facts.host and facts.host.user,
             "counters": kind(counters.calls, counters.denials, dict(counters.by_tool)),
             "facts": {name: detach(value) for name, value in self.host_facts.items()},
+            "seen": _NOTHING_KEPT,
             "dropped": _dropped_in(facts) if facts.gaps else _NOTHING_DROPPED,
             "_lost_facts": None if "host" in facts.gaps else self.lost_facts,
         }
@@ -95,7 +112,9 @@ class Caller(NamedTuple):
     def inside(self, outer: "Caller") -> "Caller":
         """A sub-agent's. It takes from the run around it whatever the host has not said of it."""
         facts = replace(self.facts, conversation=outer.conversation)
-        inner = self._replace(facts=facts, around=(outer.facts, *outer.around))
+        inner = self._replace(
+            facts=facts, around=(outer.facts, *outer.around), outermost=outer.outermost or outer
+        )
         if self.tenant not in (None, outer.tenant):
             return inner
         if self.tenant is None:
@@ -126,6 +145,7 @@ class Caller(NamedTuple):
         if lost_facts:
             facts = replace(facts, gaps=facts.gaps | {"facts": LOST})
         resumed = self._replace(facts=facts, lost_facts=lost_facts, around=(*self.around, asked.data))
+        resumed = resumed._replace(outermost=self.outermost if conversation == self.conversation else None)
         if self.user in (None, resumed.user):
             return resumed
         assert facts.host and self.facts.host

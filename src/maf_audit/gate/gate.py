@@ -15,9 +15,12 @@ from maf_audit.gate.admission import Admission, unjudged, why_skipped
 from maf_audit.gate.call import Denied, Outcome, Parameters, ProposedCall, Refused, Returned, Tool, Waiting
 from maf_audit.gate.decide import halted
 from maf_audit.gate.judgement import Judgement, judge
+from maf_audit.gate.memory import Outdated
+from maf_audit.gate.results import ResultCheck, has_use_for_result
 from maf_audit.gate.run import Run, error_type
 from maf_audit.log.change import Change
 from maf_audit.policy.judge import Ruling
+from maf_audit.policy.results import Withheld
 from maf_audit.state.approvals.table import Request
 from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.limits import given_back
@@ -73,12 +76,17 @@ async def _pass(
             proposed = proposed._replace(call=dataclasses.replace(proposed.call, caller=caller))
             run.resume(request)
 
-        # 2. Ask the policy, on resume too: an approval never lifts a deny.
-        with step.active() if policy.may_wait else nullcontext():  # `Rules` make no spans of their own
-            judgement = await judge(run, proposed, tool, policy, request)
+        while True:
+            # 2. Ask the policy, on resume too: an approval never lifts a deny.
+            with step.active() if policy.may_wait else nullcontext():  # `Rules` make no spans of their own
+                judgement = await judge(run, proposed, tool, policy, request)
 
-        # 3. Decide, and record that. A start is durable, with all that it spends, before the tool runs.
-        admitted = await Admission(run, step, judgement, request, tool).settle()
+            # 3. Decide, and record that. A start is durable, with all that it spends, before the tool runs.
+            try:
+                admitted = await Admission(run, step, judgement, request, tool).settle()
+                break
+            except Outdated:  # the conversation has remembered more than the policy was shown
+                await judgement.memories[0].refresh(run.log_if_able())
         if not isinstance(admitted, Record):
             return admitted
 
@@ -111,14 +119,15 @@ async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outco
     return outcome
 
 
-async def _run(run: Run, step: Step, start: Record, judgement: Judgement, tool: Tool) -> Returned:
+async def _run(run: Run, step: Step, start: Record, judgement: Judgement, tool: Tool) -> Returned | Withheld:
     call = judgement.proposed.call
     as_call = Parent(run.id, start.id, call.occurrence_id)
+    check = ResultCheck(run, judgement, start) if has_use_for_result(judgement) else None
     failure = None
     run.tool_ran = True
     try:
         with step.active():
-            return Returned(await tool.run(judgement.enforced, as_call, call.caller))
+            result = await tool.run(judgement.enforced, as_call, call.caller, check)
     except BaseException as error:
         failure = error
         if isinstance(error, run.services.failure) and type(error) is not AuditError:
@@ -127,9 +136,16 @@ async def _run(run: Run, step: Step, start: Record, judgement: Judgement, tool: 
     finally:
         event = Event.TOOL_COMPLETED if failure is None else Event.TOOL_FAILED
         end = step.site.end_of(start, event, ran=tool.ran(failure), error_type=error_type(failure))
+        is_cancelled = not isinstance(failure, Exception | None)
         failure = None  # or this frame and the error's traceback would keep each other alive
-        run.queue(Change([end], given_back(start, end)))
-        step.end(start, end)
+        try:
+            if check:
+                end = await check.record(end, given_back(start, end), may_wait=not is_cancelled)
+            else:
+                run.queue(Change([end], given_back(start, end)))
+        finally:
+            step.end(start, end)
+    return check.withheld if check and check.withheld and check.enforced else Returned(result)
 
 
 async def observe(run: Run, proposed: ProposedCall, tool: Tool) -> Returned | Denied:

@@ -7,19 +7,22 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from maf_audit.evidence.copies import detach
-from maf_audit.evidence.decision import Counters, ToolCall
+from maf_audit.evidence.decision import Counters, ToolCall, ToolResult
 from maf_audit.evidence.defaults import Default
 from maf_audit.evidence.digest import Undigestible, canonical, off_loop
 from maf_audit.evidence.identity import Gap, checked_name
-from maf_audit.evidence.record import Facts, timestamp
+from maf_audit.evidence.record import Facts, Recalled, timestamp
 from maf_audit.gate import showing
 from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
+from maf_audit.gate.memory import Memory
 from maf_audit.gate.recording import Recorder, with_engine
 from maf_audit.gate.run import Run
 from maf_audit.gate.shadow import Shadow, ask_shadow
 from maf_audit.policy.judge import Ruling, Snapshot
+from maf_audit.policy.remember import Moment
 from maf_audit.state.approvals.table import Request
 from maf_audit.state.limits import charged, with_former_totals
+from maf_audit.state.memory import Seen
 
 
 class Judgement(NamedTuple):
@@ -39,6 +42,20 @@ class Judgement(NamedTuple):
     """Of the policy under which the call's request was made, if that was another."""
     context: tuple[Counters, datetime] | None = None
     """The counters and the time that the policy was shown, if its rules read either."""
+    memories: tuple[Memory, ...] = ()
+    recalled: tuple[Recalled, ...] = ()
+
+    def remembers_at(self, moment: Moment) -> bool:
+        call, entries = self.proposed.call, (entry for memory in self.memories for entry in memory.entries)
+        return any(entry.moment == moment and entry.covers(call.tool, call.mcp_names) for entry in entries)
+
+    def as_started(self, run: Run, approvers: tuple[str, ...]) -> ToolResult:
+        """The call as it runs, for `remember:` and for rules on results."""
+        call, arguments = self.proposed.call, self.enforced
+        who = call.caller.question(run.budget.counters) | {"approvers": approvers}
+        question = _question(call, arguments.final, arguments.defaults, who, ToolResult)
+        assert isinstance(question, ToolResult)
+        return question
 
     def as_shown(self) -> "Judgement":
         """For a call that an approver is to see. Hidden content stays hidden, and the record says so."""
@@ -85,6 +102,8 @@ class Judgement(NamedTuple):
             counters, now = self.context
             fields["counters"] = counters if "counters" in self.policy.judge.context else None
             fields["judged_at"] = timestamp(now) if "now" in self.policy.judge.context else None
+        if self.recalled:
+            fields["recalled"] = self.recalled
         if recording:
             recorded = recorder.arguments(recording, call, self.enforced, self.judged, gaps)
             sealed = (recorded.get("sealed") or {}) | (fields["sealed"] or {})
@@ -113,6 +132,7 @@ async def judge(
         proposed = await off_loop(proposed.arguments.final, showing.resumed, proposed, tool, unsent)
     call, settings = proposed.call, run.services.settings
     arguments, shown = proposed.arguments, proposed.shown
+    memories = run.memories(policy.judge, call.caller, is_known="run" not in call.gaps)
     try:
         arguments, copy, identity = await off_loop(arguments.final, _fixed, call, arguments, policy.may_wait)
     except Undigestible as error:
@@ -120,17 +140,26 @@ async def judge(
         # Code may pass objects that have no digest. That matters only to a policy which is enforced.
         enforced = shown is not None or (settings.enforcing and policy.judge.has_policy)
         ruling = policy.denial("limit", str(error).capitalize())._replace(enforced=enforced)
-        return Judgement(proposed, policy, ruling, arguments, arguments, None, None)
+        return Judgement(proposed, policy, ruling, arguments, arguments, None, None, memories=memories)
 
     def counts(ruling: Ruling) -> bool:
         outcome = ruling.decision.outcome if settings.enforcing else "allow"
         return outcome == "allow" or (request is not None and outcome == "require_approval")
 
+    seen: dict[bool, Seen] = {}
+    for memory in memories:  # only rules can be asked twice with no harm, and no log checks a shadow
+        may_guess = not (policy.may_wait or memory.is_shadow)
+        seen[memory.is_shadow] = await memory.seen(run.log_if_able(), may_guess=may_guess)
+
+    def who(counters: Counters, kind: type[Counters], *, of_shadow: bool) -> dict[str, Any]:
+        fields = call.caller.question(counters, kind)
+        return fields | {"seen": seen[of_shadow]} if of_shadow in seen else fields
+
     context: tuple[Counters, datetime] | None = None
 
     def question(counters: Counters, kind: type[Counters]) -> ToolCall:
         nonlocal context
-        asked = _question(call, copy, arguments.defaults, call.caller.question(counters, kind))
+        asked = _question(call, copy, arguments.defaults, who(counters, kind, of_shadow=False))
         if policy.judge.context:
             context = counters, asked.now
         return asked
@@ -144,7 +173,7 @@ async def judge(
         ruling, counters = await run.ask_and_count(policy.validating(validator.final), question, counts)
         if second := run.shadow():
             own_copy = await off_loop(arguments.final, detach, arguments.final)
-            again = _question(call, own_copy, arguments.defaults, call.caller.question(counters))
+            again = _question(call, own_copy, arguments.defaults, who(counters, Counters, of_shadow=True))
             shadow = await ask_shadow(second, again, arguments.final)
     if not settings.enforcing:
         ruling = ruling._replace(enforced=False)
@@ -161,6 +190,9 @@ async def judge(
         shadow,
         context=context,
     )
+    if memories:
+        judgement = _with_memories(judgement, memories)
+        ruling = judgement.ruling
     changed = ruling.decision.arguments
     if changed is not None and ruling.decision.outcome != "deny":
         judgement = await off_loop(changed, _transformed, judgement, validator, dict(changed))
@@ -173,12 +205,16 @@ async def judge(
 
 
 def _question(
-    call: Call, arguments: dict[str, Any], defaults: tuple[Default, ...], who: dict[str, Any]
+    call: Call,
+    arguments: dict[str, Any],
+    defaults: tuple[Default, ...],
+    who: dict[str, Any],
+    kind: type[ToolCall] = ToolCall,
 ) -> ToolCall:
     if "run" in call.gaps:  # a task that has outlived its run may be working for anyone by now
         who |= {"user": None, "tenant": None, "facts": {}, "_lost_facts": None}
         who["dropped"] |= {"user", "tenant", "facts"}
-    return ToolCall(
+    return kind(
         tool=call.tool,
         arguments=arguments,
         call_id=call.call_id,
@@ -187,6 +223,17 @@ def _question(
         _defaults=defaults,
         **who,
     )
+
+
+def _with_memories(judgement: Judgement, memories: tuple[Memory, ...]) -> Judgement:
+    judgement = judgement._replace(memories=memories)
+    for memory in memories:
+        if occurrence_id := judgement.proposed.call.occurrence_id:
+            memory.settle(occurrence_id)
+        if not memory.is_shadow:
+            recalled = memory.recalled(judgement.judged.final)
+            judgement = judgement._replace(ruling=memory.checked(judgement.ruling), recalled=recalled)
+    return judgement
 
 
 def _with_charges(run: Run, judgement: Judgement) -> Judgement:

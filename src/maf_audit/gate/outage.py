@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import STARTS, UNCHECKED, Record
-from maf_audit.log.change import Change, HasRecord
+from maf_audit.log.change import Change, HasRecord, PutRow
 from maf_audit.log.journal import Journal
+from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
 from maf_audit.log.writer import Job
 from maf_audit.state.commit import Attempt, Log, Step, commit
@@ -97,7 +98,10 @@ class BestEffortLog:
         if not self._gave_up:
             with suppress(Unreachable):
                 return await self._outage.in_time(send)
-        late = Change(list(map(_unchecked, change.records)), change.effects)
+        effects = [
+            each for each in change.effects if not (isinstance(each, PutRow) and each.table == Table.MEMORY)
+        ]
+        late = Change(list(map(_unchecked, change.records)), effects)
         self.queue(Change(conditions=[HasRecord(change.records[0].id)], otherwise=late) if sent else late)
         return True
 
@@ -109,5 +113,8 @@ class BestEffortLog:
 
 
 def _unchecked(record: Record) -> Record:
-    """It lands on no condition, so its place in the log may be after a halt that it knew nothing of."""
-    return replace(record, data=replace(record.data, gaps=record.data.gaps | UNCHECKED))
+    """It lands on no condition, so its place in the log may be after a halt that it knew nothing of.
+
+    Nor can it add to what is remembered, since another record may have taken its place there.
+    """
+    return replace(record, data=replace(record.data, remembered=(), gaps=record.data.gaps | UNCHECKED))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,25 +16,30 @@ from maf_audit.evidence.record import Event, Facts, Link, OfferedTool, Record, S
 from maf_audit.gate.budget import Budget, WatchedCounters
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.caller import Caller
+from maf_audit.gate.memory import Additions, Memory, Outdated
 from maf_audit.gate.offers import Offers
 from maf_audit.gate.outage import BestEffortLog, Outage
 from maf_audit.gate.recording import Recorder, with_engine
 from maf_audit.gate.settings import Settings
 from maf_audit.gate.shadow import ask_shadow
-from maf_audit.log.change import Change
+from maf_audit.log.change import Change, HasRecord
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import Store
 from maf_audit.policy.judge import Judge, Ruling, Snapshot
+from maf_audit.policy.remember import Found
 from maf_audit.state.approvals.table import Request
 from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.expiry import Expiry
 from maf_audit.state.halts import LastSeen
 from maf_audit.state.logs import ThreadLog, WorkerLog
+from maf_audit.state.memory_rows import Copies
 from maf_audit.state.tools import with_tools
 from maf_audit.state.watch import Watch
 from maf_audit.telemetry.live import Step, Telemetry, contained
 
 T = TypeVar("T")
+Words = Callable[[], Mapping[str, str] | None]
+"""Gives the texts of a `RunInput`, if there are any."""
 
 
 @dataclass(slots=True)
@@ -52,15 +57,22 @@ class Services:
     """Set if runs go on while the log is down."""
     halts: LastSeen = field(default_factory=LastSeen)
     offers: Offers = field(default_factory=Offers)
+    copies: Copies = field(init=False)
+    """Of what conversations remember."""
     expiry: Expiry = field(init=False)
     watch: Watch = field(init=False)
     log: WorkerLog = field(init=False)
     """For changes outside any run."""
 
     def __post_init__(self) -> None:
+        self.copies = Copies(self.journal.keys)
         self.expiry = Expiry(self.journal, self.telemetry)
         self.watch = Watch(ThreadLog(self.journal, self.telemetry))
         self.log = WorkerLog(self.journal, self.telemetry)
+
+    @property
+    def remembers(self) -> bool:
+        return bool(self.judge.remember or (self.shadow and self.shadow.remember))
 
 
 class Run:
@@ -98,37 +110,97 @@ class Run:
     # Its first and last records.
 
     async def begin(
-        self, text: Callable[[], Mapping[str, str] | None], resumed_run_id: str | None = None
+        self, text: Words, resumed_run_id: str | None = None, said: Words = lambda: None
     ) -> Decision | None:
-        """Judge the input, if it has `text` to judge, and record the start. Returns the denial, if any."""
+        """Judge the input, if it has `text` to judge, and record the start. Returns the denial, if any.
+
+        `said` is the part of it that a person has just written, from which values may be remembered.
+        """
         facts = self.caller.facts
         if resumed_run_id:
             facts = replace(facts, resumed_run_id=resumed_run_id)
         policy, shadow = self.policy(), self.shadow()
-        shadow_judges = shadow is not None and shadow.judges_input
-        words = text() if policy.judges_input or shadow_judges else None
+        shadow_reads = shadow is not None and shadow.reads_input
+        words = text() if policy.judge.reads_input or shadow_reads else None
         if words is None:
             self._record_start(facts)
             return None
+        while True:
+            with suppress(Outdated):
+                return await self._judge_input(facts, policy, words, said)
 
-        def question() -> RunInput:
-            return RunInput(**{**words, **self.caller.question(self.budget.counters)})
+    async def _judge_input(
+        self, facts: Facts, policy: Snapshot, words: Mapping[str, str], said: Words
+    ) -> Decision | None:
+        shadow, memories = self.shadow(), self.memories(policy.judge, self.caller)
+        seen = {each.is_shadow: await each.seen(self.log_if_able(), may_guess=False) for each in memories}
 
-        second = await ask_shadow(shadow, question()) if shadow and shadow_judges else None
+        def question(words: Mapping[str, str], *, of_shadow: bool = False) -> RunInput:
+            who = self.caller.question(self.budget.counters)
+            return RunInput(**{**words, **who, "seen": seen.get(of_shadow, who["seen"])})
+
+        second = (
+            await ask_shadow(shadow, question(words, of_shadow=True))
+            if shadow and shadow.judges_input
+            else None
+        )
         ruling = None
         if policy.judges_input:
             with self.span.active():
-                ruling = await self.ask(policy, question())
-            ruling = ruling._replace(enforced=self.services.settings.enforcing)
+                ruling = await self.ask(policy, question(words))
+        found = {}
+        for memory in memories:
+            new_words = said()
+            found[memory] = memory.find_in_input(question(words), question(new_words) if new_words else None)
+            if memory.is_shadow:
+                continue
+            ruling = ruling and memory.checked(ruling)
+            facts = replace(facts, recalled=memory.recalled(None))
+            if (problem := found[memory].problem) and not (ruling and ruling.outcome == "deny"):
+                ruling = policy.denial("policy_error", problem)
+        ruling = ruling and ruling._replace(enforced=self.services.settings.enforcing)
+
         gaps = dict(facts.gaps)
         fields = self.recorder.verdicts(policy.recording, "", ruling, second, gaps)
         correlation = with_engine(facts.correlation, ruling, gaps) if ruling else facts.correlation
         facts = replace(facts, correlation=correlation, gaps=gaps, **fields)
-        if ruling and ruling.outcome == "deny":
+        denial = ruling.decision if ruling and ruling.outcome == "deny" else None
+        if memories:
+            await self._record_input(facts, found, is_denied=denial is not None)
+        elif denial:
             self.note(Event.RUN_DENIED, facts, step=self.span)
-            return ruling.decision
-        self._record_start(facts)
-        return None
+        else:
+            self._record_start(facts)
+        return denial
+
+    async def _record_input(self, facts: Facts, found: Mapping[Memory, Found], *, is_denied: bool) -> None:
+        """The first record, on condition that what its decision read still holds. Raises `Outdated`."""
+        first = self.span.site.record(Event.RUN_DENIED, facts) if is_denied else self._new_start(facts)
+
+        async def plan(attempt: Attempt, additions: Additions) -> Record:
+            for memory, its_own in found.items():
+                if not memory.is_shadow:
+                    await memory.require_current(attempt)
+                if is_denied or its_own.problem:
+                    continue
+                if await additions.prepare(memory, its_own, "input"):  # another run has filled the list
+                    raise Outdated
+            return first
+
+        try:
+            first = await self.record_with_additions(Change([first]), self.caller, plan)
+        except Outdated:
+            raise
+        except BaseException:
+            self._began_with(first)
+            raise
+        self._began_with(first)
+
+    def _began_with(self, first: Record) -> None:
+        if first.event == Event.RUN_DENIED:
+            self.span.end(first)
+        else:
+            self._start = first
 
     def finish(self, status: Status, error: str | None = None) -> None:
         self.status = status
@@ -146,13 +218,15 @@ class Run:
         self.services.judge.run_finished(self.id, *self._judges)
 
     def _record_start(self, facts: Facts) -> Record:
-        if self.budget.first_run != self.id:
-            facts = replace(facts, counts_with=self.budget.first_run)
-        self._start = self.span.site.record(
-            Event.RUN_STARTED, replace(facts, setup=self.setup, best_effort=bool(self.services.outage))
-        )
+        self._start = self._new_start(facts)
         self.queue(Change([self._start]))
         return self._start
+
+    def _new_start(self, facts: Facts) -> Record:
+        if self.budget.first_run != self.id:
+            facts = replace(facts, counts_with=self.budget.first_run)
+        facts = replace(facts, setup=self.setup, best_effort=bool(self.services.outage))
+        return self.span.site.record(Event.RUN_STARTED, facts)
 
     def resume(self, request: Request) -> None:
         """Go on for the run that asked. Only a user who says something new takes the conversation over."""
@@ -216,6 +290,54 @@ class Run:
                 if budget.settle(None if unread else counters, call.tool if counts(ruling) else None):
                     return ruling, counters
 
+    # What its conversation remembers.
+
+    def memories(self, judge: Judge, caller: Caller, *, is_known: bool = True) -> tuple[Memory, ...]:
+        """Of the policy in force and of the shadow, if they remember anything."""
+        shadow = self.services.shadow
+        if not (judge.remember or (shadow and shadow.remember)):
+            return ()
+        name = caller.conversation_name if is_known else None
+        return tuple(
+            Memory(self.services.copies, self.keys, each, name, shadow=is_shadow)
+            for each, is_shadow in ((judge, False), (shadow, True))
+            if each and each.remember
+        )
+
+    async def record_with_additions(
+        self, plain: Change, caller: Caller, plan: Callable[[Attempt, Additions], Awaitable[Record]]
+    ) -> Record:
+        """Commit the record of `plain` as `plan` completes it. If that is cut short, it lands as it is."""
+        [record] = plain.records
+        if self.services.outage and self.services.outage.drops(plain):
+            return record
+
+        async def whole_plan(attempt: Attempt) -> tuple[Record, Additions]:
+            additions = Additions(attempt, self.keys, caller)
+            planned = await plan(attempt, additions)
+            planned = replace(planned, data=additions.said_in(planned.data))
+            attempt.records.append(planned)
+            additions.put(planned)
+            return planned, additions
+
+        try:
+            record, additions = await self.commit_if_able(whole_plan)
+        except Outdated:
+            raise
+        except BaseException:  # it may have landed. Only the log can tell
+            unchecked = replace(record, data=replace(record.data, recalled=()))
+            self.queue(
+                Change(conditions=[HasRecord(record.id)], otherwise=plain._replace(records=[unchecked]))
+            )
+            raise
+        self.keep(additions)
+        return record
+
+    def keep(self, additions: Additions) -> None:
+        """Bring this worker's copies up to date, unless the log may have been away and lack them."""
+        if self.services.outage is None:
+            additions.landed()
+
     # The log. Any failure of it becomes the run's one fault.
 
     def admit(self) -> None:
@@ -270,11 +392,14 @@ class Run:
 
     def commit_if_able(self, plan: Callable[[Attempt], Awaitable[T]]) -> Awaitable[T]:
         """`commit`, for a plan that touches no approval. Only that may go on while the log is down."""
+        log = self.log_if_able()
+        return log.commit(plan) if isinstance(log, BestEffortLog) else commit(log, plan)
+
+    def log_if_able(self) -> "Run | BestEffortLog":
+        """If runs go on while the log is down, a read of this may raise `Unreachable`."""
         if self.services.outage is None:
-            return commit(self, plan)
-        return BestEffortLog(self, self.services.journal, self.services.outage, self._with_sealed).commit(
-            plan
-        )
+            return self
+        return BestEffortLog(self, self.services.journal, self.services.outage, self._with_sealed)
 
     async def read(self, query: Callable[[Store], T]) -> T:
         try:

@@ -22,6 +22,7 @@ async def for_grant(run: Run, request_id: str) -> Request | Refused:
     if request is None:
         return Refused(Refusal.UNKNOWN)
     if request.state is State.REJECTED and request.answer:
+        run.budget.count_rejection(request.asked.id, request.counters)
         return Refused(Refusal.REJECTED, await reason_of(run.keys, run, request.answer))
     closed = request.closed_because()
     return Refused(closed) if closed else request

@@ -9,7 +9,7 @@ from maf_audit.evidence.assertion import key_fingerprint
 from maf_audit.evidence.record import python_values
 from maf_audit.inbox.text import visible
 from maf_audit.inbox.values import excerpt
-from maf_audit.review.phrases import ASKERS, Tone, count_text, plain, terms_text
+from maf_audit.review.phrases import ASKERS, Tone, count_text, plain, recalled_text, terms_text
 from maf_audit.state.approvals.listing import ApprovalRequest
 from maf_audit.state.approvals.refusals import REFUSALS, Refusal
 from maf_audit.state.approvals.sealed import MAX_REASON
@@ -101,6 +101,12 @@ def _known_arguments(request: ApprovalRequest) -> dict[str, object]:
     return python_values(request._row.asked.data.recorded) if request.arguments is None else request.arguments
 
 
+def _recalled(request: ApprovalRequest) -> list[str]:
+    """What the decision to ask has read of the conversation."""
+    texts = (recalled_text(each, with_ids=False) for each in request._row.asked.data.recalled)
+    return [f"The policy {text.removeprefix('it ')}." for text in texts]
+
+
 def from_now(moment: datetime) -> str:
     """How far `moment` is from now, in two units at most, such as "3 h 59 min"."""
     left = int(abs((moment - datetime.now(UTC)).total_seconds()))
@@ -133,6 +139,7 @@ def templates() -> jinja2.Environment:
         "visible": visible,
         "needs_passkey": needs_passkey,
         "known_arguments": _known_arguments,
+        "recalled": _recalled,
         "clock": _clock,
         "from_now": from_now,
         "count": count_text,

@@ -17,6 +17,7 @@ class Table(StrEnum):
     POLICIES = "maf_audit_policy_versions"
     HALTS = "maf_audit_halts"
     PASSKEYS = "maf_audit_passkeys"
+    MEMORY = "maf_audit_memory"
     TOTALS = "maf_audit_shares"
     FORMER_TOTALS = "maf_audit_former_shares"
     TOOLS = "maf_audit_tools"
@@ -99,6 +100,7 @@ SINCE_3 = (
         WHERE settled IS NOT NULL""",
     # The last share that format 2 took under each key. See `totals.total_before_format_3`.
     "CREATE TABLE maf_audit_former_shares (key {key} PRIMARY KEY, taken {index} NOT NULL)",
+    _state_table(Table.MEMORY),
 )
 
 _CREATED = (SINCE_1, SINCE_2, SINCE_3)

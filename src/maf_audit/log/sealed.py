@@ -130,6 +130,13 @@ async def read_sealed(keys: Keys, log: Reader, record: Record, *names: str) -> U
     return _opened(keys, record, wanted, bodies)
 
 
+def unseal_commitments(keys: Keys, store: Store, name: str, commitments: Sequence[str]) -> Unsealed:
+    """Values that were sealed as `name`, by their commitments. One that is gone or damaged is left out."""
+    bodies = store.bodies(Table.SEALED, commitments)
+    openings = {each: _decrypted(keys, name, each, body) for each, body in bodies.items()}
+    return {commitment: opening for commitment, opening in openings.items() if opening}
+
+
 def subject_digest(keys: Keys, kind: Subject, name: str) -> str:
     """How a row, and `log.forgotten`, name a user or a session."""
     return keys.derive(kind, fingerprint(name)).hex()

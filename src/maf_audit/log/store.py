@@ -71,8 +71,11 @@ class Store:
                 return
             start = page[-1][0] + 1
 
-    def positions(self, columns: Sequence[str], ids: Sequence[str]) -> list[int]:
-        """The indexes of the records that have one of `ids` in one of `columns`, in order."""
+    def positions(self, columns: Sequence[str], ids: Sequence[str], most_blocks: int = 0) -> list[int]:
+        """The indexes of the records that have one of `ids` in one of `columns`, in order.
+
+        With `most_blocks`, only that many of the blocks that have any are read, the newest.
+        """
         execute, head = self.database.execute, self.head()
         found: set[int] = set()
         for marks, some in pages(ids):
@@ -82,7 +85,8 @@ class Store:
                     hits = execute(f"SELECT idx FROM maf_audit_records WHERE {column} IN ({marks})", some)
                     found.update(position for (position,) in hits)
                 continue
-            for block, wanted in self._blocks_with(some, head.tree.size // BLOCK).items():
+            blocks = sorted(self._blocks_with(some, head.tree.size // BLOCK).items())
+            for block, wanted in blocks[-most_blocks:]:
                 among = " OR ".join(f"{column} IN ({', '.join('?' * len(wanted))})" for column in columns)
                 sql = f"SELECT idx FROM maf_audit_records WHERE idx >= ? AND idx < ? AND ({among})"
                 hits = execute(sql, [block * BLOCK, (block + 1) * BLOCK, *[*wanted] * len(columns)])

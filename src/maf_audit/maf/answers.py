@@ -128,6 +128,11 @@ class Answers:
         for answer in first.values():
             if answer.approved is not True:
                 await self._reject(answer)
+            if self._refusal(answer) is Refusal.REJECTED:
+                self._count_rejection(self._requests[request_key(answer.id)])
+
+    def _count_rejection(self, request: Request) -> None:
+        self._run.budget.count_rejection(request.asked.id, request.counters)
 
     async def stop_if_halted(self) -> None:
         """End the run if a halt covers a hosted approval, before MAF takes its request out of the session."""
@@ -173,6 +178,7 @@ class Answers:
             if request is None or request.refuses_tenant(self._run.caller.tenant):
                 continue
             if request.state is State.REJECTED and request.answer:
+                self._count_rejection(request)  # a host such as AG-UI may have taken the answer itself
                 reason = await reason_of(self._run.keys, self._run, request.answer)
                 why = reason and not_run(Refusal.REJECTED, reason)
             else:
@@ -225,6 +231,7 @@ class Answers:
         if request and request.state is State.PENDING and not self._refusal(answer):
             moved = await commit(self._run, partial(requests.reject_plainly, request=request))
             if moved is None:
+                self._count_rejection(request)
                 return
             self._requests[request.key] = moved
         # A request that is rejected has its record, from `Governance.reject` or another copy of the session.

@@ -34,6 +34,8 @@ for_every_agent: list[BypassListener] = []
 def install() -> None:
     _wrap_everywhere(FunctionTool, "invoke", invocation.invoke)
     _wrap_everywhere(BaseAgent, "run", _run)
+    _wrap(FunctionTool, undocumented.INVOKE_FUNCTION, invocation.invoke_function)
+    undocumented.on_mcp_answer(invocation.hear_server)
     _wrap(FunctionTool, "__call__", direct_calls.call)
     _wrap(undocumented.FunctionMiddlewarePipeline, "execute", direct_calls.dispatch)
     _wrap(AgentMiddlewareLayer, "run", scoped_runs.run)

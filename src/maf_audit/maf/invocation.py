@@ -17,11 +17,23 @@ from maf_audit.evidence.errors import AuditError, MafAuditError
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Parent, Ran
 from maf_audit.gate import gate
-from maf_audit.gate.call import Arguments, Call, Denied, Outcome, Paused, ProposedCall, Refused, Returned
+from maf_audit.gate.call import (
+    Arguments,
+    Call,
+    Denied,
+    Outcome,
+    Paused,
+    ProposedCall,
+    Refused,
+    Returned,
+    Screen,
+)
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, as_dict, show_on
+from maf_audit.maf.results import ResultWithheld, Screening
+from maf_audit.policy.results import Withheld
 from maf_audit.state.approvals.table import REFUSALS, Refusal, Shown, request_handle
 
 Invoke = Callable[..., Awaitable[Any]]
@@ -70,6 +82,7 @@ class Release:
     passed: set[object] = field(default_factory=set)
     """The classes whose `invoke` it has come through."""
     ran: Ran | None = None
+    screening: Screening | None = None
 
 
 class Position(NamedTuple):
@@ -177,6 +190,30 @@ def call(original: Callable[..., Any], tool: FunctionTool, args: Any, kwargs: di
         raise
 
 
+def invoke_function(
+    original: Invoke, tool: FunctionTool, args: Any, kwargs: dict[str, Any]
+) -> Awaitable[Any]:
+    """Stands round the step of `invoke` that gives the function's own result, which MAF's span then takes."""
+    screening = _screening_of(tool)
+    called = original(*args, **kwargs)
+    return _screened(called, screening) if screening else called
+
+
+async def _screened(called: Awaitable[Any], screening: Screening) -> Any:
+    return await screening.from_function(await called)
+
+
+def hear_server(answer: object) -> None:
+    """An MCP server has answered the tool that is running."""
+    if screening := _screening_of(running_tool.get()):
+        screening.from_server = answer
+
+
+def _screening_of(tool: FunctionTool | None) -> Screening | None:
+    here = position.get()
+    return here.inside.screening if here and here.inside and here.inside.tool is tool else None
+
+
 class _Invocation(ToolParameters):
     """One `invoke`, as the gate's `Tool`."""
 
@@ -230,6 +267,11 @@ class _Invocation(ToolParameters):
         match outcome:
             case Returned(result):
                 return result
+            case Withheld(_, reason):
+                undocumented.change_host_payload(self._context, lambda _: {})
+                text = f"The tool ran, and the policy withheld its result: {reason}"
+                if dispatch is None:
+                    raise ResultWithheld(text)
             case Paused():
                 assert dispatch is not None
                 dispatch.request = _request(dispatch, outcome)
@@ -242,10 +284,30 @@ class _Invocation(ToolParameters):
             raise NotRun(text)
         return text
 
-    async def run(self, arguments: Arguments, as_call: Parent, caller: Caller) -> object:
+    async def run(
+        self, arguments: Arguments, as_call: Parent, caller: Caller, screen: Screen | None = None
+    ) -> object:
+        if screen is None:
+            return await self._run(arguments, as_call, caller, None)
+        is_parsed_by_maf = self._owner is FunctionTool and not (
+            self._function.result_parser or self._options.get("skip_parsing")
+        )
+        screening = Screening(screen, self._context, is_parsed_by_maf=is_parsed_by_maf)
+        try:
+            return await screening.from_invoke(await self._run(arguments, as_call, caller, screening))
+        except Exception:
+            if screen.withheld and screen.enforced:  # we raised it, and an override may have wrapped it
+                return None
+            raise
+        finally:
+            screening.clean_up()
+
+    async def _run(
+        self, arguments: Arguments, as_call: Parent, caller: Caller, screening: Screening | None
+    ) -> object:
         passed = without(arguments.final, left_to_tool(arguments.defaults))
         self._release = release = Release(
-            self._function, passed, as_call, caller, self._observed, self._context
+            self._function, passed, as_call, caller, self._observed, self._context, screening=screening
         )
         with at(self._here._replace(dispatch=None, inside=release)):
             if arguments.defaults and self._is_what_fides_saw(arguments):

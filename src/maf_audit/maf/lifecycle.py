@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from agent_framework import (
@@ -155,7 +156,8 @@ class _Lifecycle:
             raise
         self._open_runs[run.id] = self
         try:
-            if denial := await run.begin(partial(_text, context.messages), await answers.look_up()):
+            text, said = partial(_text, context.messages), partial(_said, run, context.messages)
+            if denial := await run.begin(text, await answers.look_up(), said):
                 self.finish("failed")
                 await run.flush()
                 context.result = _reply(
@@ -284,6 +286,15 @@ def _text(messages: Sequence[Message]) -> dict[str, str] | None:
         "text": "\n".join(message.text for message in said),
         "user_message": next((message.text for message in reversed(said) if message.role == "user"), ""),
     }
+
+
+def _said(run: Run, messages: Sequence[Message]) -> dict[str, str] | None:
+    """What the user has written since the model last spoke. A sub-agent's input is a model's words."""
+    if run.caller.outermost or run.caller.facts.parent or invocation.running_tool.get():
+        return None
+    new = takewhile(lambda message: message.role not in ("assistant", "tool"), reversed(messages))
+    said = [message for message in new if message.role == "user" and message.text]
+    return _text(said[::-1]) if said else None
 
 
 def _workflow(gaps: Gaps) -> Workflow | None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from agent_framework import (
     Content,
     FunctionInvocationContext,
     FunctionMiddleware,
+    Message,
     MiddlewareTermination,
     ResponseStream,
 )
@@ -22,11 +24,13 @@ from agent_framework import (
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Event
+from maf_audit.gate import history
 from maf_audit.gate.run import Run, error_type
 from maf_audit.maf import batches, invocation, offered, setup, undocumented, wrapper_clients
 from maf_audit.maf.answers import Answers, is_edited
 from maf_audit.maf.arguments import as_dict, shown_by
 from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_of_a_call
+from maf_audit.maf.history import results_in
 from maf_audit.maf.invocation import Dispatch, Position
 from maf_audit.maf.unsent_results import UnsentResults
 from maf_audit.state.approvals.table import REFUSALS
@@ -110,6 +114,9 @@ class _Turns(ChatMiddleware):
     def __init__(self, loops: ToolLoops, here: Position) -> None:
         self._loops = loops
         self._guest_of = here.inside and here.inside.as_call
+        self._here = here
+        self._sent: ChatContext | None = None
+        """The turn that is under way, if a policy remembers anything."""
         self._tools: Sequence[object] = ()
         self._updates: list[ChatResponseUpdate] = []
 
@@ -124,6 +131,9 @@ class _Turns(ChatMiddleware):
             if context.session is loops.unsent.session:
                 context.messages = loops.unsent.added_to(context.messages)
             await loops.answers.tell_why_rejected(context.messages)
+        self._sent = context if loops.run.services.remembers else None
+        if self._sent:
+            await self._set_flags(context.messages)
         try:
             await call_next()
         finally:  # other middleware may end the turn early, with a response
@@ -161,7 +171,15 @@ class _Turns(ChatMiddleware):
 
     async def _on_response(self, response: ChatResponse) -> None:
         self._track_calls(response)
+        if self._sent:  # middleware behind ours may have added a history, and the provider may have run tools
+            await self._set_flags([*self._sent.messages, *response.messages])
+            self._sent = None
         await self._loops.calls.show_what_will_run(self)
+
+    async def _set_flags(self, messages: Sequence[Message]) -> None:
+        await history.set_flags(
+            self._loops.run, self._here.caller, partial(results_in, messages, self._tools)
+        )
 
     def _track_calls(self, response: ChatResponse) -> None:
         self._updates = []

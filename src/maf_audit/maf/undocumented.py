@@ -1,5 +1,6 @@
 """Every reliance on what MAF does not document. docs/architecture.md lists them, and each has a test."""
 
+import dataclasses
 import inspect
 import marshal
 import pkgutil
@@ -10,7 +11,7 @@ from typing import Any
 
 import agent_framework
 from agent_framework import AgentSession, Content, FunctionInvocationContext, FunctionTool
-from wrapt import wrap_function_wrapper
+from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from maf_audit.evidence.digest import MAX_VALUES, Undigestible, canonical
 from maf_audit.evidence.errors import MafAuditError
@@ -23,11 +24,13 @@ _PRIVATE_NAMES = (
     "agent_framework._mcp:_MCP_REMOTE_NAME_KEY",
     "agent_framework._middleware:FunctionMiddlewarePipeline.execute",
     "agent_framework._middleware:FunctionMiddlewarePipeline._notify_approval_responses",
+    "agent_framework._tools:FunctionTool._invoke_function",
     "agent_framework._tools:FunctionTool._prepare_arguments",
     "agent_framework._tools:FunctionTool._prepare_context_arguments",
     "agent_framework._tools:_ALREADY_APPROVED_APPROVAL_REQUEST_GROUPS_KEY",
     "agent_framework._tools:_APPROVAL_REQUEST_ID_KEY",
     "agent_framework._tools:_APPROVED_ARGUMENTS_CONTEXT_KEY",
+    "agent_framework._tools:_FUNCTION_RESULT_CARRIER_CONTEXT_KEY",
     "agent_framework._tools:_OpaqueArgumentToken",
     "agent_framework._tools:_PREPARED_ARGUMENTS_CONTEXT_KEY",
     "agent_framework._tools:_PreparedArgumentsState",
@@ -234,6 +237,46 @@ def is_left_to_the_application(call: Content) -> bool:
         or properties.get("execution") == "client"
         or ("fc_id" in properties and not call.hosted)  # a plain call that names the local shell tool
     )
+
+
+# Results.
+
+INVOKE_FUNCTION = "_invoke_function"
+"""The step of `FunctionTool.invoke` that awaits the function, before any parser or span has its result."""
+
+
+def on_mcp_answer(hear: Callable[[object], None]) -> None:
+    """Tell `hear` each `CallToolResult`, whatever MAF then makes of it. MAF loads MCP on first use."""
+
+    def record(original: Callable[..., None], _: object, args: Any, kwargs: dict[str, Any]) -> None:
+        hear(args[0])
+        original(*args, **kwargs)
+
+    def wrap(module: Any) -> None:
+        require(["agent_framework._mcp:_MCPHostPayloadCapture.record"])
+        wrap_function_wrapper(module, "_MCPHostPayloadCapture.record", record)
+
+    register_post_import_hook(wrap, "agent_framework._mcp")
+
+
+def mcp_value(answer: Any) -> object:
+    """A `CallToolResult`'s structured content, or else its text. The SDK renamed the field in version 2."""
+    for name in ("structured_content", "structuredContent"):
+        if (structured := getattr(answer, name, None)) is not None:
+            return structured
+    blocks = (getattr(block, "resource", block) for block in answer.content)
+    return "\n".join(block.text for block in blocks if hasattr(block, "text"))
+
+
+def change_host_payload(context: FunctionInvocationContext, change: Callable[[Any], Any]) -> None:
+    """Replace the properties that MAF will put beside the call's result, for the host alone."""
+    key = _tools._FUNCTION_RESULT_CARRIER_CONTEXT_KEY
+    if carrier := context.metadata.get(key):
+        context.metadata[key] = dataclasses.replace(
+            carrier,
+            additional_properties=change(carrier.additional_properties),
+            item_additional_properties=change(carrier.item_additional_properties),
+        )
 
 
 # FIDES, which is MAF's `agent_framework.security`.

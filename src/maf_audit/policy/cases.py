@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from maf_audit.evidence.decision import Counters, RunInput, ToolCall
+from maf_audit.evidence.decision import Counters, RunInput, ToolCall, ToolResult
 from maf_audit.policy.yaml_reader import Document, read_text
 
 IDENTITY = ("call_id", "occurrence_id", "session_id", "run_id", "agent", "agent_id", "tenant", "user")
 EXPECTED = ("allow", "deny", "require_approval", "transform")
 ERROR = "error"
 MAX_EARLIER = 10_000
+NO_RESULT = object()
+"""The result of an earlier call that gives none."""
 
 _KIND = "file of cases"
 _CALL = ("tool", "arguments", "identity", "facts", "now")
@@ -31,8 +33,8 @@ class Case(NamedTuple):
     line: int
     name: str
     question: ToolCall | RunInput
-    earlier: Sequence[ToolCall]
-    """Calls that have run, in the order of their times."""
+    earlier: Sequence[ToolCall | RunInput]
+    """Calls that have run and inputs that were let in, in the order of their times."""
     expect: str
     rule: str | None
     changes: Mapping[str, Any]
@@ -76,7 +78,7 @@ def _read_case(document: Document, node: yaml.Node, now: datetime) -> Case:
     earlier = _read_earlier(document, keys["earlier"], around) if "earlier" in keys else []
     counters = Counters(denials=_count(document, keys["denials"], "denials") if "denials" in keys else 0)
     for each in earlier:
-        if each.run_id == around.get("run_id", ""):
+        if isinstance(each, ToolCall) and each.run_id == around.get("run_id", ""):
             counters = counters.with_call(each.tool)
 
     question: ToolCall | RunInput
@@ -84,10 +86,8 @@ def _read_case(document: Document, node: yaml.Node, now: datetime) -> Case:
         question = _call(document, keys, around | {"counters": counters})
         name = question.tool
     else:
-        document.refuse_if_cut(keys["input"], "input")
-        name = text = document.text(keys["input"], "input")
-        of_run = {field: value for field, value in around.items() if field not in IDENTITY[:2]}
-        question = RunInput(text=text, user_message=text, counters=counters, **of_run)
+        question = _input(document, keys, around | {"counters": counters})
+        name = question.text
     return Case(
         node.start_mark.line + 1,
         document.text(keys["name"], "name") if "name" in keys else name[:60],
@@ -99,19 +99,40 @@ def _read_case(document: Document, node: yaml.Node, now: datetime) -> Case:
     )
 
 
-def _read_earlier(document: Document, node: yaml.Node, around: dict[str, Any]) -> list[ToolCall]:
-    calls: list[ToolCall] = []
+def _read_earlier(document: Document, node: yaml.Node, around: dict[str, Any]) -> list[ToolCall | RunInput]:
+    calls: list[ToolCall | RunInput] = []
     for item in document.items(node, "earlier"):
-        keys = document.mapping(item, "an earlier call", (*_CALL, "times"))
-        if "tool" not in keys:
+        keys = document.mapping(item, "an earlier call", (*_CALL, "result", "approvers", "input", "times"))
+        if "tool" not in keys and "input" not in keys:
             document.refuse(item, "this earlier call has no tool")
-        call = _call(document, keys, _surroundings(document, keys, around))
+        call = _earlier(document, keys, _surroundings(document, keys, around))
         if call.now > around["now"]:
             document.refuse(keys["now"], "this earlier call is later than its case")
         calls += [call] * (_count(document, keys["times"], "times") if "times" in keys else 1)
         if len(calls) > MAX_EARLIER:
             document.refuse(item, f"a case may have {MAX_EARLIER:,} earlier calls at most")
     return sorted(calls, key=lambda each: each.now)
+
+
+def _earlier(
+    document: Document, keys: Mapping[str, yaml.Node], around: Mapping[str, Any]
+) -> ToolCall | RunInput:
+    if "input" in keys:
+        for key in keys.keys() & {"tool", "arguments", "result", "approvers"}:
+            document.refuse(keys[key], f"an earlier input has no {key}")
+        return _input(document, keys, around)
+    call = _call(document, keys, around)
+    result = _value(document, keys["result"], "result") if "result" in keys else NO_RESULT
+    names = document.items(keys["approvers"], "approvers") if "approvers" in keys else ()
+    approvers = tuple(document.text(name, "an approver") for name in names)
+    return ToolResult(tool=call.tool, arguments=call.arguments, result=result, approvers=approvers, **around)
+
+
+def _input(document: Document, keys: Mapping[str, yaml.Node], around: Mapping[str, Any]) -> RunInput:
+    document.refuse_if_cut(keys["input"], "input")
+    text = document.text(keys["input"], "input")
+    of_run = {field: value for field, value in around.items() if field not in IDENTITY[:2]}
+    return RunInput(text=text, user_message=text, **of_run)
 
 
 def _call(document: Document, keys: Mapping[str, yaml.Node], around: Mapping[str, Any]) -> ToolCall:

@@ -6,8 +6,11 @@ names are checked here, on the syntax tree. Importing the engine is slow: import
 
 import datetime
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Context, Decimal
+from operator import itemgetter
 from typing import Any
 
 from cel_expr_python import cel
@@ -15,9 +18,9 @@ from cel_expr_python.ext import ext_lists, ext_math, ext_optional, ext_strings
 from google.protobuf import any_pb2, duration_pb2, timestamp_pb2, wrappers_pb2
 from google.protobuf.message import DecodeError
 
-from maf_audit.evidence.decision import RunInput, ToolCall
+from maf_audit.evidence.decision import RunInput, ToolCall, ToolResult
 from maf_audit.evidence.defaults import without
-from maf_audit.policy import syntax
+from maf_audit.policy import places, syntax
 from maf_audit.policy.syntax import Node, Path, Read
 from maf_audit.policy.values import Converter, Unjudgeable, Wanted, dropped_names
 from maf_audit.policy.yaml_reader import unknown
@@ -25,8 +28,9 @@ from maf_audit.policy.yaml_reader import unknown
 MAX_LENGTH = 8192
 
 _VARIABLES = {
-    "tool": ("arguments", "tool", "identity", "counters", "facts", "now"),
-    "input": ("input", "user_message", "identity", "counters", "facts", "now"),
+    "tool": ("arguments", "tool", "identity", "counters", "facts", "now", "seen"),
+    "input": ("input", "user_message", "identity", "counters", "facts", "now", "seen"),
+    "result": ("result", "arguments", "approvers", "tool", "identity", "counters", "facts", "now"),
 }
 _FIELDS = {
     "identity": ("call_id", "occurrence_id", "session_id", "run_id", "agent", "agent_id", "tenant", "user"),
@@ -36,7 +40,7 @@ _FIELDS = {
     "user_message": (),
     "now": (),
 }
-_FREE_FORM = ("arguments", "facts")
+_FREE_FORM = ("arguments", "facts", "seen", "result", "approvers")
 _TYPES = (
     *("bool", "bytes", "double", "int", "list", "map", "null_type", "optional_type", "string", "type"),
     *("uint", "google.protobuf.Duration", "google.protobuf.Timestamp"),
@@ -50,6 +54,7 @@ _FUNCTIONS = (
     *("contains", "endsWith", "matches", "size", "startsWith", *_TIME_PARTS),
     *("charAt", "format", "indexOf", "join", "lastIndexOf", "lowerAscii", "replace", "reverse", "split"),
     *("substring", "trim", "upperAscii", "strings.quote"),
+    *("url", "getScheme", "getHostname", "getPort", "getEscapedPath", "within"),
     *("distinct", "flatten", "slice", "sort", "lists.range"),
     *("first", "hasValue", "last", "or", "orValue", "unwrapOpt", "value"),
     *("optional.none", "optional.of", "optional.ofNonZeroValue", "optional.unwrap"),
@@ -76,6 +81,7 @@ _FAILURES = {
     "INVALID_ARGUMENT: Applying SELECT": "it reads a field of something that is no map",
     "INVALID_ARGUMENT: Invalid map key": "it reads a map with a key that CEL cannot hold",
     "INVALID_ARGUMENT: divide by zero": "it divides by zero",
+    **{f"OUT_OF_RANGE: {problem}": problem for problem in (places.UNCLEAR_URL, places.UNCLEAR_PATH)},
     "OUT_OF_RANGE": "a number overflowed",
     "INTERNAL: Iteration budget": "its loops take over 10,000 steps",
     'UNKNOWN: No value with name "not_a_number"': "it compares NaN",
@@ -105,8 +111,21 @@ _COMPUTE = cel.Overload(
     [cel.Type.STRING, cel.Type.DOUBLE, cel.Type.DOUBLE],
     impl=lambda operator, x, y: float(_IN_DECIMALS[operator](Decimal(repr(x)), Decimal(repr(y)))),
 )
+_TEXT = cel.Type.STRING
+_PLACES = {
+    "url": cel.Overload("url", cel.Type.MAP, [_TEXT], impl=places.url),
+    "within": cel.Overload("within", cel.Type.BOOL, [_TEXT, _TEXT], is_member=True, impl=places.within),
+    **{
+        part: cel.Overload(part, _TEXT, [cel.Type.MAP], is_member=True, impl=itemgetter(key))
+        for part, key in places.URL_PARTS.items()
+    },
+}
 _ENGINE = cel.NewEnv(
-    functions=[cel.FunctionDecl("in_digits", [_IN_DIGITS]), cel.FunctionDecl("in_decimals", [_COMPUTE])],
+    functions=[
+        cel.FunctionDecl("in_digits", [_IN_DIGITS]),
+        cel.FunctionDecl("in_decimals", [_COMPUTE]),
+        *(cel.FunctionDecl(name, [overload]) for name, overload in _PLACES.items()),
+    ],
     variables=dict.fromkeys((*_FREE_FORM, *_FIELDS), cel.Type.DYN),
     extensions=[
         ext_strings.ExtStrings(),
@@ -325,9 +344,25 @@ def _variable(name: str, wanted: Wanted, question: ToolCall | RunInput) -> Any:
         return ForEngine().convert(question.facts, wanted)
     if name == "now":
         return ForEngine().convert(question.now)
+    if name == "seen":
+        return {entry: _remembered(question.seen, entry) for entry in wanted or question.seen}
+    if name in ("result", "approvers"):
+        assert isinstance(question, ToolResult)
+        return ForEngine().convert(getattr(question, name), wanted)
     if isinstance(question, RunInput):
         return ForEngine().text(question.text if name == "input" else question.user_message)
     return ForEngine().convert(question.tool if name == "tool" else question.arguments, wanted)
+
+
+def _remembered(seen: Mapping[str, Any], entry: str) -> Any:
+    try:
+        value = seen[entry]
+    except KeyError:  # as when a function calls the rules, and so hides them from `Governance`
+        raise Unjudgeable(f"it reads seen.{entry}, which nothing keeps") from None
+    with suppress(TypeError):  # most lists are of plain text, which needs no walk
+        if type(value) is list and "\0" not in "".join(value):
+            return value
+    return ForEngine().convert(value)
 
 
 def _want(tree: dict[str, Wanted], path: Path) -> None:
@@ -407,6 +442,10 @@ def _check_literal(call: Node) -> None:
         literal.text = re.sub(escape, lambda m: f"\\x{{{m[m.lastindex]}}}" if m.lastindex else m[0], typed)
     elif call.function == "timestamp":
         kind, trial = "timestamp", "timestamp(input.replace(' ', 'T', 1))"
+    elif call.function == "url":
+        kind, trial = "URL", "url(input)"
+    elif call.function == "within":
+        kind, trial = "folder. Write it with /, as in /srv/data", "input.within(input)"
     elif call.function == "duration":
         kind, trial = "duration. Its units are h, m, s, ms, us and ns", "duration(input)"
     elif call.function in _TIME_PARTS:

@@ -13,6 +13,7 @@ from maf_audit.policy.asking import Policy as Policy
 from maf_audit.policy.combine import Combined, Validate, judges_input, members, run_finished, version_of
 from maf_audit.policy.limits import Limit, limits_of
 from maf_audit.policy.recording import Recording
+from maf_audit.policy.remember import entries_of
 from maf_audit.policy.rules import RuleError, Rules, recording_of, variables_of
 
 logger = logging.getLogger("maf_audit")
@@ -76,6 +77,10 @@ class Judge:
         self.rules = tuple(member for member in members(policy) if isinstance(member, Rules))
         """The policy if it is `Rules`, or each `Rules` that it combines."""
         self.limits = limits_of(rules.limits for rules in self.rules)
+        self.remember = entries_of(rules.remember for rules in self.rules)
+        self.result_rules = tuple(rules.result_rules for rules in self.rules if rules.result_rules)
+        """A list for each `Rules`, since an allow in one must not skip those of another."""
+        self.reads_input = self.judges_input or any(entry.moment == "input" for entry in self.remember)
         names = (name for rules in self.rules for name in rules.rule_ids)
         self.rule_ids = tuple(dict.fromkeys([*names, *(limit.id for limit in self.limits)]))
         self.recording = tuple(entry for rules in self.rules for entry in recording_of(rules))

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 import yaml
@@ -12,10 +12,11 @@ import yaml
 from maf_audit.evidence.decision import RunInput
 from maf_audit.evidence.identity import MAX_ID, is_name, is_tool_pattern
 from maf_audit.policy.values import Unjudgeable
-from maf_audit.policy.yaml_reader import Document
+from maf_audit.policy.yaml_reader import Document, unknown
 
 if TYPE_CHECKING:
     from maf_audit.policy.conditions import Expression
+    from maf_audit.policy.syntax import Read
 
 DEFAULT = "default"
 """The rule that is named when no other matches a call."""
@@ -67,7 +68,10 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0) -> str | None:
     return by_bare[close[0]] if close else None
 
 
-def read_expression(document: Document, node: yaml.Node, what: str, stage: str) -> "Expression":
+def read_expression(
+    document: Document, node: yaml.Node, what: str, stage: str, seen: Collection[str] | None = None
+) -> "Expression":
+    """`seen` has the IDs in the policy's `remember:`, for an expression that may read them."""
     from maf_audit.policy.conditions import Amount, Expression  # only a condition needs the engine
 
     source = document.text(node, what)
@@ -82,6 +86,9 @@ def read_expression(document: Document, node: yaml.Node, what: str, stage: str) 
         document.refuse(node, f"{what}: CEL reads {source} as a subtraction. Write \"'{source}'\"")
     try:
         expression = (Amount if what == "sum" else Expression)(source, stage)
+        for read in expression.reads:
+            if read.path[0] == "seen":
+                _check_seen(read, seen)
         if expression.is_constant:
             (expression.holds if what == "when" else expression.evaluate)(RunInput(text=""))
     except (ValueError, Unjudgeable) as error:
@@ -90,3 +97,19 @@ def read_expression(document: Document, node: yaml.Node, what: str, stage: str) 
     if expression.has_comment and node.style != "|" and node.end_mark.line > node.start_mark.line:
         document.refuse(node, f"{what}: YAML joins these lines, so // would hide the rest. Put them under |")
     return expression
+
+
+def _check_seen(read: "Read", seen: Collection[str] | None) -> None:
+    if seen is None:
+        raise ValueError("only a rule can read seen")
+    if not seen:
+        raise ValueError(f"{'.'.join(read.path)[:60]} needs an entry under remember:, and this file has none")
+    if len(read.path) == 1:
+        return
+    name = read.path[1]
+    if name not in seen:
+        raise ValueError(unknown("entry of remember", name, seen))
+    if len(read.path) > 2:
+        raise ValueError(f"seen.{name} has no field {read.path[2]!r}")
+    if read.use == "has":
+        raise ValueError(f"has(seen.{name}) is always true. Write seen.{name}, or its size() > 0")

@@ -3,10 +3,10 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 import yaml
 
@@ -16,6 +16,8 @@ from maf_audit.policy import approvers
 from maf_audit.policy.limits import read_limits
 from maf_audit.policy.parts import DEFAULT, read_expression, read_id, read_reason, read_tools, tool_names
 from maf_audit.policy.recording import Recording, read_recording
+from maf_audit.policy.remember import nothing_seen, read_remember
+from maf_audit.policy.results import ResultRule, read_result_rule
 from maf_audit.policy.values import Converter, Unjudgeable
 from maf_audit.policy.watching import Watched
 from maf_audit.policy.yaml_reader import Document, read_text
@@ -23,13 +25,19 @@ from maf_audit.policy.yaml_reader import Document, read_text
 if TYPE_CHECKING:
     from maf_audit.policy.conditions import Expression
 
-_KEYS = ("id", "stage", "tools", "when", "decision", "set", "reason", *approvers.KEYS)
+Q = TypeVar("Q", ToolCall, RunInput)
+
+_KEYS = ("id", "stage", "tools", "when", "decision", "set", "redact", "reason", *approvers.KEYS)
 _DEFAULTS = {
     "allow": None,
     "deny": FixedReason("No rule allows this call"),
     "require_approval": FixedReason("No rule allows this call without approval"),
 }
-_DECISIONS = {"tool": (*_DEFAULTS, "transform"), "input": ("allow", "deny")}
+_DECISIONS = {
+    "tool": (*_DEFAULTS, "transform"),
+    "input": ("allow", "deny"),
+    "result": ("allow", "deny", "transform"),
+}
 
 
 class RuleError(MafAuditError):
@@ -76,13 +84,18 @@ class Rules:
 
     def __init__(self, text: str, name: str = "<policy>") -> None:
         document = Document(text, name)
-        top = document.mapping(document.root, "a policy", ("default", "record", "limits", "rules"))
+        top = document.mapping(
+            document.root, "a policy", ("default", "record", "remember", "limits", "rules")
+        )
         if "default" not in top:
             document.refuse(document.root, "default is missing. Add default: deny, or default: allow")
         default = document.choice(top["default"], "default", _DEFAULTS)
-        rules: dict[str, _Rule] = {}
+        self.remember = read_remember(document, top["remember"]) if "remember" in top else ()
+        """`Governance` keeps these, since only the log knows what a conversation has seen."""
+        seen = [entry.id for entry in self.remember]
+        rules: dict[str, _Rule | ResultRule] = {}
         for node in document.items(top["rules"], "rules") if "rules" in top else ():
-            rule = _read_rule(document, node)
+            rule = _read_rule(document, node, seen)
             if rules.setdefault(rule.id, rule) is not rule:
                 document.refuse(node, f"an earlier rule has the id {rule.id}")
 
@@ -94,8 +107,10 @@ class Rules:
         """Every rule that a decision can name."""
         self._recording = read_recording(document, top["record"], read_tools) if "record" in top else ()
         self._default = Decision(cast(Outcome, default), _DEFAULTS[default], DEFAULT)
-        self._tool_rules = [(rule.tools.match, rule) for rule in rules.values() if rule.tools]
-        self._input_rules = [rule for rule in rules.values() if not rule.tools]
+        self.result_rules = tuple(rule for rule in rules.values() if isinstance(rule, ResultRule))
+        others = [rule for rule in rules.values() if isinstance(rule, _Rule)]
+        self._tool_rules = [(rule.tools.match, rule) for rule in others if rule.tools]
+        self._input_rules = [rule for rule in others if not rule.tools]
         self.judges_input = bool(self._input_rules)
 
     @classmethod
@@ -109,6 +124,7 @@ class Rules:
         return Watched(path, cls, interval)
 
     def __call__(self, call: ToolCall) -> Decision:
+        call = self._with_seen(call) if self.remember else call
         for covers, rule in self._tool_rules:
             is_covered = rule.covers(call.tool, call.mcp_names) if call.mcp_names else covers(call.tool)
             if is_covered and (decision := rule.decide(call)):
@@ -116,10 +132,17 @@ class Rules:
         return self._default
 
     def judge_input(self, run: RunInput) -> Decision:
+        run = self._with_seen(run) if self.remember else run
         for rule in self._input_rules:
             if decision := rule.decide(run):
                 return decision
         return Decision.allow()
+
+    def _with_seen(self, question: Q) -> Q:
+        """In a question that was made by hand, an entry that is left out is as at the start."""
+        if not isinstance(question.seen, dict):
+            return question
+        return replace(question, seen=nothing_seen(self.remember) | question.seen)
 
     def __repr__(self) -> str:
         return f"<Rules {self.version}>"
@@ -148,7 +171,7 @@ def has_rule_for(rules: Rules, tool: str) -> bool:
     return any(covers(tool) for covers, _ in rules._tool_rules)
 
 
-def _read_rule(document: Document, node: yaml.Node) -> _Rule:
+def _read_rule(document: Document, node: yaml.Node, seen: Collection[str]) -> _Rule | ResultRule:
     keys = document.mapping(node, "a rule", _KEYS)
     stage = document.choice(keys["stage"], "stage", _DECISIONS) if "stage" in keys else "tool"
     for key in ("id", "decision"):
@@ -156,10 +179,14 @@ def _read_rule(document: Document, node: yaml.Node) -> _Rule:
             document.refuse(node, f"this rule has no {key}")
     rule_id = read_id(document, keys["id"])
     decision = document.choice(keys["decision"], "decision", _DECISIONS[stage])
-    if stage == "tool" and "tools" not in keys:
+    if stage != "input" and "tools" not in keys:
         document.refuse(node, 'this rule has no tools. Name them, or write tools: "*", or stage: input')
     if stage == "input" and "tools" in keys:
         document.refuse(keys["tools"], "a rule with stage: input has no tools")
+    if stage == "result":
+        return read_result_rule(document, keys, rule_id, decision)
+    if "redact" in keys:
+        document.refuse(keys["redact"], "redact goes only with stage: result")
     if "set" in keys and decision != "transform":
         document.refuse(keys["set"], "set goes only with decision: transform")
     changes = document.mapping(keys["set"], "set") if "set" in keys else {}
@@ -174,8 +201,11 @@ def _read_rule(document: Document, node: yaml.Node) -> _Rule:
     return _Rule(
         rule_id,
         read_tools(document, keys["tools"]) if stage == "tool" else None,
-        read_expression(document, keys["when"], "when", stage) if "when" in keys else None,
-        {name: read_expression(document, value, f"set.{name}", stage) for name, value in changes.items()},
+        read_expression(document, keys["when"], "when", stage, seen) if "when" in keys else None,
+        {
+            name: read_expression(document, value, f"set.{name}", stage, seen)
+            for name, value in changes.items()
+        },
         approvers.with_terms(
             Decision(
                 "allow" if changes else cast(Outcome, decision), reason and FixedReason(reason), rule_id

@@ -8,7 +8,19 @@ from typing import Literal
 
 from msgspec.structs import asdict
 
-from maf_audit.evidence.record import QUEUE_FULL, Approval, Event, Facts, Halt, Record, Verdict
+from maf_audit.evidence.record import (
+    QUEUE_FULL,
+    Approval,
+    Event,
+    Facts,
+    Halt,
+    Origin,
+    Recalled,
+    Record,
+    Remembered,
+    ResultVerdict,
+    Verdict,
+)
 from maf_audit.evidence.terms import Terms
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.state.approvals.refusals import Refusal
@@ -137,6 +149,40 @@ def halt_text(halt: Halt) -> str:
     return (", ".join(halt.tools) or "all tools") + agent + tenant
 
 
+def recalled_text(recalled: Recalled, *, with_ids: bool = True) -> str:
+    """Such as "it read seen.payees, from a call of pay that mia approved (record 0192...)"."""
+    if not recalled.count:
+        return f"it read seen.{recalled.id}, which held nothing"
+    sources = [_origin_text(each) + f" (record {each.record})" * with_ids for each in recalled.origins]
+    if not sources:
+        return f"it read seen.{recalled.id}, from records that are pruned"
+    among = f", among {recalled.count:,} additions" if recalled.count > len(sources) else ""
+    return f"it read seen.{recalled.id}, from {' and '.join(dict.fromkeys(sources))}{among}"
+
+
+def _origin_text(origin: Origin) -> str:
+    if origin.via == "input":
+        return "a run's input"
+    if origin.via == "history":
+        return f"a result of {origin.tool or 'a tool'} that the model was given"
+    approved = f" that {' and '.join(origin.approvers)} approved" if origin.approvers else ""
+    return f"a call of {origin.tool or 'a tool'}{approved}"
+
+
+def _remembered_text(remembered: Remembered) -> str:
+    whose = "the shadow's " if remembered.shadow else ""
+    why = f", as the model was given a result of {remembered.tool}" if remembered.tool else ""
+    return f"remembered in {whose}seen.{remembered.id}{why}"
+
+
+def _result_text(verdict: ResultVerdict) -> str:
+    who = f"rule {verdict.rule}" if verdict.rule else "the policy"
+    what = f'withheld the result ("{verdict.reason}")'
+    if verdict.action == "masked":
+        what = f"masked {count_text(verdict.count, 'part')} of the result"
+    return f"{who} {what}" if verdict.enforced else f"not enforced: {who} would have {what}"
+
+
 def record_text(record: Record) -> str:
     facts = record.data
     parts = [_happening(record)]
@@ -158,6 +204,10 @@ def record_text(record: Record) -> str:
         parts.append("the policy had changed since the request, and the new one judged the call again")
     if facts.shadow and not facts.start_id:
         parts.append(shadow_text(facts.shadow))
+    if not facts.start_id:
+        parts += map(recalled_text, facts.recalled)
+    parts += map(_remembered_text, facts.remembered)
+    parts += map(_result_text, facts.result_rules)
     if facts.limits and record.event == Event.TOOL_STARTED:
         parts += (
             f"took {share.amount} of the limit {share.id}" + ", going over it" * share.over

@@ -8,13 +8,22 @@ from maf_audit.log.source import StoreSource
 from maf_audit.state.approvals.replay import ApprovalsReplay
 from maf_audit.state.halts import HaltsReplay
 from maf_audit.state.limits_replay import LimitsReplay
+from maf_audit.state.memory_replay import MemoryReplay
 from maf_audit.state.passkeys import PasskeysReplay
 from maf_audit.state.policies import PoliciesReplay
 from maf_audit.state.replay import Difference, Fail, Replay, Rule
 from maf_audit.state.starts import StartsReplay
 from maf_audit.tlog.ranges import Ranges
 
-KINDS = (ApprovalsReplay, StartsReplay, HaltsReplay, LimitsReplay, PasskeysReplay, PoliciesReplay)
+KINDS = (
+    ApprovalsReplay,
+    StartsReplay,
+    HaltsReplay,
+    LimitsReplay,
+    MemoryReplay,
+    PasskeysReplay,
+    PoliciesReplay,
+)
 
 R = TypeVar("R", bound=Replay)
 

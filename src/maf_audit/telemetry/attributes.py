@@ -83,6 +83,14 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
         found["maf_audit.run.model"] = setup.model
         found["maf_audit.run.instructions"] = setup.instructions
         found["maf_audit.run.tools"] = setup.tools
+    if facts.recalled:
+        found["maf_audit.memory.seen"] = ",".join(each.id for each in facts.recalled if each.count) or None
+    if added := [each.id for record in records for each in record.data.remembered if not each.shadow]:
+        found["maf_audit.memory.added"] = ",".join(added)
+    if verdicts := facts.result_rules:
+        found["maf_audit.result.action"] = ("" if verdicts[0].enforced else "would_be_") + verdicts[0].action
+        found["maf_audit.result.rule"] = ",".join(each.rule for each in verdicts if each.rule) or None
+        found["maf_audit.result.count"] = sum(each.count for each in verdicts)
     if facts.recorded:
         found |= {f"maf_audit.argument.{name}": _argument(text) for name, text in facts.recorded.items()}
     if facts.asked:

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from maf_audit.evidence.decision import Decision, RunInput, ToolCall
+from maf_audit.evidence.decision import Decision, RunInput, ToolCall, ToolResult
 from maf_audit.evidence.digest import Undigestible, same
 from maf_audit.evidence.record import Facts, Host
 from maf_audit.gate.decide import Candidate, Known, Refuse, decide
-from maf_audit.policy.cases import ERROR, Case
+from maf_audit.policy.cases import ERROR, NO_RESULT, Case
 from maf_audit.policy.judge import Ruling
 from maf_audit.policy.limits import Limit
+from maf_audit.policy.remember import Found, find
+from maf_audit.policy.results import Withheld, judge_result
 from maf_audit.policy.rules import RuleError, Rules, has_rule_for
+from maf_audit.policy.values import Unjudgeable
 from maf_audit.state.limits import Totals, amount_of, charged, window_of
+from maf_audit.state.memory import Kept, Seen, after_additions
 
 if TYPE_CHECKING:
     from maf_audit.policy.acs import AcsPolicy
@@ -28,21 +32,56 @@ class Answer(NamedTuple):
 
 
 def answer(
-    policy: "Rules | AcsPolicy", question: ToolCall | RunInput, earlier: Sequence[ToolCall] = ()
+    policy: "Rules | AcsPolicy", question: ToolCall | RunInput, earlier: Sequence[ToolCall | RunInput] = ()
 ) -> Answer:
+    if isinstance(policy, Rules) and policy.remember:
+        try:
+            question = replace(question, seen=_seen(policy, question, earlier))
+        except Unjudgeable as error:
+            return _failed(Decision.deny(f"After an earlier call or input, {error}"))
     try:
         decision = policy(question) if isinstance(question, ToolCall) else policy.judge_input(question)
     except RuleError as error:
         return _failed(Decision.deny(str(error), rule=error.rule))
     reached = {decision.rule}
     if isinstance(question, ToolCall) and decision.outcome != "deny":
-        ruling = _decided(policy.limits if isinstance(policy, Rules) else (), decision, question, earlier)
+        calls = [each for each in earlier if isinstance(each, ToolCall)]
+        ruling = _decided(policy.limits if isinstance(policy, Rules) else (), decision, question, calls)
         if ruling.source == "policy_error":
             return _failed(ruling.decision)
         decision = ruling.decision
         reached |= {share.id for share, _ in ruling.charges if share.over}
     transforms = decision.outcome == "allow" and decision.arguments is not None
     return Answer("transform" if transforms else decision.outcome, decision, reached)
+
+
+def _seen(policy: Rules, question: ToolCall | RunInput, earlier: Sequence[ToolCall | RunInput]) -> Seen:
+    """What the conversation of `question` remembers of the `earlier` ones. Raises `Unjudgeable`."""
+    kept: dict[str, Kept] = {}
+    for each in earlier:
+        if _conversation(each) != _conversation(question):
+            continue
+        for found in _found_in(policy, each):
+            if found.problem:
+                raise Unjudgeable(found.problem)
+            kept = after_additions(kept, policy.remember, found.additions)
+    return Seen(policy.remember, kept)
+
+
+def _found_in(policy: Rules, earlier: ToolCall | RunInput) -> list[Found]:
+    if isinstance(earlier, RunInput):
+        return [find(policy.remember, "input", earlier)]
+    assert isinstance(earlier, ToolResult)
+    entries, at_start = policy.remember, find(policy.remember, "start", earlier)
+    if earlier.result is NO_RESULT:  # as if it had returned nothing of note
+        return [at_start, find([each for each in entries if not each.reads_result], "result", earlier)]
+    found = find(entries, "result", earlier)
+    is_withheld = isinstance(judge_result([policy.result_rules], earlier), Withheld)
+    return [at_start, found.only_flags() if is_withheld else found]
+
+
+def _conversation(question: ToolCall | RunInput) -> tuple[str | None, ...]:
+    return question.tenant, question.user, question.session_id or question.run_id
 
 
 def _decided(

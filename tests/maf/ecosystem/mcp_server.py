@@ -26,4 +26,19 @@ def pay_out(payout: Payout, fee: int = 3) -> str:
     return transfer(payout.amount + fee)
 
 
+class Card(BaseModel):
+    owner: str
+    number: str
+
+
+@server.tool()
+def get_card() -> Card:
+    return Card(owner="anna", number="4111-1111")
+
+
+@server.tool(structured_output=False)
+def get_note() -> str:
+    return "ben"
+
+
 server.run()

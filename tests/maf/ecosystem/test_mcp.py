@@ -107,3 +107,29 @@ async def test_the_log_knows_its_tools_by_their_server(open_bank):
         await bank.run()
     offered = {each["name"]: each for each in bank.one("run.finished")["offered"]}
     assert offered["transfer"] == {"name": "transfer", "server": "bank", "parameters": {"amount": "integer"}}
+
+
+async def test_rules_see_structured_content_or_else_text_and_no_copy_escapes_them(open_bank):
+    policy = """
+    default: allow
+    remember:
+      - {id: read, tools: get_card}
+      - {id: owners, tools: bank_get_card, values: result.owner}
+      - {id: notes, tools: bank_get_note, values: result}
+    rules:
+      - {id: cards, stage: result, tools: get_card, decision: transform, redact: '4111-\\d+'}
+      - {id: seen, tools: transfer, when: "seen.read && seen.owners + seen.notes == ['anna', 'ben']",
+         decision: deny}
+    """
+    bank = open_bank(Rules(policy))
+    async with served(bank, tool_name_prefix="bank"):
+        response = await bank.run(
+            call("bank_get_card", "c1"), call("bank_get_note", "c2"), call("bank_transfer", "c3", amount=1)
+        )
+        assert bank.one("tool.denied")["decision"]["reason"] == "Denied by rule seen"
+        assert "[redacted]" in bank.told[0]
+        bank.governance.use(
+            Rules("default: allow\nrules: [{id: a, stage: result, tools: '*', decision: deny}]")
+        )
+        withheld = await bank.run(call("bank_get_card", "c4"))
+    assert "4111-1111" not in str([response.to_dict(), withheld.to_dict(), bank.session.to_dict(), bank.told])

@@ -407,9 +407,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             for name, each in (self.asked.data.sealed or {}).items()
             if name not in _OF_THE_REQUEST_ALONE
         }
-        return replace(
-            self.asked.data, decision=None, shadow=None, approval=approval, reason=why, sealed=sealed or None
-        )
+        undecided = replace(self.asked.data, decision=None, shadow=None, recalled=())
+        return replace(undecided, approval=approval, reason=why, sealed=sealed or None)
 
     def plain_answer(self) -> Facts:
         """The data of an answer that came with no name."""

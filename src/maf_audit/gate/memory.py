@@ -1,0 +1,197 @@
+"""A run's use of what its conversation remembers: `seen` for the policy, and additions for the records."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from maf_audit.evidence.decision import RunInput, ToolResult
+from maf_audit.evidence.record import Facts, Recalled, Record, Remembered, Via
+from maf_audit.gate.caller import Caller
+from maf_audit.gate.outage import Unreachable
+from maf_audit.log.sealed import Opening, Owner, row_of
+from maf_audit.log.signing import Keys
+from maf_audit.policy.judge import Judge, Ruling
+from maf_audit.policy.remember import Entry, Found, Moment, find
+from maf_audit.policy.values import Unjudgeable
+from maf_audit.state import memory_rows
+from maf_audit.state.commit import Attempt, Log
+from maf_audit.state.memory import Seen, after_additions, encode, origin_of, sealed_name
+from maf_audit.state.memory_rows import Copies, Copy
+
+
+class Outdated(Exception):
+    """The policy was shown an old `seen`, so it must be asked again."""
+
+
+class Memory:
+    """One policy's entries in one conversation, for one call or input."""
+
+    def __init__(
+        self, copies: Copies, keys: Keys, judge: Judge, conversation: str | None, *, shadow: bool
+    ) -> None:
+        """`conversation` is None if we cannot tell for whom the call is made."""
+        self.copies, self.entries, self.is_shadow = copies, judge.remember, shadow
+        self.keys: dict[str, str] = {}
+        """The entries' keys in the log, by their IDs. There are none if the conversation is not known."""
+        self._digest = keys.derive("shadow memory" if shadow else "memory", conversation or "")[:16].hex()
+        if conversation:
+            self.keys = {entry.id: f"{self._digest}/{entry.digest}" for entry in self.entries}
+        self._version = judge.version
+        self._shown: dict[str, Copy] = {}
+        self._seen = Seen(self.entries, None)
+
+    def name_of(self, entry_id: str) -> str:
+        return sealed_name(entry_id, shadow=self.is_shadow)
+
+    async def refresh(self, log: Log) -> dict[str, Copy]:
+        """The entries as the log has them, by their keys."""
+        try:
+            return await self.copies.refresh(
+                log, {key: self.name_of(name) for name, key in self.keys.items()}
+            )
+        except Unreachable:  # nothing is enforced, and the run goes on with what this worker knows
+            return {}
+
+    async def seen(self, log: Log, *, may_guess: bool) -> Seen:
+        """A guess is this worker's last copy. It spares a read, and `require_current` finds a wrong one."""
+        fresh = {} if may_guess else await self.refresh(log)
+        self._shown = {name: fresh.get(key) or self.copies.get(key) for name, key in self.keys.items()}
+        if self.keys:
+            self._seen = Seen(self.entries, {name: copy.kept for name, copy in self._shown.items()})
+        return self._seen
+
+    def checked(self, ruling: Ruling) -> Ruling:
+        """`ruling`, unless the policy has read what it could not be given."""
+        if self._seen.problem is None or ruling.source == "policy_error":
+            return ruling
+        return ruling.overruled("policy_error", f"The policy could not be evaluated: {self._seen.problem}")
+
+    def recalled(self, arguments: object) -> tuple[Recalled, ...]:
+        return self._seen.recalled(self.keys, arguments)
+
+    async def require_current(self, attempt: Attempt) -> None:
+        """Let `attempt` land only if what the policy has read still holds. Raises `Outdated`."""
+        for name in self._seen.read:
+            if not await memory_rows.is_current(attempt, self.keys[name], self._shown[name]):
+                raise Outdated
+
+    def find(
+        self, moment: Moment, question: ToolResult | RunInput, entries: Sequence[Entry] | None = None
+    ) -> Found:
+        found = find(self.entries if entries is None else entries, moment, question)
+        if found.additions and not self.keys:  # the next turn may know its user, and find nothing of this one
+            name = next(iter(found.additions))
+            return found._replace(
+                problem=f"{name} could not be remembered, since the user or tenant is not known"
+            )
+        return found
+
+    def find_in_input(self, whole: RunInput, said: RunInput | None) -> Found:
+        """Values come only from what a person has just `said`. The problem may be that a list is full."""
+        flags = self.find("input", whole, [entry for entry in self.entries if entry.is_flag])
+        lists = Found({}, [])
+        if said:
+            lists = self.find("input", said, [entry for entry in self.entries if not entry.is_flag])
+        found = Found(flags.additions | lists.additions, [], flags.problem or lists.problem)
+        try:
+            after_additions(
+                {name: copy.kept for name, copy in self._shown.items()}, self.entries, found.additions
+            )
+        except Unjudgeable as error:
+            return found._replace(problem=str(error))
+        return found
+
+    # A history holds the same results turn after turn, so a worker notes the calls that it has dealt with.
+
+    def unset_flags(self) -> list[Entry]:
+        """Of tools, as far as this worker knows."""
+        flags = (entry for entry in self.entries if entry.is_flag and entry.tools and entry.id in self.keys)
+        return [entry for entry in flags if not self.copies.get(self.keys[entry.id]).kept.origins]
+
+    def settle(self, call: str) -> None:
+        self.copies.settle((self._digest, self._version, call))
+
+    def is_settled(self, call: str) -> bool:
+        return (self._digest, self._version, call) in self.copies.settled
+
+
+class _Pending(NamedTuple):
+    memory: Memory
+    remembered: Remembered
+    before: Copy
+    values: list[Any]
+    opening: Opening | None
+
+
+class Additions:
+    """What one attempt adds. `prepare` comes before its record is made, `put` after, and then `landed`."""
+
+    def __init__(self, attempt: Attempt, keys: Keys, caller: Caller) -> None:
+        self._attempt, self._keys, self._caller = attempt, keys, caller
+        self._pending: list[_Pending] = []
+        self._unmatched: list[str] = []
+        self._record: Record | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._pending)
+
+    async def prepare(
+        self, memory: Memory, found: Found, via: Via = "call", tools: Mapping[str, str | None] | None = None
+    ) -> str | None:
+        """Take in what is new. Returns why a list has no room, and then takes in only the flags.
+
+        `tools` has the tool behind each entry, for a record that is not that call's own.
+        """
+        self._unmatched += map(memory.name_of, found.unmatched)
+        may_guess = self._attempt.is_first or not found.additions
+        fresh = {} if may_guess else await memory.refresh(self._attempt.log)
+        pending, problem = [], None
+        for entry in memory.entries:
+            if entry.id not in found.additions or not memory.keys:
+                continue
+            key = memory.keys[entry.id]
+            before = fresh.get(key) or memory.copies.get(key)
+            try:
+                values = before.kept.news(entry, found.additions[entry.id])
+            except Unjudgeable as error:
+                problem = str(error)
+                continue
+            if values is not None:
+                place, tool = len(before.kept.origins), tools and tools[entry.id]
+                added = Remembered(entry.id, key, place, via, tool or None, memory.is_shadow)
+                opening = Opening.of(encode(values)) if values else None
+                pending.append(_Pending(memory, added, before, values, opening))
+        self._pending += (each for each in pending if not (problem and each.values))
+        return problem
+
+    def said_in(self, facts: Facts) -> Facts:
+        """`facts` with these additions, and the commitments to their values."""
+        sealed = dict(facts.sealed or {})
+        for memory, remembered, _, _, opening in self._pending:
+            if opening:
+                sealed[memory.name_of(remembered.id)] = opening.commitment
+        return replace(
+            facts,
+            remembered=tuple(each.remembered for each in self._pending),
+            unmatched=(*facts.unmatched, *self._unmatched),
+            sealed=sealed or None,
+        )
+
+    def put(self, record: Record) -> None:
+        """Whoever owns a run around this one owns its values too, so that `forget` finds them."""
+        self._record = record
+        for memory, remembered, _, _, opening in self._pending:
+            memory_rows.put(self._attempt, record, remembered)
+            if opening:
+                runs = (record.data, *self._caller.around)
+                owners = [owner for facts in runs for owner in Owner.all_of(facts)]
+                name = memory.name_of(remembered.id)
+                self._attempt.effects.append(row_of(self._keys, record, name, opening, owners))
+
+    def landed(self) -> None:
+        if self._record is None:
+            return
+        for memory, remembered, before, values, _ in self._pending:
+            kept = before.kept.after(origin_of(self._record, remembered), values)
+            memory.copies.keep(remembered.key, before._replace(kept=kept))

@@ -1,0 +1,191 @@
+"""A function's result on its way out of MAF's `invoke`, where the policy may mask or withhold it."""
+
+import base64
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pydantic
+from agent_framework import Content, FunctionInvocationContext, FunctionTool
+from agent_framework.exceptions import ToolException
+
+from maf_audit.evidence.digest import off_loop
+from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.walk import Walker, fields_of
+from maf_audit.gate.call import Screen
+from maf_audit.maf import undocumented
+from maf_audit.policy.results import Redactor, Withheld
+
+
+class ResultWithheld(MafAuditError, ToolException):
+    """Raised in code whose call ran, and whose result it may not have."""
+
+
+class Screening:
+    """One call's result, as MAF hands it on."""
+
+    def __init__(self, screen: Screen, context: FunctionInvocationContext, *, is_parsed_by_maf: bool) -> None:
+        """If it `is_parsed_by_maf`, we know the text that the model will get before MAF's span has it."""
+        self._screen, self._context, self._is_parsed_by_maf = screen, context, is_parsed_by_maf
+        self._is_judged = False
+        self.from_server: object = None
+        """An MCP server's answer, before MAF made text of it."""
+
+    async def from_function(self, result: object) -> object:
+        """Raises `ResultWithheld`, so that no parser is handed a result of a kind that it does not expect."""
+        screen = self._screen
+        self._is_judged = True
+        await screen.judge(_for_rules(result, self.from_server))
+        masked = await self._masked(result)
+        if screen.redactor and self._is_parsed_by_maf:  # serializers may add text that no field holds
+            masked = await self._masked(_parsed(masked))
+        if not screen.enforced:
+            return result
+        if screen.withheld:
+            raise ResultWithheld("The policy withheld the result.")
+        return masked
+
+    async def from_invoke(self, result: object) -> object:
+        """An override of `invoke`, or a parser, may have made a result of its own."""
+        screen = self._screen
+        if not self._is_judged:
+            await screen.judge(_for_rules(result, None))
+        elif self._is_parsed_by_maf or not screen.enforced:
+            return result
+        masked = await self._masked(result)
+        return masked if screen.enforced else result
+
+    def clean_up(self) -> None:
+        """MAF gives the session and the stream a copy of an MCP server's whole answer, also of an error."""
+        screen = self._screen
+        if not screen.enforced:
+            return
+        if screen.withheld or (screen.has_rules and not self._is_judged):
+            undocumented.change_host_payload(self._context, lambda _: {})
+        elif screen.redactor:
+            uncounted = _Masking(Redactor(list(screen.redactor.counts)))  # they repeat the result's matches
+            try:
+                undocumented.change_host_payload(self._context, uncounted.visit)
+            except Exception:
+                undocumented.change_host_payload(self._context, lambda _: {})
+
+    async def _masked(self, result: object) -> object:
+        screen = self._screen
+        if screen.redactor is None or screen.withheld:
+            return result
+        try:
+            return await off_loop(result, _Masking(screen.redactor).visit, result)
+        except Exception as error:  # its message may quote the result
+            rule = next(iter(screen.redactor.counts)).id
+            screen.withheld = Withheld(rule, f"Rule {rule} could not mask it ({type(error).__name__})")
+            return result
+
+
+def _for_rules(result: object, from_server: object) -> object:
+    if from_server is not None:
+        return undocumented.mcp_value(from_server)
+    contents: list[Any] = result if isinstance(result, list) else [result]
+    if contents and all(isinstance(each, Content) for each in contents):
+        return "\n".join(each.text for each in contents if each.text)
+    return result
+
+
+def _parsed(result: object) -> list[Content]:
+    try:
+        return FunctionTool.parse_result(result)
+    except Exception:  # as MAF does
+        return [Content.from_text(str(result))]
+
+
+class _Masking(Walker):
+    """A copy with its texts masked, of the same types. What has no match is not copied."""
+
+    max_depth = 100
+
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        self._redact = redact
+
+    def too_deep(self) -> Exception:
+        return RecursionError()
+
+    def text(self, value: str, depth: int) -> Any:
+        return self._as_text(value, str.__str__(value))
+
+    def binary(self, value: bytes | bytearray, depth: int) -> Any:
+        text = value.decode(errors="replace")
+        masked = self._redact(text)
+        return value if masked == text else masked.encode()
+
+    def member(self, value: Any, depth: int) -> Any:
+        masked = self.visit(value.value, depth)
+        return value if masked is value.value else masked
+
+    def secret(self, value: Any, depth: int) -> Any:
+        return value  # it prints as stars
+
+    def mapping(self, value: Mapping[Any, Any], depth: int) -> Any:
+        items = [(self.visit(key, depth + 1), self.visit(item, depth + 1)) for key, item in value.items()]
+        if all(new[0] is old[0] and new[1] is old[1] for new, old in zip(items, value.items(), strict=True)):
+            return value
+        masked: dict[Any, Any] = {}
+        for number, (key, item) in enumerate(items, 1):
+            masked[f"{key} {number}" if key in masked else key] = item  # two keys may now look alike
+        return masked
+
+    def sequence(self, value: Any, depth: int) -> Any:
+        items = [self.visit(item, depth + 1) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+
+    def model(self, value: Any, depth: int) -> Any:
+        fields = fields_of(value)
+        changed = self._changed(fields, depth)
+        if not changed:
+            return value
+        if isinstance(value, pydantic.BaseModel):
+            return value.model_copy(update=changed)
+        return _with(value, changed)
+
+    def iterator(self, value: object, depth: int) -> Any:
+        raise TypeError  # what it will yield cannot be known
+
+    def other(self, value: Any, depth: int) -> Any:
+        """Numbers too: to the model, a card's number is the same text whether or not it has quotes."""
+        if isinstance(value, Content):
+            return self._content(value, depth)
+        if hasattr(value, "to_dict"):  # MAF shows the model this
+            plain = value.to_dict()
+            masked = self.visit(plain, depth + 1)
+            return value if masked is plain else masked
+        text = getattr(value, "text", None)
+        return self._as_text(value, text if isinstance(text, str) else str(value))
+
+    def _content(self, content: Content, depth: int) -> Content:
+        fields = {name: item for name, item in vars(content).items() if item is not None}
+        for name in ("type", "media_type", "raw_representation"):
+            fields.pop(name, None)
+        header, is_inline, data = (content.uri or "").partition(";base64,")
+        if is_inline:  # a match in base64 is an accident, and would spoil an image
+            del fields["uri"]
+        changed = self._changed(fields, depth)
+        if is_inline and not header.startswith(("data:image/", "data:audio/", "data:video/")):
+            plain = base64.b64decode(data)
+            if (masked := self.binary(plain, depth)) is not plain:
+                changed["uri"] = header + is_inline + base64.b64encode(masked).decode()
+        return _with(content, changed | {"raw_representation": None}) if changed else content
+
+    def _changed(self, fields: Mapping[str, Any], depth: int) -> dict[str, Any]:
+        masked = {name: self.visit(item, depth + 1) for name, item in fields.items()}
+        return {name: item for name, item in masked.items() if item is not fields[name]}
+
+    def _as_text(self, value: object, text: str) -> object:
+        masked = self._redact(text)
+        return value if masked == text else masked
+
+
+def _with(value: Any, changes: Mapping[str, Any]) -> Any:
+    changed = copy.copy(value)
+    for name, item in changes.items():
+        object.__setattr__(changed, name, item)  # it may be frozen
+    return changed

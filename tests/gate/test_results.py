@@ -1,0 +1,223 @@
+"""Rules on results, on MAF's real loop."""
+
+import base64
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pydantic
+import pytest
+from agent_framework import Content, FunctionTool, tool
+
+from maf_audit import PolicyError, Rules, combine
+from maf_audit.testing import call
+
+CARD = "4111 1111 1111 1111"
+MASKS = r"""
+default: allow
+rules:
+  - {id: cards, stage: result, tools: "*", decision: transform, redact: ['\d{4}(\s?\d{4}){3}']}
+"""
+DENIES = """
+default: allow
+rules:
+  - {id: secret, stage: result, tools: look, when: result.contains("4111"), decision: deny,
+     reason: It is secret}
+"""
+
+
+@pytest.fixture
+def streamed():
+    return False
+
+
+class Customer(pydantic.BaseModel, frozen=True):
+    cards: list[str]
+
+
+class Computed(pydantic.BaseModel):
+    @pydantic.computed_field
+    def card(self) -> str:
+        return CARD
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    card: str
+
+
+class Printed:
+    def __str__(self):
+        return CARD
+
+
+def looking(bank, result, **options):
+    bank.tools = [tool(lambda: result, name="look", **options)]
+    return call("look")
+
+
+def everything(bank, response):
+    spans = [span.to_json() for span in bank.evidence.spans]
+    return str([bank.told, bank.session.to_dict(), response.to_dict(), bank.evidence.records("tool."), spans])
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        f"pay with {CARD}",
+        {"a": [{"b": (CARD.replace(" ", "\n"),)}]},
+        {CARD: 1},
+        {"number": int(CARD.replace(" ", ""))},
+        Customer(cards=[CARD]),
+        Computed(),
+        [Row(CARD)],
+        Printed(),
+        CARD.encode(),
+        [Content.from_text(CARD), "more"],
+    ],
+    ids=lambda result: type(result).__name__,
+)
+async def test_every_text_of_a_result_is_masked(open_bank, result):
+    bank, before = open_bank(Rules(MASKS)), repr(result)
+    response = await bank.run(looking(bank, result))
+    assert "[redacted]" in bank.told[0]
+    assert "1111 1111" not in everything(bank, response).replace("\\n", " ").replace("11111111", "1111 1111")
+    assert repr(result) == before
+    assert bank.one("tool.completed")["result_rules"] == [
+        {"action": "masked", "enforced": True, "rule": "cards"}
+    ]
+
+
+async def test_a_file_is_masked_and_an_image_left_whole(open_bank):
+    bank, image = open_bank(Rules(MASKS)), Content.from_data(base64.b64decode("1" * 16), "image/png")
+    response = await bank.run(looking(bank, [Content.from_data(CARD.encode(), "text/csv"), image]))
+    uris = [item.uri for item in response.messages[1].contents[0].items]
+    assert uris == [Content.from_data(b"[redacted]", "text/csv").uri, image.uri]
+
+
+async def test_a_parser_gets_the_type_that_it_expects_and_adds_no_card(open_bank):
+    bank = open_bank(Rules(MASKS))
+    await bank.run(
+        looking(bank, Customer(cards=[CARD]), result_parser=lambda each: f"{each.cards[0]} {CARD}")
+    )
+    assert bank.told == ["[redacted] [redacted]"]
+
+
+async def test_each_transform_applies_until_an_allow_and_its_matches_are_counted(open_bank):
+    more = """
+  - {id: names, stage: result, tools: look, decision: transform, redact: [Anna, red]}
+  - {id: fine, stage: result, tools: look, decision: allow}
+  - {id: rest, stage: result, tools: "*", decision: deny}
+"""
+    bank = open_bank(Rules(MASKS + more))
+    await bank.run(looking(bank, f"Anna: {CARD}, {CARD}"))
+    assert bank.told == ["[redacted]: [redacted], [redacted]"]
+    verdicts = bank.one("tool.completed")["result_rules"]
+    assert [(each["rule"], each.get("count", 1)) for each in verdicts] == [("cards", 2), ("names", 1)]
+
+
+async def test_an_allow_in_one_policy_skips_no_rule_of_another(open_bank):
+    allows = "default: allow\nrules: [{id: fine, stage: result, tools: '*', decision: allow}]"
+    bank = open_bank(combine(Rules(allows), Rules(MASKS)))
+    await bank.run(looking(bank, CARD))
+    assert bank.told == ["[redacted]"]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("approval_mode", [None, "always_require"])
+async def test_a_denied_result_is_withheld_and_the_record_says_that_the_tool_ran(open_bank, approval_mode):
+    bank = open_bank(Rules(DENIES))
+    response = await bank.run(looking(bank, CARD, approval_mode=approval_mode))
+    for request in response.user_input_requests:
+        response = await bank.send(await bank.approve(request))
+    assert bank.told == ["The tool ran, and the policy withheld its result: It is secret"]
+    assert CARD not in everything(bank, response)
+    end = bank.one("tool.completed")
+    assert (end["ran"], end["result_rules"][0]["rule"]) == ("yes", "secret")
+
+
+@pytest.mark.parametrize(("policy", "result"), [(DENIES, {"card": CARD}), (MASKS, iter([CARD]))])
+async def test_a_rule_that_fails_withholds_the_result(open_bank, policy, result):
+    bank = open_bank(Rules(policy))
+    await bank.run(looking(bank, result))
+    assert bank.told[0].startswith("The tool ran, and the policy withheld its result: Rule ")
+
+
+@pytest.mark.parametrize(("policy", "got"), [(MASKS, "[redacted]"), (DENIES, "ResultWithheld")])
+async def test_code_that_calls_a_tool_gets_no_more_than_the_model(open_bank, policy, got):
+    bank, inner, seen = open_bank(Rules(policy)), tool(lambda: CARD, name="look"), []
+
+    async def outer() -> None:
+        try:
+            seen.append(await inner.invoke(arguments={}, skip_parsing=True))
+        except Exception as error:
+            seen.append(type(error).__name__)
+
+    bank.tools = [outer]
+    await bank.run(call("outer"))
+    assert seen == [got]
+
+
+@pytest.mark.parametrize("policy", [MASKS, DENIES])
+async def test_an_override_of_invoke_is_judged_too(open_bank, policy):
+    class Remote(FunctionTool):
+        async def invoke(self, **options):
+            return [Content.from_text(CARD)]
+
+    bank = open_bank(Rules(policy))
+    bank.tools = [Remote(name="look", func=lambda: None)]
+    assert CARD not in everything(bank, await bank.run(call("look")))
+    assert len(bank.one("tool.completed")["result_rules"]) == 1
+
+
+@pytest.mark.parametrize("policy", [MASKS, DENIES])
+async def test_observe_mode_only_says_what_it_would_do(open_bank, policy):
+    bank = open_bank(Rules(policy), mode="observe")
+    await bank.run(looking(bank, CARD))
+    assert bank.told == [CARD]
+    assert [each["enforced"] for each in bank.one("tool.completed")["result_rules"]] == [False]
+
+
+WITH_MAFS_SPANS = """
+import asyncio, json, sys
+from agent_framework import Agent, tool
+from agent_framework.observability import enable_sensitive_telemetry
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+from maf_audit import Governance, Rules
+from maf_audit.testing import ScriptedClient, call
+
+card, *policies = json.loads(sys.argv[1])
+trace.set_tracer_provider(provider := TracerProvider())
+provider.add_span_processor(SimpleSpanProcessor(ConsoleSpanExporter()))
+enable_sensitive_telemetry()
+for policy in policies:
+    with Governance(Rules(policy)) as governance:
+        look = tool(lambda: f"card {card}", name="look")
+        asyncio.run(Agent(ScriptedClient([call("look")]), tools=[look], middleware=[governance]).run("go"))
+"""
+
+
+def test_mafs_own_spans_never_have_the_text(isolated):
+    command = [sys.executable, "-c", WITH_MAFS_SPANS, json.dumps([CARD, MASKS, DENIES])]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert '"gen_ai.tool.call.result": "card [redacted]"' in done.stdout
+    assert CARD not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("rule", "problem"),
+    [
+        ("stage: result, decision: transform", "needs redact"),
+        ("stage: result, decision: transform, redact: '(?<=a)b'", "not a valid regular expression in RE2"),
+        ('stage: result, decision: transform, redact: "\\bx"', "Put it in single quotes"),
+        ("stage: result, decision: require_approval", "unknown decision"),
+        ("decision: transform, redact: a", "only with stage: result"),
+        ("decision: deny, when: result == 1", "cannot see result"),
+    ],
+)
+def test_a_rule_that_could_not_work_is_refused_at_load(rule, problem):
+    with pytest.raises(PolicyError, match=problem):
+        Rules(f"default: allow\nrules: [{{id: a, tools: a, {rule}}}]")

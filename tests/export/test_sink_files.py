@@ -57,6 +57,7 @@ WHOLE = {
     "no last line end": lambda a, b, c: a + b + c.rstrip(),
     "joined S3 objects": lambda a, b, c: (a + b + c).replace(b"\n", b""),
     "gzip": lambda a, b, c: gzip.compress(a + b + c),
+    "UTF-16": lambda *lines: b"".join(lines).decode().encode("utf-16"),
     "joined gzip files": lambda a, b, c: gzip.compress(a) + gzip.compress(b + c),
     "duplicates out of order": lambda a, b, c: c + a + b + a + c,
     "written again by another tool": lambda *lines: "\n".join(
@@ -90,6 +91,7 @@ TORN_AND_SENT_AGAIN = {
     "on its own line": (lambda a, b, c: a + b[:900] + b"\n" + b + c, "line 2"),
     "first": (lambda a, b, c: a[:900] + a + b + c, "line 1"),
     "last": (lambda a, b, c: a + b + c + c[:900], "line 4"),
+    "zeros first": (lambda a, b, c: bytes(4096) + a + b + c, "line 1"),
     "zeros after a power cut": (lambda a, b, c: a + bytes(4096) + b + c, "line 2"),
 }
 
@@ -121,7 +123,6 @@ def test_a_torn_write_that_was_not_sent_again_is_missing(sample, save):
     ("spoil", "cause"),
     [
         (lambda whole: gzip.compress(whole)[:-400], "gzip data is cut short"),
-        (lambda whole: whole.decode().encode("utf-16"), "not OTLP JSON in UTF-8"),
         (
             lambda whole: json.dumps(json.loads(whole.splitlines()[0]), indent=2).encode(),
             "one batch on each line",

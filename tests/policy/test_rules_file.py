@@ -121,8 +121,6 @@ def test_a_comment_may_follow_a_condition_or_a_reason(tmp_path):
         (HEAD + "    when: tool.contains('a\xa0b')", 6, "invisible character. Retype it, or write \\u00a0"),
         (HEAD + "    when: tool == 'a\u200b'", 6, "\\u200b"),
         (HEAD.replace(": deny", ":\xa0deny"), 1, "no-break"),
-        (TEXT.encode("utf-16"), 1, "UTF-16"),
-        (TEXT.encode("utf-16-le"), 1, "UTF-16"),
         (TEXT.encode("cp1252"), 6, "not UTF-8"),
     ],
     ids=lambda value: str(value)[-40:],
@@ -130,6 +128,13 @@ def test_a_comment_may_follow_a_condition_or_a_reason(tmp_path):
 def test_a_fault_is_refused_with_its_file_and_line(tmp_path, content, line, message):
     with pytest.raises(PolicyError, match=rf"policy\.yaml:{line}: .*{re.escape(message)}"):
         load(tmp_path, content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_utf_16_is_the_same_policy_unless_it_is_cut(tmp_path, encoding):
+    assert load(tmp_path, TEXT.encode(encoding)).version == load(tmp_path, TEXT).version
+    with pytest.raises(PolicyError, match="cut or damaged"):
+        load(tmp_path, TEXT.encode(encoding)[:-1])
 
 
 def test_a_file_that_is_missing_or_too_large_is_refused(tmp_path):

@@ -23,6 +23,7 @@ from maf_audit.cli.app import (
 from maf_audit.cli.export import RetryOption
 from maf_audit.log.database import StoreError
 from maf_audit.log.follow import default_cursor_file, keep_up
+from maf_audit.log.text import read_text
 from maf_audit.review.listing.feed import Feed
 from maf_audit.review.phrases import count_text
 from maf_audit.review.tell.notices import MessageFormat, message
@@ -83,8 +84,7 @@ def _secrets(file: Path | None, form: MessageFormat) -> list[bytes]:
     from maf_audit.export.webhook import read_secrets
 
     if file:
-        with file.open(encoding="utf-8-sig", errors="replace") as opened:
-            return read_secrets(opened.read(4096), str(file))
+        return read_secrets(read_text(file, 4096), str(file))
     text = os.environ.get(_SECRET)
     if text:
         return read_secrets(text, _SECRET)

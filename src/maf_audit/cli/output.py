@@ -12,12 +12,13 @@ import typer
 from maf_audit.cli.app import fail, plain
 from maf_audit.log.database import resolve
 from maf_audit.log.files import replacing
+from maf_audit.log.text import read_text
 
 OutputOption = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: standard output.")
 ]
 
-_IRREPLACEABLE = (b"SQLite format 3", b"maf-audit-keys")
+_IRREPLACEABLE = ("SQLite format 3", "maf-audit-keys")
 _SIDE_FILES = (".key", "-wal", "-shm", "-lock", "-lost")
 
 
@@ -29,13 +30,8 @@ def require_replaceable(output: Path | None, log: str | None) -> None:
         fail(f"--output takes the name of a file, and {output} is none.")
     source = Path(resolve(log)).expanduser().resolve()
     is_the_logs = str(output.resolve()) in (f"{source}{suffix}" for suffix in ("", *_SIDE_FILES))
-    if is_the_logs or _start_of(output).startswith(_IRREPLACEABLE):
+    if is_the_logs or read_text(output, 32).startswith(_IRREPLACEABLE):
         fail(f"{output} holds a log or its keys, so it is left as it is. Name another file.")
-
-
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(32)
 
 
 @contextmanager

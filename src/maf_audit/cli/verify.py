@@ -28,6 +28,7 @@ from maf_audit.cli.output import OutputOption
 from maf_audit.evidence.record import RECORDED
 from maf_audit.log.files import write_file
 from maf_audit.log.source import Source, StoreSource
+from maf_audit.log.text import read_text
 from maf_audit.review.check.passkeys import read_approvers
 from maf_audit.review.check.proof import Proof, is_proof
 from maf_audit.review.check.verification import Proven, Verification, records_text
@@ -272,7 +273,9 @@ def prove(
 
 def _arguments(given: str) -> dict[str, Any]:
     try:
-        value = json.loads(Path(given[1:]).expanduser().read_bytes() if given.startswith("@") else given)
+        value = json.loads(
+            read_text(Path(given[1:]).expanduser(), errors="strict") if given.startswith("@") else given
+        )
     except (ValueError, RecursionError) as error:
         fail(f"--arguments is not JSON: {error}")
     if not isinstance(value, dict):

@@ -1,14 +1,12 @@
 """The formats of `maf-audit export`. JSON Lines is evidence and reads back; the others are views of it."""
 
 import base64
-import codecs
 import csv
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -16,12 +14,12 @@ import msgspec
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import MAX_RECORD_BYTES, Record, decode
 from maf_audit.log.source import Entry, Query, Report, note_problem, scan
+from maf_audit.log.text import read_lines, trimmed
 from maf_audit.telemetry.attributes import span_attributes
 from maf_audit.tlog.note import Checkpoint, Verifier, b64
 
 PERIOD_START = b'{"period":'
 
-_GZIP = b"\x1f\x8b"
 _PRUNED = re.compile(rb'\{"pruned":"([A-Za-z0-9+/]{43}=)"\}')
 _MAX_LINE = MAX_RECORD_BYTES + 16  # room for a byte-order mark and a line end
 _require_json = msgspec.json.Decoder(msgspec.Raw).decode
@@ -143,7 +141,7 @@ class ExportFile:
                 self.problems[0]
                 if self.problems
                 else f"{path} is not a maf-audit log: expected a database, a sink, a proof, or the unchanged "
-                "output of `maf-audit export` (JSON Lines in UTF-8)"
+                "output of `maf-audit export` (JSON Lines)"
             )
 
     def entries(self) -> Iterator[Entry]:
@@ -169,14 +167,13 @@ class ExportFile:
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
         number = 0
-        with self._path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP) else raw
+        with self._path.open("rb") as file:
             try:
-                for number, line in enumerate(iter(partial(file.readline, _MAX_LINE), b""), 1):
-                    if len(line) == _MAX_LINE:
+                for number, line in enumerate(read_lines(file, _MAX_LINE), 1):
+                    if len(line) >= _MAX_LINE:
                         self._note(f"line {number} is longer than any record; the rest was not read")
                         return
-                    if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                    if line := trimmed(line):
                         yield number, line
             except (EOFError, zlib.error, gzip.BadGzipFile):
                 self._note(f"the gzip data is cut or damaged after line {number}")

@@ -1,16 +1,15 @@
 """Reading a sink: files of OTLP JSON, as the Collector's file and S3 exporters write them."""
 
 import base64
-import codecs
 import gzip
 import io
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,6 +19,7 @@ from maf_audit.evidence.record import Record, decode
 from maf_audit.export.objects import Objects, is_bucket, local_path, open_objects
 from maf_audit.log.scratch import Spool, SpoolSource, temporary_spool
 from maf_audit.log.source import Source
+from maf_audit.log.text import read_lines, trimmed
 from maf_audit.telemetry import SCOPE
 from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint, Verifier
@@ -84,13 +84,10 @@ def is_sink(location: str | os.PathLike[str]) -> bool:
         return is_bucket(sink)
     if not path.is_file():
         return path.is_dir()
-    with path.open("rb") as file:
-        try:
-            start = _unzipped(file).read1(2**16)
-        except (OSError, EOFError, zlib.error):
-            return False
-    lines = (line.lstrip(b"\xef\xbb\xbf \t") for line in start.splitlines())
-    return not start.startswith(b"SQLite format") and any(map(_BATCH_LINE.match, lines))
+    with path.open("rb") as file, suppress(OSError, EOFError, zlib.error):
+        if not file.peek().startswith(b"SQLite format"):
+            return any(_BATCH_LINE.match(trimmed(line)) for line in islice(read_lines(file, 2**16), 100))
+    return False
 
 
 @contextmanager
@@ -258,10 +255,6 @@ class _Batch(_Json):
 _decode = msgspec.json.Decoder(_Batch, strict=False).decode  # OTLP writes 64-bit integers as strings
 
 
-def _unzipped(stream: io.BufferedReader) -> io.BufferedIOBase:
-    return gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
-
-
 def _read_spans(stream: io.BufferedReader, report: Callable[[str], None]) -> Iterator[SinkSpan]:
     """The spans of our scope in one file. What cannot be read goes to `report`, and reading goes on."""
     any_batch, unread, first_unread = False, 0, 0
@@ -282,7 +275,7 @@ def _read_spans(stream: io.BufferedReader, report: Callable[[str], None]) -> Ite
                 end = min(max(span.end_time_unix_nano, 0), _MAX_INT)
                 yield SinkSpan(number, span.name, span.trace_id, span.span_id, end, attributes)
     if unread and not any_batch:
-        report("is torn, or is not OTLP JSON in UTF-8 with one batch on each line")
+        report("is torn, or is not OTLP JSON with one batch on each line")
 
 
 def _ours(batch: _Batch) -> Iterator[_Span]:
@@ -293,10 +286,10 @@ def _ours(batch: _Batch) -> Iterator[_Span]:
 
 
 def _lines(stream: io.BufferedReader, report: Callable[[str], None]) -> Iterator[tuple[int, bytes]]:
-    source, number = _unzipped(stream), 1
+    number = 1
     try:
-        while line := source.readline(MAX_LINE_BYTES):
-            if len(line) == MAX_LINE_BYTES:
+        for line in read_lines(stream, MAX_LINE_BYTES):
+            if len(line) >= MAX_LINE_BYTES:
                 report(f"line {number} reaches the limit of {MAX_LINE_BYTES:,} bytes; the rest was skipped")
                 return
             yield number, line
@@ -307,13 +300,13 @@ def _lines(stream: io.BufferedReader, report: Callable[[str], None]) -> Iterator
 
 def _batches(line: bytes) -> Iterator[_Batch | bytes]:
     """The batches on a line, and the bytes that are none."""
-    if isinstance(whole := _batch(line.removeprefix(codecs.BOM_UTF8)), _Batch):
+    if isinstance(whole := _batch(line), _Batch):
         yield whole
         return
     # After a full disk, the next batch follows the torn one on the same line.
     starts = (match.start() for match in _BATCH_START.finditer(line))
     for start, end in pairwise([0, *starts, len(line)]):
-        if (piece := line[start:end].strip().removesuffix(codecs.BOM_UTF8)) not in (b"", b"{}"):
+        if (piece := trimmed(line[start:end])) not in (b"", b"{}"):
             yield _batch(piece)
 
 

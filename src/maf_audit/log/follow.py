@@ -4,7 +4,6 @@
 never records.
 """
 
-import codecs
 import time
 from collections.abc import Callable, Iterator
 from hashlib import sha256
@@ -20,6 +19,7 @@ from maf_audit.log.files import write_file
 from maf_audit.log.signing import Contradiction
 from maf_audit.log.source import Entry, Query, Report, StoreSource
 from maf_audit.log.store import Store, read_store
+from maf_audit.log.text import read_text
 
 T = TypeVar("T")
 
@@ -161,7 +161,7 @@ def _entries_between(store: Store, start: int, stop: int) -> list[Entry]:
 
 def _load(path: Path, origin: str) -> Cursor:
     try:
-        cursor = msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=Cursor)
+        cursor = msgspec.json.decode(read_text(path), type=Cursor)
     except FileNotFoundError:
         return Cursor(origin)
     except (ValueError, RecursionError):

@@ -24,6 +24,7 @@ from maf_audit.log.drivers import open_database
 from maf_audit.log.files import make_folder, sync_folder
 from maf_audit.log.schema import FORMAT, SINCE_1, SINCE_2, SINCE_3
 from maf_audit.log.store import Head, Store
+from maf_audit.log.text import read_text
 from maf_audit.log.transaction import Transaction, transaction
 from maf_audit.tlog import merkle
 from maf_audit.tlog.note import Checkpoint, Signer, Verifier, b64
@@ -97,7 +98,7 @@ class KeySource:
 
     def load(self) -> Keys:
         try:
-            return Keys.parse(self._text or self.path.read_text("utf-8-sig", "replace"), str(self))
+            return Keys.parse(self._text or read_text(self.path), str(self))
         except OSError as error:
             raise AuditError(
                 f"Cannot read the log's keys from {self}: {error.strerror}. Every writer needs the keys "

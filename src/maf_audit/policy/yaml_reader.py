@@ -4,7 +4,6 @@ Nothing is resolved to another type, so `no`, `on` and `007` stay as they were t
 change a rule unseen is refused: tags, aliases, repeated keys and text cut short by ` #`.
 """
 
-import codecs
 import difflib
 import logging
 import re
@@ -15,6 +14,7 @@ from typing import NoReturn
 import yaml
 
 from maf_audit.evidence.errors import PolicyError
+from maf_audit.log import text as text_files
 
 logger = logging.getLogger("maf_audit")
 
@@ -40,19 +40,19 @@ def unknown(kind: str, name: str, known: Collection[str]) -> str:
 def read_text(path: Path, kind: str = "policy") -> str:
     """The file's text with no byte-order mark and with LF line ends, whichever editor saved it."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        text = text_files.read_text(path, MAX_BYTES + 1, "surrogateescape")
     except OSError as error:
         raise PolicyError(f"{path}: cannot read the {kind}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise PolicyError(f"{path}: a {kind} may be {MAX_BYTES // 1024} KiB at most")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
-        raise PolicyError(f"{path}:1: the file looks like UTF-16. Save it as UTF-8.")
+    except UnicodeDecodeError:
+        raise PolicyError(f"{path}: the file is cut or damaged. Save it as UTF-8.") from None
     try:
-        return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        size = len(text.encode())
+    except UnicodeEncodeError as error:
+        line = text.count("\n", 0, error.start) + 1
         raise PolicyError(f"{path}:{line}: the file is not UTF-8. Save it as UTF-8.") from None
+    if size > MAX_BYTES:
+        raise PolicyError(f"{path}: a {kind} may be {MAX_BYTES // 1024} KiB at most")
+    return text
 
 
 class Document:

@@ -17,6 +17,7 @@ from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
 from maf_audit.log.source import Entry, Query, Source, StoreSource, note_problem
 from maf_audit.log.store import read_store
+from maf_audit.log.text import as_text, read_text
 from maf_audit.review.check.proof import Proof, is_proof
 from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint, Verifier
@@ -112,8 +113,7 @@ def lookup_value(value: str) -> str:
 
 
 def read_key(path: Path) -> Verifier:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        text = file.read(_MAX_NOTE)
+    text = read_text(path, _MAX_NOTE)
     try:
         return Verifier.parse(text)
     except ValueError as error:
@@ -122,15 +122,14 @@ def read_key(path: Path) -> Verifier:
                 f"{path} holds the secret keys, which a verifier never needs. "
                 "`maf-audit key` prints the public one."
             ) from None
-        raise AuditError(f"{path} is {error}, saved as UTF-8") from None
+        raise AuditError(f"{path} is {error}") from None
 
 
 def read_witnesses(path: Path) -> WitnessPolicy:
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        text = file.read(_MAX_NOTE + 1)
-    if len(text) > _MAX_NOTE:
-        raise AuditError(f"{path} is over 1 MiB, which is more than any witness file")
     try:
+        text = read_text(path, _MAX_NOTE + 1, "surrogateescape")
+        if len(text) > _MAX_NOTE:
+            raise AuditError(f"{path} is over 1 MiB, which is more than any witness file")
         return WitnessPolicy.parse(text)
     except ValueError as error:
         raise AuditError(f"{path} {error}") from None
@@ -148,11 +147,14 @@ def read_checkpoints(location: str) -> list[Checkpoint]:
 
 
 def read_checkpoint(objects: Objects, name: str) -> Checkpoint:
-    with objects.open(name) as file:
-        lines = file.read(_MAX_NOTE).splitlines()
-    # As pasted from a terminal or a mail, lines may have gained spaces and other ends.
-    text = b"\n".join(line.strip() for line in lines).decode("utf-8-sig", "replace")
+    with objects.open(name) as file, as_text(file) as saved:
+        lines = saved.read(_MAX_NOTE).removesuffix("\n").split("\n")
+    # As pasted from a terminal or a mail, lines may have gained spaces.
+    text = "\n".join(line.strip() for line in lines)
     try:
         return Checkpoint.parse(text)
     except ValueError as error:
-        raise AuditError(f"{name} is {error}, as `maf-audit checkpoint` prints, saved as UTF-8") from None
+        raise AuditError(
+            f"{name} is {error}, as `maf-audit checkpoint` prints. "
+            "If a shell garbled the dash before its signature, write it with --output."
+        ) from None

@@ -13,6 +13,8 @@ from tests.support.records import calls
 SAVED = {
     "as it is": lambda data: data,
     "byte-order mark": lambda data: codecs.BOM_UTF8 + data,
+    "PowerShell's >": lambda data: data.decode().replace("\n", "\r\n").encode("utf-16"),
+    "big-endian": lambda data: codecs.BOM_UTF16_BE + data.decode().encode("utf-16-be"),
     "CRLF": lambda data: data.replace(b"\n", b"\r\n"),
     "trailing spaces": lambda data: data.replace(b"\n", b"  \n"),
     "no last line end": bytes.rstrip,
@@ -53,11 +55,26 @@ def test_a_checkpoint_and_a_key_are_read_however_they_were_saved(export, auditor
     assert verified(export, *auditor).witnessed == 21
 
 
-@pytest.mark.parametrize("position", [1, 3], ids=["checkpoint", "key"])
-def test_utf_16_is_refused_with_the_fix(export, auditor, position):
-    auditor[position].write_bytes(auditor[position].read_bytes().decode().encode("utf-16"))
+def test_a_checkpoint_that_a_consoles_code_page_garbled_is_refused_with_the_fix(export, auditor):
+    auditor[1].write_bytes(auditor[1].read_bytes().decode("cp437").encode("utf-16"))
     output = maf_audit("verify", "--log", export, *auditor)
-    assert output.code == 2 and "saved as UTF-8" in output.err
+    assert output.code == 2 and "write it with --output" in output.err
+
+
+def test_utf_16_that_is_cut_within_a_character_is_a_torn_line(export, auditor):
+    export.write_bytes(export.read_bytes().decode().encode("utf-16")[:-21])
+    assert "line 21 is torn" in verified(export, *auditor).messages
+
+
+def test_a_proof_and_the_secret_keys_are_known_in_utf_16(sqlite_log, auditor):
+    proof, keys = sqlite_log.copy_as("proof"), sqlite_log.key_file.with_name("copy")
+    proof.write_bytes(proof.read_bytes().decode().encode("utf-16"))
+    keys.write_text(sqlite_log.key_file.read_text(), "utf-16")
+    sqlite_log.add(calls(1), sign=False)
+
+    assert verified(proof, *auditor[2:]).verdict == "verified"
+    assert sqlite_log.run("checkpoint", "--key-file", keys).code == 0
+    assert "holds a log or its keys" in sqlite_log.run("key", "--output", keys).err
 
 
 @pytest.mark.parametrize(

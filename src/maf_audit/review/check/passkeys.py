@@ -21,6 +21,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import person
 from maf_audit.evidence.record import Event, Passkey, Record
 from maf_audit.log.scratch import SpillMap
+from maf_audit.log.text import read_text
 from maf_audit.review.check.verification import Verification, add_aside
 
 _MAX_LIST = 32 * 2**20
@@ -106,13 +107,11 @@ def list_line(key: Passkey) -> str:
 
 def read_approvers(path: Path) -> list[Passkey]:
     """The keys in a file of `list_line`s. Blank lines, and those that start with #, are skipped."""
-    with path.open("rb") as file:
-        data = file.read(_MAX_LIST + 1)
-    if len(data) > _MAX_LIST:
+    text = read_text(path, _MAX_LIST + 1)
+    if len(text) > _MAX_LIST:
         raise AuditError(f"{path} is over {_MAX_LIST // 2**20} MiB, which is more than any list of approvers")
     keys = []
-    # PowerShell's `>` writes UTF-16.
-    for number, line in enumerate(data.decode(json.detect_encoding(data), "replace").split("\n"), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         try:

@@ -19,6 +19,7 @@ from maf_audit.evidence.digest import digest
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import VERSIONS, Event, Passkey, Record, decode
 from maf_audit.log.source import Entry, Query, scan
+from maf_audit.log.text import read_text
 from maf_audit.review.check.passkeys import PasskeyChecks
 from maf_audit.review.check.verification import Disclosed, Opened, Proven, Role, Verification
 from maf_audit.state.approvals.replay import ApprovalsReplay
@@ -29,7 +30,7 @@ from maf_audit.tlog.note import Checkpoint, Verifier
 
 MAX_BYTES = 64 * 2**20
 
-_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"(?:format|key|records|disclosure|unsealed)"\s*:')
+_START = re.compile(r'\s*\{\s*"(?:format|key|records|disclosure|unsealed)"\s*:')
 
 
 class Disclosure(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -85,7 +86,7 @@ class Proof:
         if path.stat().st_size > MAX_BYTES:
             raise AuditError(f"{path} is over {MAX_BYTES // 2**20} MiB, which is more than any proof")
         try:
-            document = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Document)
+            document = msgspec.json.decode(read_text(path, errors="strict"), type=_Document)
             records = [(item.record.encode(), Inclusion.parse(item.proof)) for item in document.records]
             return cls(
                 str(path), Verifier.parse(document.key), records, document.disclosure, document.unsealed
@@ -112,8 +113,7 @@ class Proof:
 
 
 def is_proof(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_START.match(file.read(1024)))
+    return bool(_START.match(read_text(path, 1024)))
 
 
 def verify_proof(

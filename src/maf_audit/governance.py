@@ -27,11 +27,12 @@ from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
 from maf_audit.policy.judge import Policy
-from maf_audit.state import halts, policies
+from maf_audit.state import halts, policies, restores
 from maf_audit.state.approvals import listing, sealed
 from maf_audit.state.approvals.answering import Answer, record_answer
 from maf_audit.state.approvals.votes import checked_roles
 from maf_audit.state.commit import commit
+from maf_audit.state.logs import ThreadLog
 from maf_audit.telemetry.live import Telemetry
 
 if TYPE_CHECKING:
@@ -122,6 +123,7 @@ class Governance(AgentMiddleware):
         self._services = Services(settings, journal, judge, telemetry, AuditFailure, shadow=second)
         self._services.outage = Outage(journal) if carries_on else None
         self._runs = Runs(self._services, resolver, policy_timeout)
+        restores.close_requests(ThreadLog(journal, telemetry))
         for text in (*judge.texts, *(second.texts if second else ())):
             if carries_on:
                 journal.queue(policies.loaded(text))

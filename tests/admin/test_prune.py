@@ -75,6 +75,15 @@ def test_it_takes_the_secret_keys(sqlite_log):
     assert prune(sqlite_log).code == 2 and pruned(sqlite_log) == []
 
 
+def test_a_sqlite_log_that_is_pruned_again_and_again_levels_off(sqlite_log):
+    pages = []
+    for _ in range(5):
+        sqlite_log.add(calls(300))
+        assert prune(sqlite_log, 0, "--force").out.startswith("Pruned 600 ")
+        pages += sqlite_log.sql("PRAGMA page_count")[0]
+    assert pages[-1] < 1.5 * pages[0], pages
+
+
 def test_a_tampered_log_is_not_pruned(log):
     log.add(dated(300, calls(2)))
     log.sql("UPDATE maf_audit_records SET body = ? WHERE idx = 1", log.bodies()[1].replace(b'"yes"', b'"no"'))

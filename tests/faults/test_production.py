@@ -63,7 +63,7 @@ def test_each_restore_goes_through_a_link_and_keeps_what_it_replaces():
         follow(blocks("Restoring a backup", "sh"), MAF_AUDIT_LOG="link.db")
         assert records("volume/audit.db") == []
     kept = [record.event for log in Path().glob("damaged-*/audit.db") for record in records(log)]
-    assert sorted(kept) == ["app.first", "app.second"]
+    assert sorted(kept) == ["app.first", "app.second", "log.restored"]
 
 
 async def test_a_restore_of_postgresql_lets_no_approval_run_again(postgres, postgres_url):

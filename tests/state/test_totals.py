@@ -14,7 +14,7 @@ from maf_audit.evidence.share import Share, digits, exact, microseconds, window_
 from maf_audit.log.change import CancelAmount, Change, TotalAtMost
 from maf_audit.log.journal import Journal
 from maf_audit.log.signing import open_existing
-from maf_audit.log.totals import StoredTotals, drop_expired
+from maf_audit.log.totals import StoredTotals, drop_amounts
 from maf_audit.policy.judge import Judge
 from maf_audit.review.verify import verify_log
 from maf_audit.state.limits import Totals, amount_of, window_of
@@ -116,11 +116,10 @@ async def test_the_table_and_the_replay_agree_with_a_plain_sum(journal):
             replay.cancel(back.key, back.record_id)
 
 
-def test_only_shares_that_have_left_their_window_are_dropped(journal, any_store):
+def test_dropping_old_shares_leaves_the_total_of_the_others(journal, any_store):
     assert all(fits(journal, minutes, 40) for minutes in (0, 30, 70))
-    now = microseconds(NOON + timedelta(minutes=80))
     with open_existing(any_store) as store:
-        drop_expired(store.database, now, now)
+        drop_amounts(store.database, microseconds(NOON + timedelta(minutes=20)))
         assert store.database.execute("SELECT count(*) FROM maf_audit_shares") == [(2,)]
     assert [fits(journal, 80, amount) for amount in (21, 20)] == [False, True]
 

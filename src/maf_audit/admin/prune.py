@@ -13,14 +13,14 @@ from itertools import islice
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Pruning, Record, decode, timestamp
-from maf_audit.evidence.share import microseconds
+from maf_audit.evidence.share import LONGEST_WINDOW, microseconds
 from maf_audit.log import signing
 from maf_audit.log.change import Change
 from maf_audit.log.schema import Table
 from maf_audit.log.signing import append_endorsed
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store, pages
-from maf_audit.log.totals import drop_expired
+from maf_audit.log.totals import drop_amounts
 from maf_audit.log.transaction import make_current, transaction
 from maf_audit.review.check.verifier import Watch
 from maf_audit.review.tell.story import tell
@@ -40,6 +40,7 @@ _KEPT = (
     Event.KEY_ROTATED,
     Event.KEY_ENROLLED,
     Event.LOG_PRUNED,
+    Event.LOG_RESTORED,
     Event.POLICY_LOADED,
     Event.LOG_HALTED,
     Event.LOG_LIFTED,
@@ -127,8 +128,8 @@ def drop(store: Store, plan: Plan) -> Iterator[int]:
             with store.database.writing():
                 store.drop_bodies(start, stop)
             yield from reversed(range(start, stop))
-    if plan.count:  # a share that is still in its window stays, so that pruning frees nothing
-        drop_expired(store.database, microseconds(plan.before), microseconds(datetime.now(UTC)))
+    if plan.count:  # a limit's window may grow at any time, and pruning must free nothing that it counts
+        drop_amounts(store.database, microseconds(min(plan.before, datetime.now(UTC) - LONGEST_WINDOW)))
     _prune_requests(store, timestamp(plan.before))
     _prune_memory(store)
 
@@ -141,6 +142,9 @@ def _prune_requests(store: Store, before: str) -> None:
         kept = _unpruned(store, [request.asked.id for request in batch])
         gone = [request for request in batch if request.asked.id not in kept]
         commit_blocking(CommandLog(store), partial(_empty_rows, requests=gone))
+        for marks, keys in pages([request.key for request in gone]):
+            with store.database.writing():
+                store.database.repack(Table.APPROVALS, f"key IN ({marks})", keys)
 
 
 def _prune_memory(store: Store) -> None:

@@ -4,7 +4,6 @@ import difflib
 import re
 from collections.abc import Iterator
 from enum import StrEnum
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -29,9 +28,6 @@ from maf_audit.cli.app import (
 from maf_audit.cli.output import OutputOption, printing_to, require_replaceable, write_lines
 from maf_audit.cli.table import MEASURED_ROWS, TextRow, TextTable
 from maf_audit.cli.verify import CheckpointsOption, KeyOption, WitnessesOption
-from maf_audit.log.sealed import unseal as unseal_record
-from maf_audit.log.signing import load_keys
-from maf_audit.log.source import StoreSource
 from maf_audit.review.calls import OUTCOMES
 from maf_audit.review.check.proof import Proof
 from maf_audit.review.check.verification import Verification, asides, records_text
@@ -39,7 +35,14 @@ from maf_audit.review.listing.call_formats import csv_lines, json_lines
 from maf_audit.review.listing.call_list import CallList, WantedCalls, vouched_for
 from maf_audit.review.listing.call_rows import CallRow
 from maf_audit.review.phrases import clock, count_text
-from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses, within_period
+from maf_audit.review.sources import (
+    open_source,
+    read_checkpoints,
+    read_key,
+    read_witnesses,
+    unsealer,
+    within_period,
+)
 from maf_audit.review.verify import verify
 
 if TYPE_CHECKING:
@@ -95,11 +98,7 @@ def calls(
     with failing_on_contradiction(), open_source(log) as source:
         if isinstance(source, Proof):
             fail(f"{source.name} is a proof of one call. Read it with `maf-audit verify`.")
-        opener = None
-        if unseal:
-            if not isinstance(source, StoreSource):
-                fail(f"Only the log's database has the sealed values, and {source.name} is not one.")
-            opener = partial(unseal_record, load_keys(source.store, key_file), source.store)
+        opener = unsealer(source, key_file) if unseal else None
         period = within_period(source, period)
         session_id = period.equal.get("session_id")
         wanted = WantedCalls(tool, session_id, period.since, period.until, ran, condition, undecided)
@@ -111,6 +110,7 @@ def calls(
             witnesses=policy,
             watch=lambda entries: progress(entries, "Reading"),
             reader=found.read,
+            unseal=opener,
         )
         found.finish()
 

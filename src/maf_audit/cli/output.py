@@ -19,7 +19,7 @@ OutputOption = Annotated[
 ]
 
 _IRREPLACEABLE = ("SQLite format 3", "maf-audit-keys")
-_SIDE_FILES = (".key", "-wal", "-shm", "-lock", "-lost")
+_SIDE_FILES = (".key", "-wal", "-shm", "-lock")
 
 
 def require_replaceable(output: Path | None, log: str | None) -> None:

@@ -32,7 +32,7 @@ from maf_audit.log.text import read_text
 from maf_audit.review.check.passkeys import read_approvers
 from maf_audit.review.check.proof import Proof, is_proof
 from maf_audit.review.check.verification import Proven, Verification, records_text
-from maf_audit.review.phrases import count_text, record_text
+from maf_audit.review.phrases import count_text, record_text, restore_text
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses, within_period
 from maf_audit.review.tell import prove as prover
 from maf_audit.review.tell.recorded import values_text
@@ -78,6 +78,11 @@ def verify(
     witnesses: WitnessesOption = None,
     approvers: _ApproversOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    unseal: Annotated[
+        bool,
+        typer.Option("--unseal", help="Also add up sealed amounts. Needs the database and the secret keys."),
+    ] = False,
+    key_file: KeyFileOption = None,
 ) -> None:
     """Check a database, an export file, a period, a sink or a proof. It needs no secret."""
     result = verify_log(
@@ -86,6 +91,8 @@ def verify(
         key=key,
         witnesses=witnesses,
         approvers=approvers,
+        unseal=unseal,
+        key_file=key_file,
         watch=lambda entries: progress(entries, "Verifying"),
     )
     if as_json:
@@ -139,6 +146,10 @@ def _lines(result: Verification) -> Iterator[tuple[str, str]]:
         what = f"{count_text(pruning.records, 'record')} before {pruning.before}"
         yield "pruned", f"{what}, by {pruning.actor} at {pruning.time}{' (forced)' * pruning.forced}"
     yield from _more(len(result.prunings) - _SHOWN)
+    for restore in result.restores[-_SHOWN:]:
+        when = "not on record until a worker starts" if restore.index is None else f"record {restore.index}"
+        yield "restored", f"{when}{f', {restore.time}' if restore.time else ''}: {restore_text(restore.seen)}"
+    yield from _more(len(result.restores) - _SHOWN)
     no_end = "has no end in this proof" if result.proof else "has no end: still running, or its process died"
     for start in result.unfinished[:_SHOWN]:
         yield "unfinished", f"record {start.index} ({start.event} {start.id}) {no_end}"
@@ -155,6 +166,8 @@ def _summary(result: Verification) -> str:
         return f"{records} of the {result.proof.size:,} in {result.proof.origin}"
     if result.period:
         records += " for one period"
+    if result.restores:
+        records += f", and {count_text(len(result.restores), 'restore')} in which others may be lost"
     return records if result.signed else f"{records}, consistent, but no signature covers them"
 
 

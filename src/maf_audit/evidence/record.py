@@ -56,6 +56,7 @@ class Event(StrEnum):
     LOG_DROPPED = "log.dropped"
     LOG_FORGOTTEN = "log.forgotten"
     LOG_MIGRATED = "log.migrated"
+    LOG_RESTORED = "log.restored"
     LOG_HALTED = "log.halted"
     LOG_LIFTED = "log.lifted"
     LOG_PRUNED = "log.pruned"
@@ -96,6 +97,13 @@ REST = "*"
 """The name of a sealed object with the arguments, or facts, whose own names the log must not show."""
 DECISION_REASON, SHADOW_REASON = "decision.reason", "shadow.reason"
 """In `Facts.sealed`, the names of the reasons that a policy's code computed."""
+
+RestoreCause = Literal["backup", "loss"]
+"""The `reason` of a `log.restored`: the store was a backup, or a worker had seen more records."""
+RESTORED = "log_restored"
+"""The `reason` of an `approval.revoked` that a restore caused."""
+LIMIT = "limit."
+"""In `Facts.sealed`, what precedes the ID of a limit whose amount is sealed."""
 
 QUEUE_FULL = "QueueFull"
 """The `error_type` of a `log.dropped` whose records had no room while the log was down."""

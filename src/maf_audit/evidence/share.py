@@ -15,6 +15,8 @@ DIGITS = 30
 EXACT = Context(prec=4 * DIGITS, traps=[Inexact, InvalidOperation])
 """For all sums. A thread's own context rounds to 28 digits, or to whatever the application has set."""
 LONGEST_WINDOW = timedelta(days=3650)
+SEALED = "sealed"
+"""In a record, the `amount` of a share that would disclose a sealed value."""
 
 _SMALLEST = Decimal(f"1e-{DIGITS}")
 _PLAIN = re.compile(r"-?[0-9]+(\.[0-9]+)?")

@@ -37,6 +37,7 @@ _OUTCOMES: dict[str, str] = {
     ),
     Event.APPROVAL_VOTED: "pending",
     Event.POLICY_REFUSED: "failure",
+    Event.LOG_RESTORED: "failure",
     Event.TOOL_OBSERVED: "unknown",
     Event.RUN_OBSERVED: "unknown",
 }

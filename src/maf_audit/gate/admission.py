@@ -76,6 +76,12 @@ class Admission:
         return admitted
 
     async def _plan(self, attempt: Attempt) -> Admitted:
+        admitted = await self._decide_and_record(attempt)
+        if self._judgement.ruling.charges:
+            limits.note_clocks(attempt)
+        return admitted
+
+    async def _decide_and_record(self, attempt: Attempt) -> Admitted:
         request = await rows.read_again(attempt, self._claimed) if self._claimed else None
         question = None
         disposition: Disposition
@@ -195,7 +201,7 @@ class Admission:
         if self._additions:
             self._additions.put(start)
         if ruling.charges:
-            limits.take(attempt, start)
+            limits.take(attempt, start, ruling.charges)
         self._start = start
         return start
 

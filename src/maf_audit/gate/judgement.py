@@ -97,7 +97,8 @@ class Judgement(NamedTuple):
             earlier = checked_name("earlier_version", self.earlier_version, gaps)
             fields["decision"] = replace(fields["decision"], earlier_version=earlier)
         if ruling.charges:
-            fields["limits"] = tuple(charge.share for charge in ruling.charges)
+            fields["limits"], amounts = recorder.shares(self.policy, call.tool, ruling.charges)
+            fields["sealed"] = (fields["sealed"] or {}) | amounts or None
         if self.context:
             counters, now = self.context
             fields["counters"] = counters if "counters" in self.policy.judge.context else None

@@ -10,19 +10,21 @@ from maf_audit.evidence.decision import FixedReason
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name, fingerprint
 from maf_audit.evidence.record import (
     DECISION_REASON,
+    LIMIT,
     SHADOW_REASON,
     Correlation,
     Facts,
     Verdict,
 )
+from maf_audit.evidence.share import SEALED, Share
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.kept_values import KeptValues
 from maf_audit.gate.shadow import Shadow
 from maf_audit.log.change import Change, SealedRow
 from maf_audit.log.sealed import Opening, Owner, row_of
 from maf_audit.log.signing import Keys
-from maf_audit.policy.judge import Ruling
-from maf_audit.policy.recording import Recording, facts_for, names_for, wants_clear_reason
+from maf_audit.policy.judge import Charge, Ruling, Snapshot
+from maf_audit.policy.recording import Recording, facts_for, names_for, seals_any, wants_clear_reason
 
 MAX_REASON = 1000
 
@@ -77,6 +79,21 @@ class Recorder:
         if fact_names := facts_for(recording, call.tool):
             kept.facts(fact_names, call.caller.host_facts)
         return kept.fields() if names or fact_names else {}
+
+    def shares(
+        self, policy: Snapshot, tool: str, charges: Sequence[Charge]
+    ) -> tuple[tuple[Share, ...], dict[str, str]]:
+        """`limits` of a call's facts, and what joins `sealed`. An amount is as secret as its parts."""
+        sums = {limit.id: limit.sum for limit in policy.limits} if policy.recording else {}
+        shares, sealed = [], {}
+        for share, _ in charges:
+            summed = sums.get(share.id)
+            if summed and seals_any(policy.recording, tool, (read.path for read in summed.reads)):
+                sealed[LIMIT + share.id] = self._seal(share.amount.encode())
+                shares.append(replace(share, amount=SEALED))
+            else:
+                shares.append(share)
+        return tuple(shares), sealed
 
     def _seal(self, value: bytes) -> str:
         opening = Opening.of(value)

@@ -30,6 +30,8 @@ class Window(NamedTuple):
 
     key: str
     since: int
+    lasts: int
+    """The longest that such a window can be."""
 
 
 class TotalAtMost(NamedTuple):
@@ -67,6 +69,14 @@ class CancelAmount(NamedTuple):
     at: int
 
 
+class NoteClock(NamedTuple):
+    """What a writer's clock read at a call that added nothing. See `lags`."""
+
+    key: str
+    record_id: str
+    at: int
+
+
 class SealedRow(NamedTuple):
     """An encrypted value to keep. `log.sealed` makes and reads them."""
 
@@ -85,7 +95,7 @@ class Erase(NamedTuple):
     commitment: str
 
 
-Effect = PutRow | AddAmount | CancelAmount | SealedRow | Erase
+Effect = PutRow | AddAmount | CancelAmount | NoteClock | SealedRow | Erase
 
 
 class Change(NamedTuple):

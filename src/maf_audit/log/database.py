@@ -35,8 +35,8 @@ class Diverged(StoreError):
 
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"{what} This process writes no more until it is restarted. Run `maf-audit verify`, and "
-            "after a restore revoke all approvals first."
+            f"{what} This process writes no more until it is restarted. The next worker to start "
+            "records any loss, and closes the open requests. Run `maf-audit verify`."
         )
 
 
@@ -78,6 +78,22 @@ class Database(Protocol):
 
         Returns False if a reader's older snapshot outlasted the timeout, and still keeps them.
         """
+
+    def repack(self, table: str, where: str, parameters: Sequence[Any]) -> None:
+        """In a transaction, free the room that these rows have given up, if the database does not."""
+
+    def is_copy(self) -> bool:
+        """Whether the database was made from a backup since it was last claimed."""
+
+    def claim(self) -> None:
+        """In a transaction, note that this database is the log itself."""
+
+    def add_mark(self, mark: str) -> None:
+        """Keep a word for the next writer, without touching the records. See `restores`."""
+
+    def marks(self) -> list[str]: ...
+
+    def drop_marks(self, marks: Sequence[str]) -> None: ...
 
     def disconnect(self) -> None: ...
 

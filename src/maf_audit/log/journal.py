@@ -21,6 +21,7 @@ from maf_audit.evidence.digest import MAX_DEPTH
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gaps, checked_id
 from maf_audit.evidence.record import OUR_PREFIXES, Facts, Record, encode, untraced
+from maf_audit.log import restores
 from maf_audit.log.change import Change
 from maf_audit.log.database import Location, Password, StoreError, is_postgres, resolve
 from maf_audit.log.drivers import open_database
@@ -63,6 +64,8 @@ class Journal:
         self.key_source = KeySource(key_file, database.default_key_file)
         try:
             self.keys, head = self._open(store, create, may_be_down)
+            self.restores = restores.pending(store) if head else []
+            """Those whose open requests were not closed yet, when the log was opened."""
             self._writer = Writer(store, head, self.keys, self.key_source, checkpoint_interval)
         except BaseException:
             database.disconnect()

@@ -19,6 +19,7 @@ from psycopg.adapt import Dumper, Transformer
 from psycopg.conninfo import conninfo_to_dict
 
 from maf_audit.log.database import DEFAULT_LOG, Access, Password, Rejected, Rows, Statement, StoreError
+from maf_audit.log.schema import Table
 
 # An advisory lock for each schema. It works before any table exists.
 _WRITE_LOCK = f"{0x6D6166}, hashtext(coalesce(current_schema(), ''))"
@@ -32,6 +33,13 @@ _TRANSIENT = ("08", "40", "55P03", "57")  # SQLSTATEs: connection, rollback, loc
 # No idle timeout covers a host that vanishes halfway through a statement. By default the server would
 # keep its lock, and so stop the fleet, for two hours.
 _PROBE_CLIENT = "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 5"
+
+# A row that names its own transaction, table and database. A restored dump gives it others. A physical
+# copy, such as a standby, keeps them.
+_HOME = (
+    f"convert_to(concat_ws(' ', {{transaction}}, '{Table.RESTORES}'::regclass::oid,"
+    " (SELECT oid FROM pg_database WHERE datname = current_database())), 'UTF8')"
+)
 
 _length = struct.Struct(">i").pack
 _NULL = _length(-1)
@@ -196,6 +204,35 @@ class Postgres:
                 raise
             return False
         return True
+
+    def repack(self, table: str, where: str, parameters: Sequence[Any]) -> None:
+        """An update writes a new row, and the server's vacuum frees the old one."""
+
+    def is_copy(self) -> bool:
+        return self._is_at_home() == [(False,)]
+
+    def claim(self) -> None:
+        if self._is_at_home() != [(True,)]:
+            stamp = _HOME.format(transaction="pg_current_xact_id()::xid")
+            self.execute(
+                f"INSERT INTO {Table.RESTORES} VALUES ('home', 'home', {stamp})"
+                " ON CONFLICT (key) DO UPDATE SET body = excluded.body"
+            )
+
+    def _is_at_home(self) -> list[Any]:
+        stamp = _HOME.format(transaction="xmin")
+        return self.execute(f"SELECT body = {stamp} FROM {Table.RESTORES} WHERE key = 'home'")
+
+    def add_mark(self, mark: str) -> None:
+        """As a row, since a worker's own disk may not outlive it."""
+        with self.writing():
+            self.defer(f"INSERT INTO {Table.RESTORES} VALUES (?, 'seen', '') ON CONFLICT DO NOTHING", (mark,))
+
+    def marks(self) -> list[str]:
+        return [key for (key,) in self.execute(f"SELECT key FROM {Table.RESTORES} WHERE state = 'seen'")]
+
+    def drop_marks(self, marks: Sequence[str]) -> None:
+        """A mark's row has taken another state by now."""
 
     def disconnect(self) -> None:
         connection, self._connection, self._deferred = self._connection, None, []

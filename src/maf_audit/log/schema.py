@@ -21,6 +21,8 @@ class Table(StrEnum):
     TOTALS = "maf_audit_shares"
     FORMER_TOTALS = "maf_audit_former_shares"
     TOOLS = "maf_audit_tools"
+    LAGS = "maf_audit_lags"
+    RESTORES = "maf_audit_restores"
     SEALED = "maf_audit_sealed"
     REQUEST_INDEX = "maf_audit_requests"
 
@@ -101,6 +103,11 @@ SINCE_3 = (
     # The last share that format 2 took under each key. See `totals.total_before_format_3`.
     "CREATE TABLE maf_audit_former_shares (key {key} PRIMARY KEY, taken {index} NOT NULL)",
     _state_table(Table.MEMORY),
+    # See `lags`.
+    """CREATE TABLE maf_audit_lags (
+        key {key}, dated {index}, taken {index} NOT NULL, record_id TEXT NOT NULL,
+        PRIMARY KEY (key, dated)) {clustered}""",
+    _state_table(Table.RESTORES),
 )
 
 _CREATED = (SINCE_1, SINCE_2, SINCE_3)

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Facts, Record, encode, now, untraced
+from maf_audit.log import restores
 from maf_audit.log.database import Location, StoreError
 from maf_audit.log.drivers import open_database
 from maf_audit.log.files import make_folder, sync_folder
@@ -133,7 +134,10 @@ class Contradiction(AuditError):
 
 
 def open_for_writing(store: Store, source: KeySource, *, create: bool) -> tuple[Keys, Head]:
-    """Make the log if the database is empty, or migrate an old one. Other keys than its own are refused."""
+    """Make the log if the database is empty, or migrate an old one. Other keys than its own are refused.
+
+    If the log was restored, that is recorded.
+    """
     database = store.database
     with database.reading():
         exists = store.exists()  # before any write, so that a stranger's file is left as it is
@@ -152,8 +156,10 @@ def open_for_writing(store: Store, source: KeySource, *, create: bool) -> tuple[
     with transaction(store) as txn:
         keys = source.load()
         signer = current_signer(txn.head, keys, source)  # with other keys, a migration is undone
+        marks = restores.record_any(txn)
         if txn.migrated:
             add_checkpoint(txn, signer)
+    database.drop_marks(marks)
     return keys, txn.head
 
 

@@ -4,6 +4,7 @@ SQLite trusts that nothing else touches its files. Operators do, so each commit 
 same files, and that only a writer of ours has changed the database.
 """
 
+import glob
 import os
 import random
 import time
@@ -17,9 +18,10 @@ from typing import Any
 import apsw
 
 from maf_audit.log.database import Access, Diverged, Rejected, Rows, Statement, StoreError
-from maf_audit.log.files import make_folder
+from maf_audit.log.files import make_folder, sync_folder
 from maf_audit.log.sqlite_locks import InUse, WriterLock, create_database, former_name
 
+_BACKUP = 1  # in the header, so that a store of any format can say it
 _ROWS_PER_INSERT = 64
 _CHECKPOINT_PAGES = 1000
 _WAL_BYTES = 5 * 2**20  # what the WAL shrinks to after a long reader; a little over its usual size
@@ -42,6 +44,7 @@ class SQLite:
         self._wal, self._shm, self._lock_file = (
             f"{os.path.realpath(path)}-{suffix}" for suffix in ("wal", "shm", "lock")
         )
+        self._marked = f"{os.path.realpath(path)}-seen-"
         self._access = access
         self._timeout = timeout
         self._connection: apsw.Connection | None = None
@@ -143,13 +146,41 @@ class SQLite:
             self._checkpoint(lock, self._check_database(lock), "TRUNCATE")
             return _size(self._wal) == 0
 
+    def repack(self, table: str, where: str, parameters: Sequence[Any]) -> None:
+        """A row that shrinks in place keeps its page, however empty. Deleting it merges pages."""
+        if rows := self.execute(f"SELECT * FROM {table} WHERE {where}", parameters):
+            self.execute(f"DELETE FROM {table} WHERE {where}", parameters)
+            self.insert(table, rows)
+
+    def is_copy(self) -> bool:
+        return self.execute("PRAGMA user_version") == [(_BACKUP,)]
+
+    def claim(self) -> None:
+        if self.is_copy():
+            self.execute("PRAGMA user_version = 0")
+
+    def add_mark(self, mark: str) -> None:
+        """As a file's name, since a database that has failed is not safe to write to."""
+        file = Path(self._marked + mark)
+        file.touch(0o600)
+        sync_folder(file.parent)
+
+    def marks(self) -> list[str]:
+        return [file.removeprefix(self._marked) for file in glob.glob(glob.escape(self._marked) + "*")]  # noqa: PTH207
+
+    def drop_marks(self, marks: Sequence[str]) -> None:
+        for mark in marks:
+            with suppress(OSError):  # one that stays is not counted again
+                Path(self._marked + mark).unlink()
+
     def copy_to(self, path: Path) -> None:
-        """Write one snapshot of the database to an empty file."""
+        """Write one snapshot of the database to an empty file, which then `is_copy`."""
         try:
             source = self._connection or self._connect()
             with closing(apsw.Connection(str(path))) as copy:
                 with copy.backup("main", source, "main") as backup:
                     backup.step()
+                copy.execute(f"PRAGMA user_version = {_BACKUP}")
                 if copy.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:  # pages are copied unread
                     raise apsw.CorruptError("the file is damaged. Keep the earlier backups.")
         except apsw.Error as error:

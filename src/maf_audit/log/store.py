@@ -136,6 +136,7 @@ class Store:
         execute(f"DELETE FROM {Table.SEALED} WHERE record_id IN ({ids})", (first, end))
         blank = ", ".join(f"{name} = NULL" for name in ("body", *Lookup._fields))
         execute(f"UPDATE maf_audit_records SET {blank} WHERE idx >= ? AND idx < ?", (first, end))
+        self.database.repack("maf_audit_records", "idx >= ? AND idx < ?", (first, end))
         for block in blocks:
             execute(schema.index_block(block))
 

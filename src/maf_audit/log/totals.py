@@ -11,12 +11,14 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.share import EXACT, digits
-from maf_audit.log.change import AddAmount, CancelAmount, Window
+from maf_audit.log.change import AddAmount, CancelAmount, NoteClock, Window
 from maf_audit.log.database import Database, Statement
+from maf_audit.log.lags import Lag, first_that_counts, is_behind
 from maf_audit.log.schema import Table
 
 _PAGE = 500
 _ZERO = Decimal(0)
+_END_OF_TIME = 2**62
 _OF_KEY = f"FROM {Table.TOTALS} WHERE key = wanted.column1"
 
 
@@ -39,13 +41,14 @@ class _Mark(NamedTuple):
 
 
 def lookups(windows: Iterable[Window]) -> list[Statement]:
-    """Queries for the first amount in each window, and for the last amount of its key."""
+    """Queries for the first amount in each window, the last amount of its key, and whether that has lags."""
     return [
         (
-            "SELECT column1, column2,"
+            "SELECT column1, column2, column3,"
             f" (SELECT opening {_OF_KEY} AND taken >= wanted.column2 ORDER BY taken LIMIT 1),"
-            f" (SELECT taken || ' ' || closing {_OF_KEY} ORDER BY taken DESC LIMIT 1)"
-            f" FROM (VALUES {', '.join(['(?, ?)'] * len(some))}) AS wanted",
+            f" (SELECT taken || ' ' || closing {_OF_KEY} ORDER BY taken DESC LIMIT 1),"
+            f" EXISTS (SELECT 1 FROM {Table.LAGS} WHERE key = wanted.column1)"
+            f" FROM (VALUES {', '.join(['(?, ?, ?)'] * len(some))}) AS wanted",
             [*chain(*some)],
         )
         for some in _pages(list(dict.fromkeys(windows)))
@@ -63,11 +66,18 @@ class StoredTotals:
         self._added: defaultdict[str, list[_Mark]] = defaultdict(list)
         """The running total before each amount that is not stored yet."""
         self._rows: list[StoredAmount] = []
+        self._lagging: set[str] = set()
+        """The keys that have lags."""
 
     def learn(self, rows: Iterable[Any]) -> None:
         """Take in the answers to `lookups`."""
-        for key, since, opening, last in rows:
-            self._first[Window(key, since)] = None if opening is None else Decimal(opening)
+        for key, since, lasts, opening, last, has_lags in rows:
+            window = Window(key, since, lasts)
+            if has_lags:
+                self._lagging.add(key)
+            if has_lags and opening is not None:
+                opening = self._opening_despite_lags(window)
+            self._first[window] = None if opening is None else Decimal(opening)
             at, closing = (last or "0 0").split()
             self._last.setdefault(key, _Mark(int(at), Decimal(closing)))
 
@@ -78,9 +88,7 @@ class StoredTotals:
 
     def add(self, new: AddAmount) -> None:
         """It is dated after its key's last amount, so a slow clock gains nothing."""
-        if new.key not in self._last:
-            self.totals([Window(new.key, new.at)])
-        last = self._last[new.key]
+        last = self._last_of(new.key)
         at = max(new.at, last.at + 1)
         total = EXACT.add(last.total, new.amount)
         self._last[new.key] = _Mark(at, total)
@@ -88,6 +96,18 @@ class StoredTotals:
         self._rows.append(
             StoredAmount(new.key, at, new.lasts, new.record_id, digits(last.total), digits(total))
         )
+        self.note_clock(NoteClock(new.key, new.record_id, new.at))
+
+    def note_clock(self, seen: NoteClock) -> None:
+        last = self._last_of(seen.key)
+        if is_behind(seen.at, last.at):
+            sql = f"INSERT INTO {Table.LAGS} VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+            self._database.defer(sql, (seen.key, seen.at, last.at, seen.record_id))
+            self._lagging.add(seen.key)
+        elif (
+            seen.key in self._lagging and seen.at > last.at
+        ):  # a slow clock's next amount is dated after this
+            self.add(AddAmount(seen.key, seen.record_id, seen.at, 0, _ZERO))
 
     def cancel(self, added: CancelAmount) -> None:
         """Empty its row, and lower those after it. They are few, since an amount is cancelled at once."""
@@ -115,6 +135,21 @@ class StoredTotals:
             self._database.defer(f"INSERT INTO {Table.TOTALS} VALUES {marks}", [*chain(*some)])
         self._first, self._last, self._added, self._rows = {}, {}, defaultdict(list), []
 
+    def _last_of(self, key: str) -> _Mark:
+        if key not in self._last:
+            self.totals([Window(key, _END_OF_TIME, 0)])
+        return self._last[key]
+
+    def _opening_despite_lags(self, window: Window) -> str | None:
+        def last_before(dated: int) -> Lag | None:
+            sql = f"SELECT dated, taken FROM {Table.LAGS} WHERE key = ? AND dated < ? ORDER BY dated DESC"
+            return next(map(Lag._make, self._database.execute(f"{sql} LIMIT 1", (window.key, dated))), None)
+
+        newest = last_before(_END_OF_TIME)
+        since = first_that_counts(window, newest, last_before) if newest else window.since
+        sql = f"SELECT opening FROM {Table.TOTALS} WHERE key = ? AND taken >= ? ORDER BY taken LIMIT 1"
+        return next((opening for (opening,) in self._database.execute(sql, (window.key, since))), None)
+
     def _total(self, window: Window) -> Decimal:
         opening = self._first[window]
         if opening is None:
@@ -129,7 +164,7 @@ def total_before_format_3(database: Database, window: Window) -> Decimal:
     last = f"(SELECT taken FROM {Table.FORMER_TOTALS} WHERE key = ?)"
     amounts = f"FROM {Table.TOTALS} WHERE key = ? AND taken >= ? AND taken <= {last} ORDER BY taken"
     sql = f"SELECT (SELECT opening {amounts} LIMIT 1), (SELECT closing {amounts} DESC LIMIT 1)"
-    [(opening, closing)] = database.execute(sql, (*window, window.key) * 2)
+    [(opening, closing)] = database.execute(sql, (window.key, window.since, window.key) * 2)
     return _ZERO if opening is None else EXACT.subtract(Decimal(closing), Decimal(opening))
 
 
@@ -148,12 +183,30 @@ def stored_amounts(database: Database) -> Iterator[StoredAmount]:
         after = page[-1][:2]
 
 
-def drop_expired(database: Database, before: int, now: int) -> None:
-    """Delete the amounts from `before` that no longer count, in transactions of a page each."""
-    old = "taken < ? AND taken + lasts < ?"
-    sql = f"SELECT key, taken FROM {Table.TOTALS} WHERE (key, taken) > (?, ?) AND {old} ORDER BY key, taken"
+class StoredLag(NamedTuple):
+    key: str
+    dated: int
+    record_id: str
+    last_record_id: str | None
+    """Of the amount that it names as its key's last."""
+
+
+def stored_lags(database: Database) -> Iterator[StoredLag]:
+    last = f"SELECT start_id FROM {Table.TOTALS} WHERE key = lag.key AND taken = lag.taken"
+    sql = f"SELECT key, dated, record_id, ({last}) FROM {Table.LAGS} AS lag WHERE (key, dated) > (?, ?)"
     after = ("", 0)
-    while page := database.execute(f"{sql} LIMIT {_PAGE}", (*after, before, now)):
+    while page := database.execute(f"{sql} ORDER BY key, dated LIMIT {_PAGE}", after):
+        yield from map(StoredLag._make, page)
+        after = page[-1][:2]
+
+
+def drop_amounts(database: Database, before: int) -> None:
+    """Delete those that are dated before `before`, in transactions of a page each."""
+    with database.writing():
+        database.defer(f"DELETE FROM {Table.LAGS} WHERE taken < ?", (before,))
+    sql = f"SELECT key, taken FROM {Table.TOTALS} WHERE (key, taken) > (?, ?) AND taken < ?"
+    after = ("", 0)
+    while page := database.execute(f"{sql} ORDER BY key, taken LIMIT {_PAGE}", (*after, before)):
         with database.writing():
             for row in page:
                 database.defer(f"DELETE FROM {Table.TOTALS} WHERE key = ? AND taken = ?", row)

@@ -16,6 +16,7 @@ from maf_audit.log.change import (
     Effect,
     Erase,
     HasRecord,
+    NoteClock,
     PutRow,
     RowIs,
     SealedRow,
@@ -103,6 +104,8 @@ class Transaction:
                 self._totals.add(effect)
             case CancelAmount():
                 self._totals.cancel(effect)
+            case NoteClock():
+                self._totals.note_clock(effect)
             case SealedRow():
                 self.store.database.defer(_ADD_SEALED, effect)
             case Erase():

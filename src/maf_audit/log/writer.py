@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import QUEUE_FULL, Event, Facts, untraced
-from maf_audit.log import signing
+from maf_audit.log import restores, signing
 from maf_audit.log.change import Change, RowIs
 from maf_audit.log.database import Diverged, Rejected, StoreError
 from maf_audit.log.store import Head, Store
@@ -82,6 +82,8 @@ class Writer:
         self._alone = True
         """Whether nobody else wrote between our last two commits, so the head is likely as we left it."""
         self._diverged: str | None = None
+        self._marked = 0
+        """The size of the last tree of which this process has left a mark."""
         self.failure: AuditError | None = None
         """Why the last attempt failed, if it did."""
         self._reset()
@@ -323,6 +325,11 @@ class Writer:
             logger.error("The audit log cannot be written: %s", error)
         self.failure = error
         self._store.database.disconnect()
+        if self.origin and not error.transient and self._marked != self._known.tree.size:
+            # The log may have lost records, which a restart must not forget.
+            if restores.leave_mark(self._store, self._known.tree):
+                self._marked = self._known.tree.size
+            self._store.database.disconnect()
         return error
 
     def _as_store_error(self, error: Exception) -> StoreError:
@@ -342,7 +349,7 @@ class Writer:
 
     def _commit(self, batch: Sequence[Job]) -> None:
         self._require_same_log()
-        if self._unconfirmed_tree or not (self._alone and self._append_unread(batch)):
+        if self._unconfirmed_tree or self.failure or not (self._alone and self._append_unread(batch)):
             changes = (job.task.change for job in batch if isinstance(job.task, Encoded))
             conditions = [condition for change in changes for condition in change.conditions]
             with transaction(self._store, self._known.tree.size, conditions) as txn:
@@ -400,6 +407,8 @@ class Writer:
             raise Diverged(f"{name} was replaced by another log.")
         if not txn.extends(self._known.tree):
             raise Diverged(f"{name} has lost records that this process wrote or saw.")
+        if self.failure and self._store.database.is_copy():  # others may have spent what we never saw
+            raise Diverged(f"{name} was restored from a backup while this process could not reach it.")
         self._alone = head.tree.size == self._known.tree.size
         self._known = head._replace(tree=head.tree.copy())
 

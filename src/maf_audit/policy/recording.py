@@ -1,7 +1,7 @@
 """A policy's `record:`: which arguments of which tools enter the evidence."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import yaml
@@ -67,6 +67,22 @@ def facts_for(recording: Recording, tool: str) -> dict[str, bool]:
 def is_plain_name(name: object) -> bool:
     """Whether `name` can stand for one value, with no dot to reach into it."""
     return type(name) is str and len(name) <= _MAX_NAME and "." not in name and bool(_NAME.fullmatch(name))
+
+
+def seals_any(recording: Recording, tool: str, paths: Iterable[tuple[str, ...]]) -> bool:
+    """Whether an expression that reads `paths` reads a sealed value, or a part or the whole of one."""
+    names = {"arguments": names_for(recording, tool), "facts": facts_for(recording, tool)}
+    return any(_is_sealed(path[1:], names.get(path[0], {})) for path in paths)
+
+
+def _is_sealed(path: tuple[str, ...], names: Mapping[str, bool]) -> bool:
+    is_clear = False
+    for name, is_sealed in names.items():
+        named = tuple(name.split("."))
+        if is_sealed and path[: len(named)] == named[: len(path)]:
+            return True
+        is_clear = is_clear or path[: len(named)] == named
+    return REST in names and not is_clear
 
 
 def wants_clear_reason(recording: Recording, tool: str) -> bool:

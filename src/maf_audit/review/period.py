@@ -22,6 +22,8 @@ from maf_audit.tlog.ranges import Ranges
 
 _CLOCK_SKEW = 3600 * 10**9  # an hour, in nanoseconds
 _NEWEST_CHECKPOINTS = 8
+_ALWAYS = (Event.KEY_ROTATED, Event.LOG_RESTORED)
+"""So that any key of the log verifies the file, and no loss is kept from its reader."""
 
 
 class Dated(IntEnum):
@@ -148,7 +150,7 @@ def _with_what_they_need(source: Source, run: range, wanted: set[int], watch: Wa
     for index, record in _records(source, watch):
         if record is None:
             continue
-        if record.event == Event.KEY_ROTATED:  # so that any key of the log verifies the file
+        if record.event in _ALWAYS:
             wanted.add(index)
         continued = list(replay.continues(record))
         link(index, [*continued, *replay.needs(record)])

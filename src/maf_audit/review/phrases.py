@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 
 from maf_audit.evidence.record import (
     QUEUE_FULL,
+    RESTORED,
     Approval,
     Event,
     Facts,
@@ -21,6 +22,7 @@ from maf_audit.evidence.record import (
     ResultVerdict,
     Verdict,
 )
+from maf_audit.evidence.share import SEALED
 from maf_audit.evidence.terms import Terms
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.state.approvals.refusals import Refusal
@@ -138,7 +140,16 @@ def terms_text(terms: Terms) -> str:
     )
 
 
+def restore_text(seen: int | None) -> str:
+    """`seen` is the `count` of a `log.restored`."""
+    if seen:
+        return f"the log lost records: a worker had seen it with {seen:,}, which it no longer starts with"
+    return "the log was restored from a backup, and any records after that backup are lost"
+
+
 def revocation_text(facts: Facts) -> str:
+    if facts.reason == RESTORED:
+        return "revoked, as the log was restored and may have lost its use"
     return f"revoked by {facts.actor}" if facts.actor else "withdrawn, as its call had stopped waiting"
 
 
@@ -210,7 +221,8 @@ def record_text(record: Record) -> str:
     parts += map(_result_text, facts.result_rules)
     if facts.limits and record.event == Event.TOOL_STARTED:
         parts += (
-            f"took {share.amount} of the limit {share.id}" + ", going over it" * share.over
+            f"took {'a sealed amount' if share.amount == SEALED else share.amount} of the limit {share.id}"
+            + ", going over it" * share.over
             for share in facts.limits
         )
     if facts.limits and facts.ran == "no":
@@ -345,6 +357,8 @@ def _happening(record: Record) -> str:
             return f"{facts.actor} erased {erased} of one {facts.forgetting.subject}"
         case Event.LOG_MIGRATED:
             return f"the store went from {facts.reason}"
+        case Event.LOG_RESTORED:
+            return restore_text(facts.count)
         case Event.LOG_HALTED if facts.halt:
             return f'{facts.actor} halted {halt_text(facts.halt)} ("{facts.reason}")'
         case Event.LOG_LIFTED if facts.halt:

@@ -1,8 +1,10 @@
 """Reading what a command is pointed at: a log in any of its forms, checkpoints, a key and a witness file."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,8 @@ from maf_audit.export.objects import Objects, open_objects
 from maf_audit.export.period_file import PeriodFile, open_export
 from maf_audit.export.sink import is_sink, open_sink
 from maf_audit.log.database import Location, resolve
+from maf_audit.log.sealed import Unsealed, unseal
+from maf_audit.log.signing import load_keys
 from maf_audit.log.source import Entry, Query, Source, StoreSource, note_problem
 from maf_audit.log.store import read_store
 from maf_audit.log.text import as_text, read_text
@@ -55,6 +59,13 @@ def _is_sqlite(path: Path) -> bool:
         return True
     with path.open("rb") as file:
         return file.read(len(_SQLITE)) == _SQLITE
+
+
+def unsealer(source: Source, key_file: str | os.PathLike[str] | None) -> Callable[[Record], Unsealed]:
+    """What reads the sealed values of a record of `source`."""
+    if not isinstance(source, StoreSource):
+        raise AuditError(f"Only the log's database has the sealed values, and {source.name} is not one.")
+    return partial(unseal, load_keys(source.store, key_file), source.store)
 
 
 def within_period(source: Source, query: Query) -> Query:

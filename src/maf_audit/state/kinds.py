@@ -1,9 +1,10 @@
 """Every kind of state, replayed together. A new kind adds its `Replay` to `KINDS`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from maf_audit.evidence.record import Event, Record
+from maf_audit.log.sealed import Unsealed
 from maf_audit.log.source import StoreSource
 from maf_audit.state.approvals.replay import ApprovalsReplay
 from maf_audit.state.halts import HaltsReplay
@@ -65,6 +66,10 @@ class Replays:
     def caveats(self) -> Iterator[str]:
         for replay in self._replays.values():
             yield from replay.caveats()
+
+    def unseal_with(self, unseal: Callable[[Record], Unsealed]) -> None:
+        for replay in self._replays.values():
+            replay.unseal = unseal
 
     def lack_records_before(self, since: str | None) -> None:
         for replay in self._replays.values():

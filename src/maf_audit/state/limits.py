@@ -1,5 +1,6 @@
 """Limits: what a call would take of them, what their totals make of that, and what a start adds."""
 
+from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,16 +11,19 @@ from functools import partial
 import msgspec
 
 from maf_audit.evidence.decision import Decision, FixedReason, ToolCall
-from maf_audit.evidence.record import Record, Source, now
+from maf_audit.evidence.record import Event, Record, Source, now
 from maf_audit.evidence.share import EXACT, Share, digits, exact, length_of, microseconds, window_start
 from maf_audit.evidence.terms import joined
-from maf_audit.log.change import AddAmount, CancelAmount, TotalAtMost, Window
+from maf_audit.log.change import AddAmount, CancelAmount, NoteClock, TotalAtMost, Window
+from maf_audit.log.lags import Lag, first_that_counts, is_behind
 from maf_audit.log.store import Store
 from maf_audit.log.totals import StoredTotals, total_before_format_3
 from maf_audit.policy.judge import Charge, Ruling
 from maf_audit.policy.limits import Limit
 from maf_audit.policy.values import Unjudgeable
 from maf_audit.state.commit import Attempt, Log
+
+STOPS = (Event.TOOL_DENIED, Event.APPROVAL_REQUESTED)
 
 _STRICTNESS = ("allow", "require_approval", "deny")
 _FEWEST_TO_SWEEP = 1000
@@ -83,7 +87,7 @@ def _stricter(ruling: Ruling, answer: Decision, source: Source) -> Ruling:
 
 
 def window_of(share: Share, moment: datetime) -> Window:
-    return Window(share.key, window_start(share, moment))
+    return Window(share.key, window_start(share, moment), length_of(share.window))
 
 
 # In the log.
@@ -103,7 +107,7 @@ async def with_former_totals(log: Log, ruling: Ruling, keep_keys: bool) -> Rulin
     for place, (share, when_over) in enumerate(charges):
         if share.former_key is None:
             continue
-        window = Window(share.former_key, window_start(share, datetime.fromisoformat(now())))
+        window = window_of(share, datetime.fromisoformat(now()))._replace(key=share.former_key)
         carried = await log.read(partial(_former_total, window))
         former_key = share.former_key if carried or keep_keys else None
         share = msgspec.structs.replace(share, former_key=former_key, carried=digits(exact(carried)))
@@ -115,13 +119,25 @@ def _former_total(window: Window, store: Store) -> Decimal:
     return total_before_format_3(store.database, window)
 
 
-def take(attempt: Attempt, start: Record) -> None:
+def take(attempt: Attempt, start: Record, charges: Sequence[Charge]) -> None:
     """Add the shares of `start` to their totals. One that it does not call over must still fit."""
     moment = datetime.fromisoformat(start.time)
-    for share in start.data.limits:
+    for share, _ in charges:  # the record's own may have its amount sealed
         attempt.effects.append(amount_of(share, moment, start.id))
         if not share.over:
             attempt.conditions.append(TotalAtMost(window_of(share, moment), _room(share)))
+
+
+def note_clocks(attempt: Attempt) -> None:
+    attempt.effects += (clock for record in attempt.records for clock in clocks_of(record))
+
+
+def clocks_of(stopped: Record) -> list[NoteClock]:
+    """For a call that a limit denies or asks about. A key that is full must still see time pass."""
+    if stopped.event not in STOPS:
+        return []
+    at = microseconds(datetime.fromisoformat(stopped.time))
+    return [NoteClock(share.key, stopped.id, at) for share in stopped.data.limits if share.over]
 
 
 def amount_of(share: Share, moment: datetime, start_id: str = "") -> AddAmount:
@@ -150,7 +166,15 @@ class _Running:
     amounts: deque[tuple[int, str, Decimal]] = field(default_factory=deque)
     """When each was added, by which start, and how much."""
     total: Decimal = Decimal(0)
+    last: int = 0
+    """The date of the newest amount, also once that is forgotten."""
     ends: int = 0
+    lags: list[Lag] = field(default_factory=list)
+    """In the order of their dates."""
+
+    def last_lag_before(self, dated: int) -> Lag | None:
+        place = bisect_left(self.lags, (dated,))
+        return self.lags[place - 1] if place else None
 
 
 class Totals:
@@ -164,19 +188,31 @@ class Totals:
         running = self._by_key.get(window.key)
         if running is None:
             return Decimal(0)
-        while running.amounts and running.amounts[0][0] < window.since:
+        since = window.since
+        if running.lags:
+            since = first_that_counts(window, running.lags[-1], running.last_lag_before)
+        while running.amounts and running.amounts[0][0] < since:
             running.total = EXACT.subtract(running.total, running.amounts.popleft()[2])
         return running.total
 
-    def add(self, new: AddAmount) -> None:
+    def add(self, new: AddAmount, *, notes_clock: bool = True) -> None:
         if len(self._by_key) >= self._sweep_at:
             self._by_key = {key: each for key, each in self._by_key.items() if each.ends >= new.at}
             self._sweep_at = 2 * len(self._by_key) + _FEWEST_TO_SWEEP
         running = self._by_key.setdefault(new.key, _Running())
-        at = max(new.at, running.amounts[-1][0] + 1) if running.amounts else new.at
+        at = running.last = max(new.at, running.last + 1)
         running.amounts.append((at, new.record_id, new.amount))
         running.total = EXACT.add(running.total, new.amount)
         running.ends = at + new.lasts
+        if notes_clock:
+            self.note_clock(NoteClock(new.key, new.record_id, new.at))
+
+    def note_clock(self, seen: NoteClock) -> None:
+        running = self._by_key.get(seen.key)
+        if running and is_behind(seen.at, running.last):
+            insort(running.lags, Lag(seen.at, running.last))
+        elif running and running.lags:
+            running.last = max(running.last, seen.at)
 
     def cancel(self, key: str, start_id: str) -> None:
         running = self._by_key.get(key, _Running())

@@ -1,19 +1,23 @@
 """Adding the limits up again from the records, and comparing the result with the table of shares."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import msgspec
+from msgspec.structs import replace
 
-from maf_audit.evidence.record import Event, Record, nanoseconds
-from maf_audit.evidence.share import EXACT, digits, microseconds
+from maf_audit.evidence.record import LIMIT, Event, Record, decode, nanoseconds
+from maf_audit.evidence.share import EXACT, SEALED, Share, digits, exact, microseconds
 from maf_audit.log.schema import Table
 from maf_audit.log.scratch import SpillMap
-from maf_audit.log.source import StoreSource
-from maf_audit.log.totals import StoredAmount, last_before_format_3, stored_amounts
-from maf_audit.state.limits import Totals, amount_of, gives_back, is_over, window_of
+from maf_audit.log.signing import Contradiction
+from maf_audit.log.source import Query, StoreSource
+from maf_audit.log.totals import StoredAmount, StoredLag, last_before_format_3, stored_amounts, stored_lags
+from maf_audit.state.limits import STOPS, Totals, amount_of, clocks_of, gives_back, is_over, window_of
 from maf_audit.state.replay import DAMAGE, Difference, Fail, Replay, Rule
 from maf_audit.tlog.ranges import Ranges
 
@@ -27,7 +31,8 @@ class _Expected(msgspec.Struct, array_like=True, gc=False):
     version: int
     at: int
     lasts: int
-    amount: Decimal
+    amount: Decimal | None
+    """None if it is sealed."""
 
 
 class LimitsReplay(Replay):
@@ -36,6 +41,8 @@ class LimitsReplay(Replay):
         self.has_limits = False
         self._totals: Totals | None = None
         self._expected = SpillMap(_Expected)
+        self._unread = Counter[str]()
+        """By a limit's ID, how many sealed amounts were left out of its totals."""
         self._began_earlier: dict[str, int] = {}
         """By a limit's ID, the start of the first window that reaches back past the period."""
 
@@ -45,6 +52,7 @@ class LimitsReplay(Replay):
             Event.TOOL_FAILED: self._end,
             Event.TOOL_COMPLETED: self._end,
             Event.POLICY_LOADED: self._policy,
+            **dict.fromkeys(STOPS, self._stop),
         }
 
     def skip(self) -> None:
@@ -61,6 +69,16 @@ class LimitsReplay(Replay):
                 "added up without the earlier calls, so one could have been exceeded unseen."
             )
 
+        for limit_id, count in self._unread.items():
+            why = "erased, so it" if self.unseal else "sealed. Without `verify --unseal` on the database, it"
+            yield f"Amounts of the limit {limit_id} ({count:,}) are {why} could have been exceeded unseen."
+
+    def _stop(self, index: int, record: Record) -> None:
+        if self._totals and record.data.limits and record.v > 1:
+            with suppress(*DAMAGE):  # then it only frees nothing
+                for clock in clocks_of(record):
+                    self._totals.note_clock(clock)
+
     def _policy(self, index: int, record: Record) -> None:
         if record.data.policy and _LIMITS_KEY.search(record.data.policy.text):
             self.has_limits = True
@@ -71,14 +89,16 @@ class LimitsReplay(Replay):
         self.has_limits = True
         try:
             self._take(index, record)
-        except DAMAGE as error:
+        except (*DAMAGE, Contradiction) as error:
             self.wrong(index, record, f"has a share of a limit that cannot be added up: {error}")
 
     def _take(self, index: int, record: Record) -> None:
         totals = self._totals = self._totals or Totals()
         moment = datetime.fromisoformat(record.time)
         granted = record.data.approval and record.data.approval.grant_record
-        for share in record.data.limits:
+        for recorded in record.data.limits:
+            amount = self._amount(record, recorded)
+            share = recorded if amount == recorded.amount else replace(recorded, amount=amount or "0")
             window = window_of(share, moment)
             if self.since and window.since < nanoseconds(self.since) // 1000 <= microseconds(moment):
                 self._began_earlier.setdefault(share.id, window.since)
@@ -88,10 +108,22 @@ class LimitsReplay(Replay):
             if is_over(share, total) and share.enforced and not approved:
                 reached = digits(EXACT.add(total, added.amount))
                 self.wrong(index, record, f"takes the limit {share.id} to {reached}, over its {share.max}")
-            totals.add(added)
+            totals.add(added, notes_clock=record.v > 1)
             if self._rebuilds:
-                row = _Expected(index, record.v, added.at, added.lasts, added.amount)
+                row = _Expected(index, record.v, added.at, added.lasts, added.amount if amount else None)
                 self._expected.put(share.key + record.id, row)
+
+    def _amount(self, record: Record, share: Share) -> str | None:
+        """None if it is sealed, and cannot be read."""
+        if share.amount != SEALED:
+            return share.amount
+        if LIMIT + share.id not in (record.data.sealed or ()):
+            raise ValueError("its amount is neither there nor sealed")
+        opening = self.unseal(record)[LIMIT + share.id] if self.unseal else None
+        if opening is None:
+            self._unread[share.id] += 1
+            return None
+        return digits(exact(opening.value))
 
     def _end(self, index: int, record: Record) -> None:
         if not (record.data.limits and gives_back(record)):
@@ -111,7 +143,7 @@ class LimitsReplay(Replay):
         before = None
         for row in stored_amounts(source.store.database):
             expected = self._expected.pop(f"{row.key}{row.record_id}")
-            if expected is None and not pruned:
+            if expected is None and not pruned and row.opening != row.closing:
                 yield Difference(f"the table of shares has a share of {row.record_id}, which took none")
             elif not _agrees(row, before, expected):
                 index = expected.index if expected else None
@@ -120,9 +152,13 @@ class LimitsReplay(Replay):
                 lacks = f"the table of former shares lacks what {row.record_id} took"
                 yield Difference(lacks, expected.index)
             before = row
+        if source.store.has(Table.LAGS):
+            for lag in stored_lags(source.store.database):
+                if not _is_on_record(source, lag, pruned=pruned):
+                    yield Difference(f"the table of lags has a time that {lag.record_id} did not give")
         now = microseconds(datetime.now(UTC))
         for missing in self._expected.values():
-            # `prune` deletes the shares that no longer count. Before format 3 it could do so with no record.
+            # `prune` once deleted a share as soon as its own window had passed, even with no record.
             may_be_dropped = missing.at + missing.lasts < now and (pruned or missing.version == 1)
             if not may_be_dropped:
                 yield Difference(f"the table of shares lacks what record {missing.index} took", missing.index)
@@ -132,6 +168,23 @@ class LimitsReplay(Replay):
 def _is_not_carried(source: StoreSource, row: StoredAmount) -> bool:
     store = source.store
     return store.has(Table.FORMER_TOTALS) and last_before_format_3(store.database, row.key) < row.at
+
+
+def _is_on_record(source: StoreSource, lag: StoredLag, *, pruned: bool) -> bool:
+    """A lag frees amounts, so it needs a record of that date and key, written after the last of them."""
+    noted, last = (
+        next(source.find(Query(equal={"id": str(each)})), None)
+        for each in (lag.record_id, lag.last_record_id)
+    )
+    if not (noted and noted.body):
+        return pruned
+    try:
+        record = decode(noted.body)
+        is_its_own = nanoseconds(record.time) // 1000 == lag.dated
+    except DAMAGE:
+        return False
+    is_later = noted.position >= last.position if last else pruned
+    return is_its_own and is_later and any(share.key == lag.key for share in record.data.limits)
 
 
 def _day(at: int) -> str:
@@ -145,6 +198,7 @@ def _agrees(row: StoredAmount, before: StoredAmount | None, expected: _Expected 
         follows = before is None or before.key != row.key or Decimal(before.closing) <= opening
         if expected is None:
             return follows and amount >= 0
-        return follows and row.at >= expected.at and (row.lasts, amount) == (expected.lasts, expected.amount)
+        is_as_much = amount >= 0 if expected.amount is None else amount == expected.amount
+        return follows and is_as_much and row.at >= expected.at and row.lasts == expected.lasts
     except DAMAGE:
         return False

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from maf_audit.evidence.record import Record
+from maf_audit.log.sealed import Unsealed
 from maf_audit.log.source import StoreSource
 from maf_audit.tlog.ranges import Ranges
 
@@ -26,6 +27,8 @@ class Difference(NamedTuple):
 class Replay:
     """Reads the records in order."""
 
+    unseal: Callable[[Record], Unsealed] | None = None
+    """Set if the verifier may read sealed values."""
     since: str | None = None
     """Set for the file of one period, which lacks most records from before this time."""
 

@@ -84,10 +84,10 @@ class PeriodVerifier(LogVerifier):
             place = f"the hash that stands for {records_text(first, end)} fits no subtree there"
             self.fail("sequence", f"{place}: a line before it was taken out or put in", first)
             self.whole = False
+        self.replay.skip()
         first, end = max(first, self.heading.first), min(end, self.heading.end)
         if first < end:
             self.bodiless.extend(first, end)
-            self.replay.skip()
             self.note_date(Entry(first, None), None)
 
     def count(self, index: int) -> None:

@@ -99,6 +99,17 @@ class Cosigned:
     witnesses: list[str]
 
 
+@dataclass(frozen=True)
+class Restored:
+    """The log went back in time, and lost what came after. It is no failure of the records that it has."""
+
+    index: int | None
+    time: str | None
+    """Of the `log.restored` record. None if no worker has started since."""
+    seen: int | None
+    """How many records a worker saw the log have, if one saw the loss."""
+
+
 @dataclass
 class Gone:
     """The records that lack their bodies. Only their signed prunings say when they were written."""
@@ -199,6 +210,7 @@ class Verification:
     """How many votes have their approver's valid signature."""
     period: Period | None = None
     """Set for the file of one period. `records` then counts those that the file has."""
+    restores: list[Restored] = field(default_factory=list)
     _asides: list[str] = field(default_factory=list, init=False, repr=False)
     _gone: Gone = field(default_factory=Gone, init=False, repr=False, compare=False)
 

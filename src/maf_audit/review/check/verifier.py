@@ -16,20 +16,30 @@ A log passes if:
 10. If witnesses are given, their quorum cosigned a checkpoint: see `witnesses`.
 11. Each passkey's signature is its voter's, by the list of approvers if one is given: see `passkeys`.
 
-Starts with no end, and records that no checkpoint covers yet, are reported and are no failure.
+Starts with no end, restores, and records that no checkpoint covers yet, are reported and are no failure.
 """
 
 import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from maf_audit.evidence.record import VERSIONS, Event, Lookup, Passkey, Record, decode, lookup
+from maf_audit.log.restores import unrecorded_loss
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.scratch import SpillMap
+from maf_audit.log.sealed import Unsealed
 from maf_audit.log.signing import endorsement_of
 from maf_audit.log.source import Entry, Source, StoreSource
 from maf_audit.review.check.passkeys import PasskeyChecks
 from maf_audit.review.check.store import StoreChecks
-from maf_audit.review.check.verification import Finding, Pruned, Verification, add_aside, gone, records_text
+from maf_audit.review.check.verification import (
+    Finding,
+    Pruned,
+    Restored,
+    Verification,
+    add_aside,
+    gone,
+    records_text,
+)
 from maf_audit.state.kinds import Replays
 from maf_audit.state.limits_replay import LimitsReplay
 from maf_audit.state.starts import StartsReplay
@@ -41,6 +51,7 @@ Watch = Callable[[Iterator[Entry]], Iterable[Entry]]
 Reader = Callable[[Entry, Record | None], None]
 
 _ENDORSED = frozenset({Event.KEY_ROTATED, Event.LOG_PRUNED})
+_RESTORED = Event.LOG_RESTORED  # an enum's lookup would show in the rate
 
 
 class LogVerifier:
@@ -51,6 +62,7 @@ class LogVerifier:
         key: Verifier | None,
         reader: Reader | None,
         approvers: Collection[Passkey] | None,
+        unseal: Callable[[Record], Unsealed] | None = None,
     ) -> None:
         self.source = source
         self.reader = reader
@@ -70,6 +82,8 @@ class LogVerifier:
         self.bodiless = gone(self.result).indexes
         self.prunings: list[tuple[int, Record, Checkpoint | None]] = []
         self.replay = Replays(self.fail_unless_pruned, rebuilds=isinstance(source, StoreSource))
+        if unseal:
+            self.replay.unseal_with(unseal)
         self.version = VERSIONS[0]
         self.passkeys = PasskeyChecks(self.key.name if self.key else None, approvers, self.result)
         self.deferred = SpillMap(Finding)
@@ -90,6 +104,8 @@ class LogVerifier:
         if isinstance(self.source, StoreSource) and self.whole:
             for difference in self.replay.differences(self.source):  # 9
                 self.fail("store", *difference)
+            if self.result.ok and (seen := unrecorded_loss(self.source.store)):
+                self.result.restores.append(Restored(None, None, seen))
         for problem in self.source.problems:  # 1
             self.fail("readable", problem)
         for start in self.replay[StartsReplay].open.values():
@@ -176,6 +192,8 @@ class LogVerifier:
             self.fail("record", f"record {index} disagrees with its lookup column {wrong}", index)
         if record.event in _ENDORSED:
             self.read_endorsed(index, record, body)
+        elif record.event == _RESTORED:
+            self.result.restores.append(Restored(index, record.time, record.data.count))
         self.replay.read(index, record)  # 8
         if self.reader:
             self.reader(entry, record)

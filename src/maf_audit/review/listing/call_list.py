@@ -15,7 +15,7 @@ from maf_audit.review.calls import LoggedCall, is_of_a_call
 from maf_audit.review.check.verification import Verification, asides, gone, records_text
 from maf_audit.review.joining import IN_MEMORY, WITHOUT_EFFECT, CallJoiner
 from maf_audit.review.listing.call_rows import CallRow, RecordedArguments
-from maf_audit.review.phrases import clock, count_text, record_text
+from maf_audit.review.phrases import clock, count_text, record_text, restore_text
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.tlog.ranges import Ranges
 
@@ -39,6 +39,9 @@ class WantedCalls:
     where: "CallFilter | None" = None
     undecided: bool = False
     """List the calls that `where` cannot decide, in place of those that it matches."""
+
+    def overlaps(self, start: str, end: str) -> bool:
+        return (self.since is None or end >= self.since) and (self.until is None or start < self.until)
 
     def covers(self, call: LoggedCall) -> bool:
         """A call has one time, so that adjoining periods share none."""
@@ -82,6 +85,9 @@ class CallList:
         self._ungoverned = 0
         self._open_runs = 0
         self._best_effort_runs = 0
+        self._restores = _Sightings()
+        self._latest = ""
+        """The date of the last record that was read."""
         self._signs_of_loss = {
             event: _Sightings() for event in (Event.RUN_OBSERVED, Event.LOG_DROPPED, Event.LOG_OVERFLOWED)
         }
@@ -91,6 +97,7 @@ class CallList:
         if record is None or body is None:
             return
         wanted, event, tool = self.wanted, record.event, record.data.tool
+        before, self._latest = self._latest, record.time
         if is_of_a_call(record):
             if tool and (len(self.tools) < _MOST_NAMES or tool == wanted.tool):
                 self.tools.add(tool)
@@ -105,6 +112,8 @@ class CallList:
                 self._signs_of_loss[Event.RUN_OBSERVED].add(position, record)
         elif event == Event.RUN_FINISHED:
             self._open_runs = max(0, self._open_runs - 1)
+        elif event == Event.LOG_RESTORED and wanted.overlaps(before, record.time):
+            self._restores.add(position, record)
         elif event in self._signs_of_loss and self._may_hide_calls(record):
             self._signs_of_loss[Event(event)].add(position, record)
 
@@ -165,6 +174,10 @@ class CallList:
             yield from _tail(verification)
         if pruned := gone(verification).since(self.wanted.since):
             yield "pruned", _pruned_text(pruned)
+        yield from (("restored", line) for line in self._restores.lines())
+        for restore in verification.restores:
+            if restore.index is None:
+                yield "restored", restore_text(restore.seen)
         period = verification.period
         if period and not period.includes(self.wanted.since, self.wanted.until):
             yield "beyond", f"the file has all the calls {period.dates}, and few of other times"

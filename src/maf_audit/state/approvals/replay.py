@@ -47,6 +47,7 @@ class ApprovalsReplay(Replay):
         self._running = SpillMap(tuple[int, ...])
         """By the ID of each approved start that has no end, the indexes of its request and grant."""
         self._table = RebuiltTable() if rebuilds else None
+        self._restored_at = -1
 
     def rules(self) -> Mapping[str, Rule]:
         return {
@@ -59,6 +60,7 @@ class ApprovalsReplay(Replay):
             Event.TOOL_STARTED: self._start,
             Event.TOOL_COMPLETED: self._end,
             Event.TOOL_FAILED: self._end,
+            Event.LOG_RESTORED: self._restore,
         }
 
     def forget(self, pruned: Ranges) -> None:
@@ -94,6 +96,9 @@ class ApprovalsReplay(Replay):
     def _end(self, index: int, record: Record) -> None:
         if record.data.approval:
             self._running.pop(record.data.start_id or "")
+
+    def _restore(self, index: int, record: Record) -> None:
+        self._restored_at = index
 
     def _moved(self, request: OpenRequest, index: int, state: State) -> None:
         if self._table and request.key:
@@ -179,6 +184,8 @@ class ApprovalsReplay(Replay):
             self.wrong(index, record, f"uses the request in {asked}, which is another tenant's")
         elif request.expires and record.time > request.expires and _is_late(record.time, request.expires):
             self.wrong(index, record, f"uses the request in {asked} after it expired")
+        elif request.indexes[0] < self._restored_at:
+            self.wrong(index, record, f"uses the request in {asked}, from before the log was restored")
         return request.indexes
 
     def _close(self, index: int, record: Record) -> None:

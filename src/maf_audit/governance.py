@@ -3,8 +3,8 @@
 import asyncio
 import atexit
 import os
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
@@ -14,7 +14,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.identity import require_name
+from maf_audit.evidence.identity import MAX_ID, is_name, require_name
 from maf_audit.evidence.record import now
 from maf_audit.gate import host
 from maf_audit.gate.in_force import PolicyKeeper, judges
@@ -23,6 +23,7 @@ from maf_audit.gate.run import Services
 from maf_audit.gate.settings import Mode, OnCallIdGap, OnLogFailure, OnPolicyChange, PlainApprovals, Settings
 from maf_audit.log.journal import AuditLog, DeferredAuditLog
 from maf_audit.maf import ag_ui, hooks, resuming, self_check
+from maf_audit.maf.adoption import Adopter
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
@@ -145,6 +146,21 @@ class Governance(AgentMiddleware):
                 "This run has two Governance objects. Keep one, and join the policies: "
                 "Governance(maf_audit.combine(one, other))."
             )
+
+    @asynccontextmanager
+    async def govern(self, name: str, *, session_id: str | None = None) -> AsyncIterator[None]:
+        """A governed run with no agent. Each tool call, workflow action and agent in the block is judged.
+
+        `name` stands where an agent's would, also in the span's name. Blocks with one `session_id` are one
+        conversation.
+        """
+        if not is_name(name):
+            raise ValueError(f"name must be 1 to {MAX_ID} printable characters")
+        if not isinstance(session_id, str | None):
+            raise TypeError("session_id must be text")
+        async with self._runs.without_agent(name, session_id, Adopter(self._runs)) as lifecycle:
+            with lifecycle.inside():
+                yield
 
     @overload
     async def approve(

@@ -1,15 +1,15 @@
-"""Governing every agent of a process, with no change to its code."""
+"""Governing every agent and workflow of a process, with no change to its code."""
 
 import asyncio
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from agent_framework import AgentContext, AgentMiddleware, AgentMiddlewareLayer, BaseAgent, RawAgent
+from agent_framework import AgentContext, AgentMiddleware, AgentMiddlewareLayer, BaseAgent
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from opentelemetry.instrumentation.utils import unwrap
 from wrapt import wrap_function_wrapper
@@ -19,9 +19,11 @@ from maf_audit.evidence.errors import MafAuditError, PolicyError
 # `opentelemetry-instrument` skips an instrumentor whose import fails, which would leave agents ungoverned.
 # So the rest of the package is imported later, where a failure stops the run.
 if TYPE_CHECKING:
+    from maf_audit.evidence.record import Workflow
     from maf_audit.gate.settings import Mode, OnLogFailure
     from maf_audit.governance import Governance
     from maf_audit.maf.ag_ui import Rejection
+    from maf_audit.maf.lifecycle import Lifecycle
     from maf_audit.policy.judge import Policy
 
 __all__ = ["MafAuditInstrumentor"]
@@ -42,28 +44,47 @@ class MafAuditInstrumentor(BaseInstrumentor):
 
     def _instrument(self, **options: Any) -> None:
         self._fallback = fallback = _Fallback(options)
+        self._refusing: list[type] = []
 
         def run(wrapped: Callable[..., Any], agent: object, args: Any, kwargs: dict[str, Any]) -> Any:
             # Last, so that any `Governance` of the agent's or the run's has had its turn.
             return wrapped(*args, **kwargs | {"middleware": [*(kwargs.get("middleware") or ()), fallback]})
 
         try:
-            from maf_audit.maf import hooks
+            from maf_audit.maf import hooks, workflows
 
             hooks.install()
             hooks.for_every_agent.append(fallback)
+            workflows.for_every_workflow.append(fallback.govern_workflow)
+        except Exception as error:  # raising would only keep other instrumentors from loading
+            logger.error("maf-audit will refuse every agent run and workflow: %s", error)
+            self._refuse_workflows(str(error))
+        try:
             if "governance" not in options:
                 _settings()
-        except Exception as error:  # raising would only keep other instrumentors from loading
-            logger.error("maf-audit will refuse every agent run: %s", error)
+        except Exception as error:
+            logger.error("maf-audit will refuse every agent run and workflow: %s", error)
         wrap_function_wrapper(AgentMiddlewareLayer, "run", run)  # round the hooks, so that it can come off
 
+    def _refuse_workflows(self, problem: str) -> None:
+        """With no hooks, a workflow's steps would run unseen."""
+        import agent_framework
+
+        def run(*_: object) -> None:
+            raise MafAuditError(problem)
+
+        self._refusing = [agent_framework.Workflow, agent_framework.FunctionalWorkflow]
+        for kind in self._refusing:
+            wrap_function_wrapper(kind, "run", run)
+
     def _uninstrument(self, **options: Any) -> None:
-        unwrap(AgentMiddlewareLayer, "run")
+        for kind in (AgentMiddlewareLayer, *self._refusing):
+            unwrap(kind, "run")
         with suppress(MafAuditError):  # on a MAF that we cannot govern, there are no hooks
-            from maf_audit.maf import hooks
+            from maf_audit.maf import hooks, workflows
 
             hooks.for_every_agent.clear()
+            workflows.for_every_workflow.clear()
         self._fallback.close()
 
 
@@ -83,7 +104,7 @@ class _Fallback(AgentMiddleware):
         from maf_audit.maf.lifecycle import BY_INSTRUMENTOR, governing
 
         if governing(context) is None:
-            governance = self._given or self._opened or await asyncio.to_thread(self._open)
+            governance = await self._governance()
             context.metadata[BY_INSTRUMENTOR] = True
             await governance.process(context, call_next)
             return
@@ -92,20 +113,28 @@ class _Fallback(AgentMiddleware):
             logger.warning("MAF_AUDIT_POLICY does not apply to agents that have a Governance of their own")
         await call_next()
 
+    @asynccontextmanager
+    async def govern_workflow(self, workflow: "Workflow") -> AsyncIterator["Lifecycle"]:
+        governance = await self._governance()
+        async with governance._runs.without_agent(workflow, None, self) as lifecycle:
+            yield lifecycle
+
     def _bypassed_by(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:
-        # A workflow's agents are governed one by one. A RawAgent is MAF's way to opt out of all middleware.
-        if not isinstance(agent, RawAgent) and not type(agent).__module__.startswith(
-            "agent_framework._workflows"
-        ):
+        from maf_audit.maf.undocumented import runs_only_mafs_parts
+
+        if not runs_only_mafs_parts(agent):
             (self._given or self._open())._runs.note_bypass(agent, session, chosen=chosen)
 
     async def _rejected_outside_a_run(self, rejection: "Rejection") -> None:
-        governance = self._given or self._opened or await asyncio.to_thread(self._open)
+        governance = await self._governance()
         await governance._rejected_outside_a_run(rejection)
 
     def close(self) -> None:
         if self._opened:
             self._opened.close()
+
+    async def _governance(self) -> "Governance":
+        return self._given or self._opened or await asyncio.to_thread(self._open)
 
     def _open(self) -> "Governance":
         from maf_audit.governance import Governance

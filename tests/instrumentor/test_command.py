@@ -35,14 +35,20 @@ def test_it_governs_an_unchanged_app_and_uses_the_apps_own_provider(run_app):
 
     log = records("audit.db")[1:]
     run = ["run.started", "tool.started", "tool.completed", "tool.denied", "run.finished"]
-    assert [record.event for record in log] == run * 2
+    assert [record.event for record in log] == [
+        "run.started",
+        *run,
+        "run.finished",
+    ] * 2  # the workflow's run, round its agent's
     assert {record.span_id: record.span.name for record in log}.items() <= json.loads(spans).items()
     assert {record.service for record in log} == {"shop"}
     assert [record.data.workflow for record in log] == [
+        Workflow(),
         *[Workflow(executor="payer")] * 5,
-        *[Workflow(name="payroll")] * 5,
+        Workflow(),
+        *[Workflow(name="payroll")] * 7,
     ]
-    assert verified("audit.db").signed == 11
+    assert verified("audit.db").signed == 15
 
 
 def test_a_policy_that_cannot_be_loaded_stops_the_agents(run_app):

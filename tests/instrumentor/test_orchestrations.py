@@ -28,7 +28,7 @@ class Team:
 
     def assert_governed_once(self, *names):
         def by_agent(event):
-            found = (record["data"] for record in self.evidence.records(event))
+            found = (record["data"] for record in self.evidence.records(event) if "agent" in record["data"])
             return sorted(data["agent"]["name"] for data in found if data.get("tool", "pay") == "pay")
 
         assert sorted(self.paid) == [(name, 5) for name in names]
@@ -84,7 +84,7 @@ async def test_each_member_is_governed_once(team, builder, stream):
     team.assert_governed_once("a", "b")
 
 
-async def test_a_workflow_that_poses_as_an_agent_adds_no_run(team):
+async def test_a_workflow_that_poses_as_an_agent_adds_no_agents_run(team):
     await sequential(team).build().as_agent(name="front").run("go")
     team.assert_governed_once("a", "b")
 

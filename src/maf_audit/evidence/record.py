@@ -609,7 +609,8 @@ def span_name(event: str, facts: Facts) -> str:
     decision = facts.decision
     if event.startswith("run."):
         # Not the agent's ID, which MAF makes up anew for each instance.
-        verb, subject = "run", facts.agent.name if facts.agent else None
+        # Nor a workflow's name, which is often that of one instance.
+        verb, subject = "run", facts.agent.name if facts.agent else facts.workflow and "workflow"
         if decision and decision.outcome == "deny":
             verb = "deny run" if decision.enforced else "would_deny run"
     else:

@@ -1,6 +1,6 @@
 """Whom a run works for. That must hold for the whole piece of work: in a sub-agent, and after a resume."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from maf_audit.evidence.copies import detach
 from maf_audit.evidence.decision import Counters
 from maf_audit.evidence.identity import Gap, fingerprint
 from maf_audit.evidence.record import Conversation, Facts, Host
+from maf_audit.gate.host import facts_in_scope, in_scope
 from maf_audit.log.signing import Keys
 from maf_audit.state.approvals.table import UNKNOWN_TENANT, Request
 from maf_audit.state.approvals.votes import requester_of
@@ -19,7 +20,7 @@ from maf_audit.state.memory import Seen
 LOST = Gap("lost")
 """The work had this value before a pause, and the run that goes on with it was not given it."""
 
-_ANY_FACT = "*"
+ANY_FACT = "*"
 _NOTHING_DROPPED: frozenset[str] = frozenset()
 _NOTHING_KEPT = Seen((), None)
 _GAP_OF = {"user": "host.user", "tenant": "host.tenant", "agent": "agent.name"}
@@ -32,8 +33,12 @@ class LostFacts:
     digests: frozenset[str]
     keys: Keys
 
+    @staticmethod
+    def named(names: Iterable[str], keys: Keys) -> "LostFacts":
+        return LostFacts(frozenset(name if name == ANY_FACT else _digest(keys, name) for name in names), keys)
+
     def __contains__(self, name: object) -> bool:
-        return _ANY_FACT in self.digests or _digest(self.keys, str(name)) in self.digests
+        return ANY_FACT in self.digests or _digest(self.keys, str(name)) in self.digests
 
 
 class Caller(NamedTuple):
@@ -51,6 +56,22 @@ class Caller(NamedTuple):
     """The fingerprint of the user whom the host named, if the run goes on for another."""
     outermost: "Caller | None" = None
     """Of a sub-agent: the run whose conversation it belongs to."""
+
+    @staticmethod
+    def in_scope(run_id: str, facts: Facts) -> "Caller":
+        """Whom the scope names at this moment."""
+        asserted = in_scope()
+        gaps = {field: gap for field, gap in facts.gaps.items() if not field.startswith("host")}
+        facts = replace(facts, host=asserted.host, gaps=gaps | asserted.gaps)
+        return Caller(run_id, facts, asserted.tenant, facts_in_scope())
+
+    def with_scope(self) -> "Caller":
+        """For a run with no agent, whose code may open a scope after the run has begun."""
+        scoped = Caller.in_scope(self.run_id, self.facts)
+        if scoped.facts.host is None and not scoped.host_facts:
+            return self
+        scoped = scoped.inside(self)
+        return scoped._replace(facts=replace(scoped.facts, conversation=self.facts.conversation))
 
     @property
     def user(self) -> str | None:
@@ -106,7 +127,7 @@ class Caller(NamedTuple):
         if self.lost_facts:
             digests |= self.lost_facts.digests
         if "host" in self.facts.gaps:
-            digests.add(_ANY_FACT)
+            digests.add(ANY_FACT)
         return tuple(sorted(digests))
 
     def inside(self, outer: "Caller") -> "Caller":
@@ -159,10 +180,10 @@ class Caller(NamedTuple):
     def _facts_lost_since(self, request: Request, keys: Keys) -> LostFacts | None:
         given = {_digest(keys, name) for name in self.host_facts}
         binding = request.terms.binding
-        had = set(binding.facts) if binding else {_ANY_FACT}  # a record with `v` 1 does not say
+        had = set(binding.facts) if binding else {ANY_FACT}  # a record with `v` 1 does not say
         lost = had - given
         if given:  # the host has said what it knows now, and we know of no name that it left out
-            lost.discard(_ANY_FACT)
+            lost.discard(ANY_FACT)
         if self.lost_facts:
             lost |= self.lost_facts.digests
         return LostFacts(frozenset(lost), keys) if lost else None

@@ -100,6 +100,10 @@ def in_scope() -> Asserted:
     return _checked(_in_force().values, {})
 
 
+def facts_in_scope() -> Mapping[str, Any]:
+    return _in_force().facts
+
+
 async def resolve(
     resolver: Resolver[T] | None, context: T, timeout: float
 ) -> tuple[Asserted, Mapping[str, Any]]:

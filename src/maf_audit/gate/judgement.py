@@ -245,6 +245,8 @@ def _with_charges(run: Run, judgement: Judgement) -> Judgement:
     conversation = call.caller.conversation
     who = call.caller.question(run.budget.counters)
     who |= {"session_id": conversation.session_id, "run_id": conversation.run_id}
+    if call.caller.facts.workflow:  # one with no session must not share a total with all other such
+        who["session_id"] = conversation.session_id or conversation.run_id
     question = _question(call, judgement.enforced.final, judgement.enforced.defaults, who)
     return judgement._replace(ruling=charged(judgement.ruling, limits, question, run.keys.limit_key))
 

@@ -15,7 +15,17 @@ from agent_framework import (
 )
 from wrapt import register_post_import_hook
 
-from maf_audit.maf import ag_ui, batches, direct_calls, invocation, scoped_runs, undocumented, wrapper_clients
+from maf_audit.maf import (
+    ag_ui,
+    batches,
+    direct_calls,
+    invocation,
+    scoped_runs,
+    steps,
+    undocumented,
+    workflows,
+    wrapper_clients,
+)
 from maf_audit.maf.middleware import listed, with_ours_first
 
 
@@ -39,16 +49,59 @@ def install() -> None:
     _wrap(FunctionTool, "__call__", direct_calls.call)
     _wrap(undocumented.FunctionMiddlewarePipeline, "execute", direct_calls.dispatch)
     _wrap(AgentMiddlewareLayer, "run", scoped_runs.run)
-    for module, name in undocumented.WORKFLOWS.items():  # MAF loads them on first use
-        register_post_import_hook(partial(_keep_scopes_of, name), module)
+    _wrap(AgentMiddlewareLayer, "run", _adopt)
+    for module, name in undocumented.WORKFLOWS.items():
+        _wrap_once_loaded(f"{module}:{name}.run", scoped_runs.run)
+        _wrap_once_loaded(f"{module}:{name}.{undocumented.WORKFLOW_EVENTS}", workflows.events)
+    _wrap_once_loaded(undocumented.WORKFLOW_FUNCTION, workflows.execute_function)
+    _wrap(undocumented.MCPTool, "call_tool", steps.mcp_call)
+    _wrap_once_loaded(undocumented.FUNCTION_ACTION, steps.function)
+    _once_loaded(undocumented.MCP_HANDLER, partial(_stand_in_for_handler, steps.McpHandler))
+    _once_loaded(undocumented.HTTP_HANDLER, partial(_stand_in_for_handler, steps.HttpHandler))
     _wrap(FunctionInvocationLayer, "get_response", _get_response)
     undocumented.wrap_batches(batches.execute)
     ag_ui.install(for_every_agent)
     undocumented.improve_tokens(lambda: invocation.position.get() is not None)
 
 
-def _keep_scopes_of(workflow_class: str, module: object) -> None:
-    _wrap(getattr(module, workflow_class), "run", scoped_runs.run)
+def _once_loaded(path: str, change: Callable[[type, str], None]) -> None:
+    """`path` is `module:Class.attribute`. MAF loads such modules on first use, and some are optional."""
+    module_name, _, member = path.partition(":")
+    class_name, _, attribute = member.partition(".")
+
+    def loaded(module: object) -> None:
+        # Each name that a method of the class uses. If ours is gone, the calls would go round the gate.
+        owner = getattr(module, class_name, object)
+        codes = [
+            getattr(inspect.unwrap(each), "__code__", None) for each in vars(owner).values() if callable(each)
+        ]
+        if attribute not in vars(owner) and not any(attribute in code.co_names for code in codes if code):
+            raise undocumented.unsupported(f"it has no {module_name}.{member}")
+        change(owner, attribute)
+
+    register_post_import_hook(loaded, module_name)
+
+
+def _wrap_once_loaded(path: str, wrapper: Callable[..., Any]) -> None:
+    _once_loaded(path, partial(_wrap, wrapper=wrapper))
+
+
+def _stand_in_for_handler(stand_in: Any, executor: type, attribute: str) -> None:
+    setattr(executor, attribute, steps.handler_property(attribute, stand_in))
+
+
+def _adopter() -> Any:
+    """The middleware for an agent that starts here, if this is a run with no agent."""
+    here = invocation.position.get()
+    return here.adopter if here and not here.inside else None
+
+
+def _adopt(original: Callable[..., Any], agent: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    adopter = _adopter()
+    if adopter is None:
+        return original(*args, **kwargs)
+    given = [each for each in listed(kwargs.get("middleware")) if each not in (adopter, *for_every_agent)]
+    return original(*args, **kwargs | {"middleware": [*given, adopter]})
 
 
 def _get_response(original: Callable[..., Any], client: object, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -79,9 +132,12 @@ def _run(owner: type, original: Callable[..., Any], agent: object, args: Any, kw
         )
         # An application's own agent may pass the run's middleware on, to an agent that does call it.
         chosen = bool(own or (passed and type(agent).__module__.startswith("agent_framework")))
-        for each in own or passed or for_every_agent:
+        for each in own or passed or listed(_adopter()) or for_every_agent:
             each._bypassed_by(agent, kwargs.get("session"), chosen=chosen)
-        return scoped_runs.run(original, agent, args, kwargs)
+        running = scoped_runs.run(original, agent, args, kwargs)
+        return (
+            workflows.as_agent(running, kwargs.get("session")) if undocumented.is_workflow(agent) else running
+        )
     return original(*args, **kwargs)
 
 

@@ -5,18 +5,26 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from agent_framework import AgentContext, Content, FunctionInvocationContext, FunctionTool, MiddlewareFailure
+import msgspec
+from agent_framework import (
+    AgentContext,
+    AgentMiddleware,
+    Content,
+    FunctionInvocationContext,
+    FunctionTool,
+    MiddlewareFailure,
+)
 from agent_framework.exceptions import ToolException
 
 from maf_audit.evidence.defaults import left_to_tool, without
 from maf_audit.evidence.errors import AuditError, MafAuditError
 from maf_audit.evidence.identity import Gap
 from maf_audit.evidence.record import Parent, Ran
-from maf_audit.gate import gate
+from maf_audit.gate import gate, workflow
 from maf_audit.gate.call import (
     Arguments,
     Call,
@@ -32,6 +40,7 @@ from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, as_dict, show_on
+from maf_audit.maf.places import place_in_workflow
 from maf_audit.maf.results import ResultWithheld, Screening
 from maf_audit.policy.results import Withheld
 from maf_audit.state.approvals.table import REFUSALS, Refusal, Shown, request_handle
@@ -94,10 +103,14 @@ class Position(NamedTuple):
     """Makes the middleware that follows one tool loop."""
     dispatch: Dispatch | None = None
     inside: Release | None = None
+    adopter: AgentMiddleware | None = None
+    """Only a run with no agent has one. It governs the agents that start there."""
 
     @property
     def caller(self) -> Caller:
-        return self.inside.caller if self.inside else self.run.caller
+        if self.inside:
+            return self.inside.caller
+        return self.run.caller.with_scope() if self.adopter else self.run.caller
 
     @property
     def has_outlived_run(self) -> bool:
@@ -114,6 +127,8 @@ on_ungoverned_call: set[Callable[[FunctionTool], None]] = set()
 """Each is told of every `invoke` outside a governed run."""
 host_takes_repeats: ContextVar[bool] = ContextVar("maf_audit.host_takes_repeats", default=True)
 """Whether a run may pause again on a request that has been answered. AG-UI fails if it does."""
+REGISTERED = "maf_audit.registered"
+"""Among a tool's additional properties. If false, its name may be any text, and stays out of labels."""
 DISPATCHED = "_maf_audit_position"
 """The attribute that holds a call's position on its context. Middleware may go on in another task."""
 
@@ -371,11 +386,23 @@ class _Invocation(ToolParameters):
             parent = here.inside.as_call if here.inside else None
             where = "inside another call" if parent else "by code, and not by the model,"
             name, mcp_names = self._function.name, undocumented.mcp_names(self._function)
-            call = Call.of(here.caller, here.run.keys, name, None, None, parent=parent, mcp_names=mcp_names)
+            registered = (self._function.additional_properties or {}).get(REGISTERED, True)
+            call = Call.of(
+                _of_a_step(here),
+                here.run.keys,
+                name,
+                None,
+                None,
+                registered=registered,
+                parent=parent,
+                mcp_names=mcp_names,
+            )
             return ProposedCall(
                 self._if_late(call), arguments, cannot_pause=f"a call that is made {where} cannot pause"
             )
 
+        if here.adopter and not here.inside:  # a bare client's loop, or a `RawAgent`'s
+            dispatch.call = replace(dispatch.call, caller=_of_a_step(here))
         dispatch.attempts += 1
         rewritten, hidden = token != dispatch.token, undocumented.unexpanded(context)
         expanded = hidden is not None and undocumented.token(as_dict(hidden)) != token
@@ -399,6 +426,17 @@ def not_run(refusal: Refusal, reason: str | None = None) -> str:
     if reason:
         return f"Not run: the approver rejected the call, and gave this reason: {reason}"
     return f"Not run: {REFUSALS[refusal]}."
+
+
+def _of_a_step(here: Position) -> Caller:
+    """Whom a call that no governed agent has made is for."""
+    caller = here.caller
+    if workflow.running() is None:
+        return caller
+    gaps = dict(caller.facts.gaps)
+    place = place_in_workflow(gaps) or caller.facts.workflow
+    facts = msgspec.structs.replace(caller.facts, workflow=place, gaps=gaps)
+    return workflow.joined(caller._replace(facts=facts), here.run.keys)
 
 
 def _request(dispatch: Dispatch, paused: Paused) -> Content:

@@ -5,13 +5,14 @@ import logging
 import os
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 from agent_framework import (
     AgentContext,
+    AgentMiddleware,
     AgentResponse,
     AgentResponseUpdate,
     AgentSession,
@@ -24,18 +25,19 @@ from agent_framework import (
     SupportsAgentRun,
     SupportsChatGetResponse,
 )
-from opentelemetry import trace
+from msgspec.structs import replace
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name
 from maf_audit.evidence.record import FRAMEWORK, Agent, Correlation, Event, Facts, Status, Workflow, new_id
-from maf_audit.gate import host
+from maf_audit.gate import host, workflow
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run, Services, error_type
 from maf_audit.maf import invocation, setup, undocumented
 from maf_audit.maf.answers import Answers
 from maf_audit.maf.middleware import ToolLoops, with_ours_first
+from maf_audit.maf.places import place_in_workflow
 from maf_audit.maf.unsent_results import UnsentResults
 
 logger = logging.getLogger("maf_audit")
@@ -60,7 +62,8 @@ class Runs:
     ) -> None:
         self.services = services
         self._resolve = partial(host.resolve, resolver, timeout=timeout)
-        self._open: dict[str, _Lifecycle] = {}
+        self._has_resolver = resolver is not None
+        self._open: dict[str, Lifecycle] = {}
         self._warned_of: set[type] = set()
 
     async def govern(self, context: AgentContext, call_next: Next) -> None:
@@ -72,14 +75,35 @@ class Runs:
         # `AgentLoopMiddleware` in front of us starts a run for each iteration. They share one budget.
         budget = context.metadata.setdefault("maf_audit.budget", Budget())
         asserted, facts = await self._resolve(context)
-        run = self._new_run(agent, context.session, asserted, facts, gaps, budget)
+        run = self._new_run(_named(agent, gaps), _id_of(context.session), asserted, facts, gaps, budget)
         run.setup = setup.as_configured(self.services.journal.keys, context)
-        await _Lifecycle(run, context, self._open).drive(context, call_next)
+        await Lifecycle(run, context, self._open).drive(context, call_next)
+
+    @asynccontextmanager
+    async def without_agent(
+        self, name: str | Workflow, session_id: str | None, adopter: AgentMiddleware
+    ) -> AsyncIterator["Lifecycle"]:
+        """A run for a block of this `name`, or for a workflow. It is current only `inside` its lifecycle."""
+        agent = Agent(name=name) if isinstance(name, str) else None
+        session = AgentSession(session_id=session_id) if session_id else None
+        stand_in = cast(SupportsAgentRun, BaseAgent(name=agent.name if agent else None))
+        context = AgentContext(agent=stand_in, messages=[], session=session)
+        asserted, facts = await self._resolve(context)
+        gaps: Gaps = {}
+        if self._has_resolver and not (asserted.host and asserted.host.user):
+            gaps["host.user"] = Gap("unresolved")  # the resolver may read what only an agent's run has
+        run = self._new_run(agent, session_id, asserted, facts, gaps, Budget(), has_agent=False)
+        if isinstance(name, Workflow):
+            run.caller = run.caller._replace(facts=replace(run.caller.facts, workflow=name))
+        context.session = None
+        lifecycle = Lifecycle(run, context, self._open, adopter)
+        async with lifecycle.without_agent():
+            yield lifecycle
 
     def note_bypass(self, agent: BaseAgent, session: object, *, chosen: bool) -> None:
         """Refuse or record a run of an agent that calls no middleware."""
         gaps = self._cannot_govern(agent, "does not itself call middleware", chosen)
-        run = self._new_run(agent, session, host.in_scope(), {}, gaps, Budget())
+        run = self._new_run(_named(agent, gaps), _id_of(session), host.in_scope(), {}, gaps, Budget())
         run.note(Event.RUN_OBSERVED, run.caller.facts, step=run.span)
         if run.fault:
             raise run.fault
@@ -102,37 +126,56 @@ class Runs:
 
     def _new_run(
         self,
-        agent: SupportsAgentRun | BaseAgent,
-        session: object,
+        agent: Agent | None,
+        session_id: object,
         asserted: host.Asserted,
         host_facts: Mapping[str, Any],
         gaps: Gaps,
         budget: Budget,
+        *,
+        has_agent: bool = True,
     ) -> Run:
         gaps, here = gaps | asserted.gaps, invocation.position.get()
-        session_id = checked_id(
-            "session_id", session.session_id if isinstance(session, AgentSession) else None, gaps
-        )
-        name = checked_name("agent.name", agent.name, gaps) if agent.name else None
         facts = Facts(
-            correlation=Correlation(FRAMEWORK, session_id),
-            agent=Agent(checked_id("agent.id", agent.id, gaps), name),
+            correlation=Correlation(FRAMEWORK, checked_id("session_id", session_id, gaps)),
+            agent=agent,
             host=asserted.host,
-            workflow=_workflow(gaps),
+            workflow=place_in_workflow(gaps),
             parent=here and (here.inside.as_call if here.inside else here.run.caller.facts.parent),
             gaps=gaps,
         )
         caller = Caller(new_id(), facts, asserted.tenant, host_facts)
-        if not (here and facts.parent):
-            return Run(self.services, caller, budget)
+        within = here if here and (facts.parent or here.adopter or not has_agent) else None
+        if within:
+            caller = self._inside(within, caller)
+        caller = workflow.joined(caller, self.services.journal.keys, has_resolver=self._has_resolver)
+        return Run(self.services, caller, budget, within and within.run)
+
+    def _inside(self, here: invocation.Position, caller: Caller) -> Caller:
         outer = here.caller
         if here.has_outlived_run:
-            return Run(self.services, caller._replace(around=(outer.facts, *outer.around)), budget, here.run)
-        return Run(self.services, caller.inside(outer), budget, here.run)
+            return caller._replace(around=(outer.facts, *outer.around))
+        # The resolver has now seen a real agent's run, so it knows better than it did for the block.
+        if (
+            self._has_resolver
+            and here.adopter
+            and here.run.services is self.services
+            and not caller.facts.parent
+        ):
+            facts = replace(caller.facts, conversation=outer.conversation)
+            owner = None if "host" in outer.facts.gaps else outer.outermost or outer
+            return caller._replace(facts=facts, around=(outer.facts, *outer.around), outermost=owner)
+        return caller.inside(outer)
 
 
-class _Lifecycle:
-    def __init__(self, run: Run, context: AgentContext, open_runs: dict[str, "_Lifecycle"]) -> None:
+class Lifecycle:
+    def __init__(
+        self,
+        run: Run,
+        context: AgentContext,
+        open_runs: dict[str, "Lifecycle"],
+        adopter: AgentMiddleware | None = None,
+    ) -> None:
         """Keeps `context` only weakly, so that an abandoned stream can be collected."""
         saved_as_sent = getattr(context.agent, "require_per_service_call_history_persistence", False)
         unsent = UnsentResults(context.session, saved_as_sent=bool(saved_as_sent))
@@ -140,24 +183,24 @@ class _Lifecycle:
         self._loops = ToolLoops(
             run, Answers(run, context.messages, context.session), unsent, _cannot_pause(context)
         )
-        self._position = invocation.Position(run, weakref.ref(context), self._loops.new_middleware)
+        self.position = invocation.Position(
+            run, weakref.ref(context), self._loops.new_middleware, adopter=adopter
+        )
         self._open_runs = open_runs
         self._process = os.getpid()
-        self._paused = False
+        self.paused = False
         self._stream_ending: tuple[Status, str | None] = ("closed", None)
         self._finalizer: Any = None
 
     async def drive(self, context: AgentContext, call_next: Next) -> None:
         run, answers = self._run, self._loops.answers
+        self._admit()
         try:
-            run.admit()
-        except BaseException:
-            run.span.end_unrecorded()
-            raise
-        self._open_runs[run.id] = self
-        try:
+            resumed_run_id = await answers.look_up()
+            if resumed_run_id and (of_workflow := workflow.running()):
+                of_workflow.hear_of_request(run.caller)
             text, said = partial(_text, context.messages), partial(_said, run, context.messages)
-            if denial := await run.begin(text, await answers.look_up(), said):
+            if denial := await run.begin(text, resumed_run_id, said):
                 self.finish("failed")
                 await run.flush()
                 context.result = _reply(
@@ -167,13 +210,13 @@ class _Lifecycle:
             await answers.record_rejections()
             await answers.stop_if_halted()
             context.messages = answers.normalised(context.messages)
-            self._loops.watch_client(context, self._position)
+            self._loops.watch_client(context, self.position)
             # Earlier middleware may run us twice on one context, so replace what we put there before.
-            ours = partial(self._loops.new_middleware, self._position)
+            ours = partial(self._loops.new_middleware, self.position)
             present = context.client_kwargs.get("middleware")
             context.client_kwargs["middleware"] = with_ours_first(present, ours, keep_ours=False)
             try:
-                with self._inside():
+                with self.inside():
                     await call_next()
             except MiddlewareTermination as termination:
                 if context.result is None:
@@ -187,6 +230,28 @@ class _Lifecycle:
             await self._end(*_ending(error), raising=error)
             raise
 
+    @asynccontextmanager
+    async def without_agent(self) -> AsyncIterator[None]:
+        self._admit()
+        try:
+            await self._run.begin(lambda: None)
+            yield
+        except GeneratorExit:  # the reader of a workflow's stream has closed it
+            await self._end("closed")
+            raise
+        except BaseException as error:
+            await self._end(*_ending(error), raising=error)
+            raise
+        await self._end("completed")
+
+    def _admit(self) -> None:
+        try:
+            self._run.admit()
+        except BaseException:
+            self._run.span.end_unrecorded()
+            raise
+        self._open_runs[self._run.id] = self
+
     def finish(self, status: Status, error: str | None = None) -> None:
         """Queue the run's last records. Only the first call counts, from whichever thread."""
         if self._open_runs.pop(self._run.id, None) is None or self._process != os.getpid():
@@ -195,7 +260,7 @@ class _Lifecycle:
             self._finalizer.detach()
         self._run.status = status
         self._loops.record_leftovers(ended_early=status in ("failed", "cancelled"))
-        self._run.finish("paused" if self._paused and status == "completed" else status, error)
+        self._run.finish("paused" if self.paused and status == "completed" else status, error)
 
     async def _end(self, status: Status, error: str | None = None, raising: object = None) -> None:
         """Finish, and wait for the records. A caller who cancelled does not wait: they follow."""
@@ -219,14 +284,14 @@ class _Lifecycle:
 
     async def _follow_output(self, contents: Sequence[Content]) -> None:
         self._loops.follow_output(contents)
-        self._paused |= any(content.user_input_request for content in contents)
+        self.paused |= any(content.user_input_request for content in contents)
         if requests := [content for content in contents if content.type == "function_approval_request"]:
             await self._loops.answers.close_dropped()
             await self._loops.calls.record_requests(requests)
 
     @contextmanager
-    def _inside(self) -> Iterator[None]:
-        with invocation.at(self._position), self._run.span.active():
+    def inside(self) -> Iterator[None]:
+        with invocation.at(self.position), self._run.span.active():
             yield
 
     # A stream does its work after `drive` has returned, one pull at a time.
@@ -241,7 +306,7 @@ class _Lifecycle:
     @contextmanager
     def _pulling(self) -> Iterator[None]:
         try:
-            with self._inside():
+            with self.inside():
                 yield
         except BaseException as error:
             self._stream_ending = _ending(error)
@@ -269,6 +334,15 @@ class _Lifecycle:
         self.finish("abandoned")
 
 
+def _named(agent: SupportsAgentRun | BaseAgent, gaps: Gaps) -> Agent:
+    name = checked_name("agent.name", agent.name, gaps) if agent.name else None
+    return Agent(checked_id("agent.id", agent.id, gaps), name)
+
+
+def _id_of(session: object) -> object:
+    return session.session_id if isinstance(session, AgentSession) else None
+
+
 def _cannot_pause(context: AgentContext) -> str | None:
     if context.session is None:
         return "a run with no session cannot be resumed. Pass session= to agent.run"
@@ -290,22 +364,13 @@ def _text(messages: Sequence[Message]) -> dict[str, str] | None:
 
 def _said(run: Run, messages: Sequence[Message]) -> dict[str, str] | None:
     """What the user has written since the model last spoke. A sub-agent's input is a model's words."""
-    if run.caller.outermost or run.caller.facts.parent or invocation.running_tool.get():
+    if run.caller.facts.parent or invocation.running_tool.get():
         return None
     new = takewhile(lambda message: message.role not in ("assistant", "tool"), reversed(messages))
     said = [message for message in new if message.role == "user" and message.text]
+    if of_workflow := workflow.running():  # its steps and agents send each other messages in the user's role
+        said = [message for message in said if message.text in of_workflow.was_sent]
     return _text(said[::-1]) if said else None
-
-
-def _workflow(gaps: Gaps) -> Workflow | None:
-    """What MAF's current span names: the executor in a graph workflow, the workflow in a functional one."""
-    attributes = getattr(trace.get_current_span(), "attributes", None) or {}  # only the SDK's spans have any
-    names = {
-        field: checked_name(f"workflow.{field}", attributes[key], gaps)
-        for field, key in (("name", "gen_ai.workflow.name"), ("executor", "executor.id"))
-        if key in attributes
-    }
-    return Workflow(**names) if names else None
 
 
 def _ending(error: BaseException) -> tuple[Status, str | None]:

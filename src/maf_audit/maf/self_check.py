@@ -44,7 +44,9 @@ def require_working_maf() -> None:
 
 @cache
 def _problem_with(version: str) -> str | None:
-    undocumented.require(f"{module}:{name}.run" for module, name in undocumented.WORKFLOWS.items())
+    for module, name in undocumented.WORKFLOWS.items():
+        undocumented.require([f"{module}:{name}.run", f"{module}:{name}.{undocumented.WORKFLOW_EVENTS}"])
+    undocumented.require([undocumented.WORKFLOW_FUNCTION])
     # The caller may be inside an event loop or a governed run. A new thread is in neither.
     with ThreadPoolExecutor(1) as thread:
         try:

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 import agent_framework
-from agent_framework import AgentSession, Content, FunctionInvocationContext, FunctionTool
+from agent_framework import AgentSession, Content, FunctionInvocationContext, FunctionTool, RawAgent
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from maf_audit.evidence.digest import MAX_VALUES, Undigestible, canonical
@@ -22,6 +22,9 @@ TESTED = ("1.23.0", "1.26.0")
 _PRIVATE_NAMES = (
     "agent_framework._mcp:_MCP_NORMALIZED_NAME_KEY",
     "agent_framework._mcp:_MCP_REMOTE_NAME_KEY",
+    "agent_framework._mcp:MCPTool.call_tool",
+    "agent_framework._mcp:_build_prefixed_mcp_name",
+    "agent_framework._mcp:_normalize_mcp_name",
     "agent_framework._middleware:FunctionMiddlewarePipeline.execute",
     "agent_framework._middleware:FunctionMiddlewarePipeline._notify_approval_responses",
     "agent_framework._tools:FunctionTool._invoke_function",
@@ -69,6 +72,7 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 _REJECTED = "Error: Tool call invocation was rejected by user."
 
 FunctionMiddlewarePipeline = _middleware.FunctionMiddlewarePipeline
+MCPTool = _mcp.MCPTool
 WORKFLOWS = {
     "agent_framework._workflows._workflow": "Workflow",
     "agent_framework._workflows._functional": "FunctionalWorkflow",
@@ -277,6 +281,65 @@ def change_host_payload(context: FunctionInvocationContext, change: Callable[[An
             additional_properties=change(carrier.additional_properties),
             item_additional_properties=change(carrier.item_additional_properties),
         )
+
+
+# Workflows, their declarative actions, and MCP.
+
+WORKFLOW_EVENTS = "_run_core"
+"""Of each kind of workflow, the generator that does its work."""
+WORKFLOW_FUNCTION = "agent_framework._workflows._functional:FunctionalWorkflow._execute"
+_DECLARATIVE = "agent_framework_declarative._workflows"
+FUNCTION_ACTION = f"{_DECLARATIVE}._executors_tools:InvokeFunctionToolExecutor._invoke_tool"
+MCP_HANDLER = f"{_DECLARATIVE}._executors_mcp:InvokeMcpToolActionExecutor._mcp_tool_handler"
+HTTP_HANDLER = f"{_DECLARATIVE}._executors_http:HttpRequestActionExecutor._http_request_handler"
+
+
+def is_workflow(agent: object) -> bool:
+    return type(agent).__module__.startswith("agent_framework._workflows")
+
+
+def runs_only_mafs_parts(agent: object) -> bool:
+    """A workflow's agents are governed one by one. A RawAgent is MAF's way to opt out of all middleware."""
+    return isinstance(agent, RawAgent) or is_workflow(agent)
+
+
+def given_name(workflow: Any) -> object:
+    """None if MAF has made the name up."""
+    return None if workflow.name == getattr(workflow, "_generated_name", None) else workflow.name
+
+
+def graph_state(workflow: Any) -> Any:
+    """None for a functional workflow."""
+    return workflow._runner.state if hasattr(workflow, "executors") else None
+
+
+def functional_state(run_context: Any) -> dict[str, Any]:
+    state: dict[str, Any] = run_context._state
+    return state
+
+
+def action_definition(executor: Any) -> Mapping[str, Any]:
+    definition: Mapping[str, Any] = executor._action_def
+    return definition
+
+
+def remote_name(tool: FunctionTool) -> object:
+    """The name that an MCP server has for `tool`."""
+    return (tool.additional_properties or {}).get(_mcp._MCP_REMOTE_NAME_KEY)
+
+
+def mcp_properties(remote: str) -> dict[str, Any]:
+    """Those of a tool that an MCP server knows by this name."""
+    return {
+        _mcp._MCP_REMOTE_NAME_KEY: remote,
+        _mcp._MCP_NORMALIZED_NAME_KEY: _mcp._normalize_mcp_name(remote),
+    }
+
+
+def mcp_tool(server: Any, remote: str) -> tuple[str, FunctionTool | None]:
+    """The name that an agent has for a tool of `server`, and the tool, if the server has listed it."""
+    name = _mcp._build_prefixed_mcp_name(_mcp._normalize_mcp_name(remote), server.tool_name_prefix)
+    return name, next((tool for tool in server._functions if remote_name(tool) == remote), None)
 
 
 # FIDES, which is MAF's `agent_framework.security`.

@@ -78,7 +78,7 @@ async def test_under_the_instrumentor_it_runs_with_a_gap(kind, isolated, caplog)
     assert caplog.text.count("cannot govern the tools") == 1
 
 
-async def test_a_workflows_step_that_has_no_agent_is_missed(isolated):
+async def test_a_workflows_step_outside_any_governed_run_is_missed(isolated):
     @executor(id="step")
     async def step(amount: int, context: WorkflowContext) -> None:
         await bank.tools[0].invoke(amount=amount)

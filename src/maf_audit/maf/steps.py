@@ -1,0 +1,181 @@
+"""Actions that MAF runs without `FunctionTool.invoke`: a declarative workflow's, and a direct MCP call.
+
+In a governed run, each becomes a tool that is made for the one call, and so takes the usual way to the gate.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from agent_framework import FunctionTool
+from agent_framework.exceptions import ToolExecutionException
+
+from maf_audit.maf import invocation, undocumented
+from maf_audit.maf.invocation import NotRun
+from maf_audit.maf.results import ResultWithheld
+
+HTTP_TOOL = "http_request"
+
+Action = Callable[..., Awaitable[Any]]
+
+
+class McpCallNotRun(NotRun, ToolExecutionException):
+    """As `call_tool` raises when its server refuses."""
+
+
+class McpToolError(Exception):
+    """The server says that its tool failed."""
+
+
+async def function(original: Action, executor: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Stands in for the part of `InvokeFunctionTool` that calls the function."""
+    if invocation.position.get() is None:
+        return await original(*args, **kwargs)
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    tool = given["tool"]
+
+    async def action(**arguments: Any) -> Any:
+        return await original(**given | {"arguments": arguments})
+
+    is_tool = isinstance(tool, FunctionTool)
+    defaults = _parameters_with_defaults(tool.func if is_tool else tool)
+    action.__signature__ = inspect.Signature(defaults)  # type: ignore[attr-defined]
+    name = tool.name if is_tool else given["function_name"]
+    schema: dict[str, Any] = {"properties": {each.name: {} for each in defaults}}
+    return await _through_gate(name, action, given["arguments"], schema)
+
+
+async def mcp_call(original: Action, server: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Stands in for `MCPTool.call_tool`. A rule knows the tool by the name that an agent's call has."""
+    here, arguments = invocation.position.get(), dict(kwargs)
+    remote_name = args[0] if args else arguments.pop("tool_name", None)
+    if here is None or (here.inside and undocumented.remote_name(here.inside.tool) == remote_name):
+        return await original(*args, **kwargs)
+    meta = {"_meta": arguments.pop("_meta")} if "_meta" in arguments else {}
+
+    async def action(**final: Any) -> Any:
+        return await original(remote_name, **final | meta)
+
+    name, known = undocumented.mcp_tool(server, remote_name)
+    schema = _without_checks(known.parameters()) if known else {}
+    try:
+        return await _through_gate(name, action, arguments, schema, remote_name, registered=bool(known))
+    except NotRun as refusal:
+        raise McpCallNotRun(str(refusal)) from None
+
+
+class McpHandler:
+    """Stands in for the handler of an `InvokeMcpTool` action."""
+
+    def __init__(self, handler: Any, definition: Mapping[str, Any]) -> None:
+        self._handler, self._definition = handler, definition
+
+    async def invoke_tool(self, call: Any) -> Any:
+        from agent_framework.declarative import MCPToolResult
+
+        async def action(**arguments: Any) -> Any:
+            result = await self._handler.invoke_tool(dataclasses.replace(call, arguments=arguments))
+            if result.is_error:
+                raise McpToolError(result)
+            return result.outputs
+
+        name = call.tool_name
+        is_literal = name == self._definition.get("toolName")  # an expression could give any text
+        try:
+            return MCPToolResult(await _through_gate(name, action, call.arguments, {}, name, is_literal))
+        except McpToolError as error:
+            return error.args[0]
+        except (NotRun, ResultWithheld) as refusal:
+            return MCPToolResult(is_error=True, error_message=str(refusal))
+
+
+class HttpHandler:
+    """Stands in for the handler of an `HttpRequestAction`. Headers hold credentials, so no rule sees them."""
+
+    def __init__(self, handler: Any, definition: Mapping[str, Any]) -> None:
+        self._handler = handler
+
+    async def send(self, request: Any) -> Any:
+        from agent_framework.declarative import DeclarativeActionError, HttpRequestResult
+
+        whole_url = _with_query(request.url, request.query_parameters)
+
+        async def action(*, method: str, url: str, body: str | None) -> Any:
+            final = dataclasses.replace(request, method=method, body=body)
+            if url != whole_url:
+                final = dataclasses.replace(final, url=url, query_parameters={})
+            result = await self._handler.send(final)
+            return {
+                field.name: getattr(result, field.name) for field in dataclasses.fields(HttpRequestResult)
+            }
+
+        arguments = {"method": request.method, "url": whole_url, "body": request.body}
+        try:
+            return HttpRequestResult(**await _through_gate(HTTP_TOOL, action, arguments, {}))
+        except (NotRun, ResultWithheld) as refusal:
+            raise DeclarativeActionError(str(refusal)) from None
+
+
+def handler_property(attribute: str, stand_in: type[McpHandler | HttpHandler]) -> property:
+    """For an executor's class, so that it also covers a workflow that was built before we were imported."""
+
+    def read(executor: object) -> object:
+        handler = vars(executor)[attribute]
+        if invocation.position.get() is None:
+            return handler
+        return stand_in(handler, undocumented.action_definition(executor))
+
+    def write(executor: object, handler: object) -> None:
+        vars(executor)[attribute] = handler
+
+    return property(read, write)
+
+
+async def _through_gate(
+    name: str,
+    action: Action,
+    arguments: Mapping[str, Any],
+    schema: Mapping[str, Any],
+    remote_name: str | None = None,
+    registered: bool = True,
+) -> Any:
+    properties = undocumented.mcp_properties(remote_name) if remote_name else {}
+    properties[invocation.REGISTERED] = registered
+    tool = FunctionTool(
+        name=name, func=action, input_model={**schema, "type": "object"}, additional_properties=properties
+    )
+    return await tool.invoke(arguments=dict(arguments), skip_parsing=True)
+
+
+def _parameters_with_defaults(function: Any) -> list[inspect.Parameter]:
+    with suppress(TypeError, ValueError):  # it is not callable, or is a builtin with no signature
+        return [
+            inspect.Parameter(each.name, each.KEYWORD_ONLY, default=each.default)
+            for each in inspect.signature(function).parameters.values()
+            if each.default is not each.empty and each.kind is not each.POSITIONAL_ONLY
+        ]
+    return []
+
+
+def _without_checks(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The schema gives the defaults. Whether the arguments are valid stays for the server to say."""
+    properties = {
+        name: _without(field, "type", "enum") if isinstance(field, Mapping) else field
+        for name, field in schema.get("properties", {}).items()
+    }
+    return _without(schema, "required", "additionalProperties") | {"properties": properties}
+
+
+def _without(mapping: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def _with_query(url: str, parameters: Mapping[str, str]) -> str:
+    if not parameters:
+        return url
+    parts = urlsplit(url)
+    query = "&".join(filter(None, (parts.query, urlencode(parameters, quote_via=quote))))
+    return parts._replace(query=query).geturl()

@@ -1,0 +1,3 @@
+from tests.instrumentor.conftest import instrumentor
+
+__all__ = ["instrumentor"]

@@ -29,9 +29,9 @@ from maf_audit.maf.invocation import AuditFailure
 from maf_audit.maf.lifecycle import Runs, governing
 from maf_audit.policy.judge import Policy
 from maf_audit.state import halts, policies, restores
-from maf_audit.state.approvals import listing, sealed
+from maf_audit.state.approvals import changes, listing, sealed
 from maf_audit.state.approvals.answering import Answer, record_answer
-from maf_audit.state.approvals.votes import checked_roles
+from maf_audit.state.approvals.votes import Voter, checked_voter
 from maf_audit.state.commit import commit
 from maf_audit.state.logs import ThreadLog
 from maf_audit.telemetry.live import Telemetry
@@ -164,38 +164,80 @@ class Governance(AgentMiddleware):
 
     @overload
     async def approve(
-        self, request: Content, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+        self,
+        request: Content,
+        *,
+        approver: str,
+        roles: Collection[str] = (),
+        account: str | None = None,
+        reason: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> Content: ...
     @overload
     async def approve(
-        self, request: str, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+        self,
+        request: str,
+        *,
+        approver: str,
+        roles: Collection[str] = (),
+        account: str | None = None,
+        reason: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> None: ...
     async def approve(
-        self, request: Content | str, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+        self,
+        request: Content | str,
+        *,
+        approver: str,
+        roles: Collection[str] = (),
+        account: str | None = None,
+        reason: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> Content | None:
         """Record that `approver` said yes to a request, or to the one with this ID.
 
-        The application must have authenticated `approver` and their `roles`. Raises `ApprovalError` if the
-        yes does not count. Given a request, it returns the content to send to the agent; else see `answers`.
+        The application must have authenticated `approver`, their `roles`, and their `account`: an ID that
+        stays when a name changes. Raises `ApprovalError` if the yes does not count.
+        `arguments` are new values for those that the rule lists as `editable`, and the yes is to that call.
+        Given a request, it returns the content to send to the agent; else see `answers`.
         """
-        return await self._answer(request, approver, roles, reason, approved=True)
+        voter = checked_voter(approver, roles, account)
+        return await self._answer(request, voter, reason, approved=True, arguments=arguments)
 
     @overload
     async def reject(
-        self, request: Content, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+        self,
+        request: Content,
+        *,
+        approver: str,
+        roles: Collection[str] = (),
+        account: str | None = None,
+        reason: str | None = None,
     ) -> Content: ...
     @overload
     async def reject(
-        self, request: str, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+        self,
+        request: str,
+        *,
+        approver: str,
+        roles: Collection[str] = (),
+        account: str | None = None,
+        reason: str | None = None,
     ) -> None: ...
     async def reject(
-        self, request: Content | str, *, approver: str, roles: Collection[str] = (), reason: str | None = None
+        self,
+        request: Content | str,
+        *,
+        approver: str,
+        roles: Collection[str] = (),
+        account: str | None = None,
+        reason: str | None = None,
     ) -> Content | None:
         """Like `approve`, for a no. No copy of the session can run the call, and the model gets `reason`.
 
         It also returns the no for a request that has expired or was withdrawn, so that its session can go on.
         """
-        return await self._answer(request, approver, roles, reason, approved=False)
+        return await self._answer(request, checked_voter(approver, roles, account), reason, approved=False)
 
     async def requests(
         self,
@@ -332,12 +374,12 @@ class Governance(AgentMiddleware):
     async def _answer(
         self,
         request: Content | str,
-        approver: str,
-        roles: Collection[str],
+        voter: Voter,
         reason: str | None,
         *,
         approved: bool,
         passkey: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> Content | None:
         call = request.function_call if isinstance(request, Content) else None
         if not (isinstance(request, str) or (call and request.type == "function_approval_request")):
@@ -348,10 +390,13 @@ class Governance(AgentMiddleware):
             request_id=request if isinstance(request, str) else request.id,
             shown=shown_by(call) if call else None,
             approved=approved,
-            approver=require_name("approver", approver),
-            roles=checked_roles(roles),
+            approver=voter.name,
+            roles=voter.roles,
+            account=voter.account,
+            issuer=voter.issuer,
             reason=sealed.checked_reason(reason),
             passkey=passkey,
+            arguments=changes.checked_arguments(arguments),
             **host.in_scope()._asdict(),
         )
         await record_answer(self._services.log, answer)

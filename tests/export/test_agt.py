@@ -192,5 +192,5 @@ def test_only_what_went_well_is_mirrored_as_a_success():
     assert successes <= {
         *("run.started", "tool.started", "tool.completed", "approval.granted", "approval.forwarded"),
         *("policy.loaded", "log.migrated", "log.pruned", "key.rotated", "key.enrolled"),
-        *("log.halted", "log.lifted", "log.forgotten", "policy.remembered"),
+        *("log.halted", "log.lifted", "log.forgotten", "policy.remembered", "key.withdrawn"),
     }

@@ -22,6 +22,9 @@ PEOPLE = {
     "anna": Approver("anna", ["manager"], "acme"),
     "carl": Approver("carl", ["clerk"], "acme"),
     "rival": Approver("mia", ["manager"], "rival"),
+    "lena": Approver("lena", ["manager"], "acme", "oid-1"),
+    "renamed": Approver("lena.k", ["manager"], "acme", "oid-1"),
+    "namesake": Approver("lena", ["manager"], "acme", "oid-2"),
     "nomad": Approver("mia", ["manager"]),
 }
 TWO, SIGNED = 20_000, 90_000
@@ -36,7 +39,9 @@ def policy(asked):
         "count": 1 + (amount >= TWO),
         "passkey": amount >= SIGNED,
     }
-    return Decision.require_approval("Managers check payments", rule="review", approvers=terms, expires="4h")
+    return Decision.require_approval(
+        "Managers check payments", rule="review", approvers=terms, expires="4h", editable=["amount", "note"]
+    )
 
 
 def by_cookie(request):
@@ -90,6 +95,10 @@ def page_of(request_id):
     return f"/requests/{quote(request_id, safe='')}"
 
 
+def _change_page(request_id):
+    return page_of(request_id).replace("/requests/", "/change/")
+
+
 def text_of(response):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", "", response.text)).split())
 
@@ -104,13 +113,29 @@ class Visitor(httpx2.AsyncClient):
         form = {"csrf": await self.token(), "verdict": verdict, **fields}
         return await self.post(page_of(request_id), data=form, headers=headers)
 
-    async def enrol(self, passkey=None, **options):
+    async def enrol(self, passkey=None, name="", **options):
         passkey, page = passkey or Authenticator(), (await self.get("/passkeys")).text
         token = re.search(r'name="csrf" value="([^"]*)"', page)[1]
         await self.post(
-            "/passkeys", data={"csrf": token, "passkey": passkey.create(_challenge(page), **options)}
+            "/passkeys",
+            data={"csrf": token, "name": name, "passkey": passkey.create(_challenge(page), **options)},
         )
         return passkey
+
+    async def review_change(self, request_id, **values):
+        form = {f"value.{name}": text for name, text in values.items()}
+        return await self.post(_change_page(request_id), data={"csrf": await self.token(), **form})
+
+    async def confirm_change(self, request_id, review, passkey=None):
+        form = {
+            name: html.unescape(value)
+            for name, value in re.findall(r'name="(\w+)" value="([^"]*)"', review.text)
+        }
+        signed = {"passkey": passkey.get(_challenge(review.text))} if passkey else {}
+        return await self.post(_change_page(request_id), data=form | signed)
+
+    async def change(self, request_id, passkey=None, **values):
+        return await self.confirm_change(request_id, await self.review_change(request_id, **values), passkey)
 
     async def challenge(self, request_id, verdict="approve"):
         return _challenge((await self.get(page_of(request_id))).text.partition(f'id="{verdict}"')[2])

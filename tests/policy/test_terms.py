@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from maf_audit import Decision, PolicyError, Rules, ToolCall, combine
 from maf_audit.evidence.identity import person
 from maf_audit.evidence.terms import Approvers, asks_no_more, joined
-from maf_audit.state.approvals.votes import Tally
+from maf_audit.state.approvals.votes import Tally, Voter
 from tests.support.cli import maf_audit
 
 CALL = ToolCall(tool="pay", arguments={})
@@ -99,7 +99,7 @@ def test_spellings_of_one_name_are_one_person(names):
 
 
 def test_terms_that_ask_no_more_are_met_by_whatever_meets_the_others():
-    people = [("anna", ("a",)), ("mia", ("a",)), ("max", ("a", "b")), ("moe", ())]
+    people = [Voter("anna", ("a",)), Voter("mia", ("a",)), Voter("max", ("a", "b")), Voter("moe")]
     ballots = [votes for size in range(5) for votes in combinations(people, size)]
     every = [Approvers(*fields) for fields in product([None, "a", "b"], [1, 2], [False, True])]
 
@@ -116,7 +116,7 @@ def test_terms_that_ask_no_more_are_met_by_whatever_meets_the_others():
 
 
 def test_roles_are_met_exactly_when_different_people_can_fill_them():
-    people = [("anna", ("a", "b")), ("mia", ("a",)), ("max", ("a", "b", "c")), ("moe", ("b", "c"))]
+    people = list(map(Voter, ["anna", "mia", "max", "moe"], map(tuple, ["ab", "a", "abc", "bc"])))
     for counts, barred in product(product([0, 1, 2], repeat=3), [False, True]):
         terms = tuple(
             Approvers(role, n, barred and role == "a") for role, n in zip("abc", counts, strict=True) if n

@@ -27,7 +27,7 @@ PUBLIC = {
     verify: ["verify_log", "Verification"],
 }
 INTERNAL = {
-    *("OIDC.admit", "OIDC.approver", "OIDC.begin", "OIDC.finish", "OIDC.realm", "OIDC.seconds"),
+    *("OIDC.begin", "OIDC.finish", "OIDC.serves", "OIDC.signed_out", "OIDC.realm", "OIDC.seconds"),
     *("Capture.__init__", "Counters.at_least", "Counters.with_call", "Counters.with_denial"),
     *("Rules.remember", "Rules.result_rules"),
     *("Verification.__init__", "Verification.fail", "Verification.note_unfinished"),

@@ -17,6 +17,7 @@ _PRESENT, _VERIFIED, _HAS_KEY = 0x01, 0x04, 0x40
 class Authenticator:
     def __init__(self, site="http://localhost"):
         self.site, self.id = site, os.urandom(16)
+        self.client_says = {}
         self._key = ec.generate_private_key(ec.SECP256R1())
 
     def create(self, challenge, *, verified=True):
@@ -37,7 +38,7 @@ class Authenticator:
 
     def _client(self, kind, challenge):
         fields = {"type": f"webauthn.{kind}", "challenge": base64url(challenge), "origin": self.site}
-        return json.dumps(fields).encode()
+        return json.dumps(fields | self.client_says).encode()
 
     def _answer(self, **parts):
         name, response = base64url(self.id), {field: base64url(value) for field, value in parts.items()}

@@ -39,6 +39,7 @@ RETENTION = timedelta(days=184)
 _KEPT = (
     Event.KEY_ROTATED,
     Event.KEY_ENROLLED,
+    Event.KEY_WITHDRAWN,
     Event.LOG_PRUNED,
     Event.LOG_RESTORED,
     Event.POLICY_LOADED,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from maf_audit.admin import checkpoints, rotation
+from maf_audit.admin import checkpoints, rotation, withdrawal
 from maf_audit.admin import prune as pruner
 from maf_audit.admin.backup import backup as back_up
 from maf_audit.admin.forget import forget as erase
@@ -25,6 +25,7 @@ from maf_audit.cli.app import (
     progress,
 )
 from maf_audit.cli.output import OutputOption, printing_to, require_replaceable
+from maf_audit.evidence.assertion import key_fingerprint, key_text
 from maf_audit.evidence.record import Event, Subject, timestamp
 from maf_audit.log.database import is_postgres, resolve
 from maf_audit.log.signing import Keys, KeySource, load_keys, open_existing
@@ -89,6 +90,23 @@ def approvers(log: LogOption = None, output: OutputOption = None) -> None:
         end_on_problems(source)
     with printing_to(output):
         print("\n".join(lines) or fail("No passkey is enrolled.", CHECK_FAILED))
+
+
+@key.command()
+def withdraw(
+    fingerprint: Annotated[
+        list[str], typer.Argument(metavar="FINGERPRINT", help="As `key approvers` prints it.")
+    ],
+    actor: ActorOption,
+    log: LogOption = None,
+) -> None:
+    """End a passkey. Its later votes are refused, and its earlier ones stand."""
+    found = withdrawal.withdraw(log, "".join(fingerprint), actor)  # unquoted, it is eight words
+    if not found:
+        fail("No passkey has that fingerprint. `maf-audit key approvers` lists them.", CHECK_FAILED)
+    for passkey, was_in_use in found.items():
+        named = f"The passkey {key_text(passkey.name, key_fingerprint(passkey))} of {passkey.approver}"
+        print(plain(f"{named} {'is withdrawn' if was_in_use else 'was withdrawn already'}."))
 
 
 def _require_new(file: Path) -> None:

@@ -32,6 +32,9 @@ Approver = Annotated[
 Roles = Annotated[
     list[str] | None, typer.Option("--role", metavar="ROLE", help="A role of theirs. May be repeated.")
 ]
+Account = Annotated[
+    str | None, typer.Option(metavar="ID", help="Their ID, which stays when their name changes.")
+]
 Reason = Annotated[
     str | None, typer.Option(metavar="TEXT", help="It is sealed. A rejection's goes to the model.")
 ]
@@ -83,12 +86,27 @@ def approve(
     request_id: RequestId,
     approver: Approver,
     roles: Roles = None,
+    account: Account = None,
     reason: Reason = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Change an editable argument. May be repeated."),
+    ] = None,
     log: LogOption = None,
     key_file: KeyFileOption = None,
 ) -> None:
     """Say yes to a request that `show` can show. Names and roles are taken on trust."""
-    _answer(log or context.obj, key_file, request_id, approver, roles or [], reason, approved=True)
+    _answer(
+        log or context.obj,
+        key_file,
+        request_id,
+        approver,
+        roles or [],
+        account,
+        reason,
+        changes or [],
+        approved=True,
+    )
 
 
 @approvals.command()
@@ -97,12 +115,15 @@ def reject(
     request_id: RequestId,
     approver: Approver,
     roles: Roles = None,
+    account: Account = None,
     reason: Reason = None,
     log: LogOption = None,
     key_file: KeyFileOption = None,
 ) -> None:
     """Say no to a request, which ends it."""
-    _answer(log or context.obj, key_file, request_id, approver, roles or [], reason, approved=False)
+    _answer(
+        log or context.obj, key_file, request_id, approver, roles or [], account, reason, [], approved=False
+    )
 
 
 @approvals.command()
@@ -169,7 +190,9 @@ def _answer(
     request_id: str,
     approver: str,
     roles: list[str],
+    account: str | None,
     reason: str | None,
+    changes: list[str],
     *,
     approved: bool,
 ) -> None:
@@ -181,27 +204,54 @@ def _answer(
 
     try:
         approver, reason = require_name("--approver", approver), checked_reason(reason)
+        account = None if account is None else require_name("--account", account)
     except ValueError as error:
         fail(error)
-    _find(log, key_file, request_id)  # a typing error needs no record
+    arguments = _typed(changes, _find(log, key_file, request_id))  # a typing error needs no record
     with _writing(log, key_file) as (journal, telemetry):
         answer = Answer(
-            request_id=request_id, approved=approved, approver=approver, roles=roles, reason=reason
+            request_id=request_id,
+            approved=approved,
+            approver=approver,
+            roles=roles,
+            account=account,
+            reason=reason,
+            arguments=arguments,
         )
         try:
             asyncio.run(record_answer(WorkerLog(journal, telemetry), answer))
         except ApprovalError as error:
             fail(error, CHECK_FAILED)
     request = _find(log, key_file, request_id)
+    if arguments and request.id != request_id:
+        print(plain(f"The call is changed, and is judged again before it runs. Its ID is now {request.id}"))
     if request.state is State.PENDING:
         print(plain(f"The vote is counted. The request still needs {terms_text(request.missing)}."))
     else:
         print(f"The request is {request.state}.")
 
 
+def _typed(changes: list[str], request: "ApprovalRequest") -> dict[str, Any]:
+    from maf_audit.state.approvals.changes import checked_arguments, from_typed
+
+    values = {}
+    try:
+        for change in changes:
+            name, has_value, text = change.partition("=")
+            if not has_value or name in values:
+                fail("--set takes each name once, with its value, such as --set amount=500.")
+            if name not in request.editable:
+                fail(f"{name} cannot be changed. Editable: {', '.join(request.editable) or 'nothing'}.")
+            values[name] = from_typed(name, text, (request.arguments or {}).get(name))
+        return checked_arguments(values)
+    except ValueError as error:
+        fail(error)
+
+
 def _fields(request: "ApprovalRequest") -> dict[str, Any]:
     names = (each.name for each in dataclasses.fields(request) if each.name not in ("cursor", "_row"))
     fields = msgspec.to_builtins({name: getattr(request, name) for name in names if name != "arguments"})
+    fields["votes"] = [{name: vote[name] for name in vote if name[0] != "_"} for vote in fields["votes"]]
     return {**fields, "arguments": request.arguments}
 
 
@@ -216,14 +266,18 @@ def _lines(request: "ApprovalRequest") -> Iterator[str]:
         "rule": request.rule,
         "reason": request.reason,
         "needs": terms_text(request.approvers),
+        "editable": ", ".join(request.editable),
+        "changed by": " and ".join(request.changed_by),
+        "was": request.changed_from and json.dumps(request.changed_from, ensure_ascii=False),
         "asked": f"{request.asked_at:%F %T} UTC",
         "expires": request.expires_at and f"{request.expires_at:%F %T} UTC",
         "trace": request.trace_id,
     }
     yield from (f"{label:10} {value}" for label, value in facts.items() if value)
     for vote in request.votes:
+        key = f", with the passkey {vote.passkey}" if vote.passkey else ""
         reason = f": {vote.reason}" if vote.reason else ""
-        yield f"{'yes' if vote.approved else 'no':10} {vote.approver}, {vote.time:%F %T} UTC{reason}"
+        yield f"{'yes' if vote.approved else 'no':10} {vote.approver}, {vote.time:%F %T} UTC{key}{reason}"
     if request.arguments is None:
         yield f"{'arguments':10} not shown: {request.not_shown}"
     else:
@@ -238,7 +292,7 @@ def _asked(pending: Request) -> str:
 def _id(pending: Request) -> str | None:
     """A held call was never a request, and goes by its occurrence."""
     correlation = pending.asked.data.correlation
-    return pending.terms.request_id or (correlation.occurrence_id if correlation else None)
+    return pending.id_to_answer or (correlation.occurrence_id if correlation else None)
 
 
 def _json(pending: Request) -> str:

@@ -6,9 +6,11 @@ There is no I/O here, and no secret. WebAuthn itself is the `webauthn` package's
 import base64
 import hashlib
 import json
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from maf_audit.evidence.errors import needs_extra
+from maf_audit.evidence.identity import person
 from maf_audit.evidence.record import Approval, Assertion, Facts, Passkey
 
 MAX_RESPONSE = 16 * 1024
@@ -23,13 +25,53 @@ def challenge(origin: str, vote: Facts, *, approved: bool) -> bytes:
     """
     approval, digest = vote.approval or Approval(), vote.correlation and vote.correlation.enforced_identity
     verdict = "approve" if approved else "reject"
-    lines = "maf-audit/vote/v1", origin, approval.request_record, digest, verdict, approval.approver
+    request = approval.request_record
+    if approval.changed and approval.changed.number:  # a call that is changed back needs new signatures
+        request = f"{request}/{approval.changed.number}"
+    lines = "maf-audit/vote/v1", origin, request, digest, verdict, approval.approver
     return hashlib.sha256("".join(f"{line}\n" for line in lines).encode()).digest()
 
 
 def key_fingerprint(key: Passkey) -> str:
     """What an approver reads out to an auditor: 128 bits of the public key's SHA-256."""
     return hashlib.sha256(key.public_key.encode()).digest()[:16].hex(" ", 2)
+
+
+def key_text(name: str | None, fingerprint: str) -> str:
+    """Such as: "Work laptop" (1a2b ...)."""
+    return f'"{name}" ({fingerprint})' if name else fingerprint
+
+
+def signing_key_text(assertion: Assertion) -> str:
+    return key_text(assertion.key_name, assertion.key_fingerprint or f"enrolled in {assertion.key_record}")
+
+
+def belongs_to(key: Passkey, voter: Approval, tenant: str | None) -> bool:
+    """A key is its account's. One that was enrolled with no account goes by its owner's name."""
+    if key.tenant != tenant:
+        return False
+    if key.account is None:
+        return person(key.approver) == person(voter.approver or "")
+    return (key.account, key.issuer) == (voter.account, voter.issuer)
+
+
+def marks_of(key: Passkey) -> set[str | bytes]:
+    """Two enrolments that share one of these are of one credential."""
+    return {key.id, _bare_key(key.public_key)}
+
+
+@lru_cache(maxsize=2**14)
+def _bare_key(public_key: str) -> bytes:
+    """One key has many spellings in COSE, and one in DER."""
+    with needs_extra("inbox"):
+        from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+        from webauthn.helpers import decode_credential_public_key, decoded_public_key_to_cryptography
+
+    try:
+        key = decoded_public_key_to_cryptography(decode_credential_public_key(from_base64url(public_key)))
+    except Exception:  # as in `signed`. Such a key signs nothing
+        return public_key.encode()
+    return key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
 
 
 def signed(assertion: Assertion, key: Passkey, challenge: bytes) -> bool:
@@ -54,20 +96,30 @@ def signed(assertion: Assertion, key: Passkey, challenge: bytes) -> bool:
         )
     except Exception:  # damaged CBOR, keys and signatures each raise their own library's errors
         return False
-    return True
+    return not _was_in_a_frame(assertion.client_data)
 
 
-def read_assertion(response: str, origin: str, keys: dict[str, str]) -> Assertion | None:
-    """What to keep of a browser's answer to `credentials.get`. `keys` has each credential's enrolment."""
+def _was_in_a_frame(client_data: str) -> bool:
+    """Whether another site's page was around ours. The inbox is never framed, so that was not the inbox."""
+    said = json.loads(from_base64url(client_data))
+    return bool(said.get("crossOrigin")) or "topOrigin" in said
+
+
+def read_assertion(response: str, origin: str, keys: dict[str, Passkey]) -> Assertion | None:
+    """What to keep of a browser's answer to `credentials.get`. `keys` are by their enrolment's ID."""
+    enrolments = {key.id: record_id for record_id, key in keys.items()}
     try:
         credential = json.loads(response[:MAX_RESPONSE])
-        parts = (
-            credential["response"][name] for name in ("authenticatorData", "clientDataJSON", "signature")
-        )
+        record_id = enrolments[credential["id"]]
         # Encoded again, so that the record holds nothing but what was signed.
-        return Assertion(origin, keys[credential["id"]], *(base64url(from_base64url(each)) for each in parts))
+        data, client, signature = (
+            base64url(from_base64url(credential["response"][name]))
+            for name in ("authenticatorData", "clientDataJSON", "signature")
+        )
     except (ValueError, TypeError, LookupError, RecursionError):
         return None
+    key = keys[record_id]
+    return Assertion(origin, record_id, data, client, signature, key_fingerprint(key), key.name)
 
 
 def read_registration(
@@ -85,6 +137,8 @@ def read_registration(
             expected_origin=site,
             require_user_verification=True,
         )
+        if _was_in_a_frame(json.loads(response)["response"]["clientDataJSON"]):
+            return None
     except Exception:  # as in `signed`
         return None
     return Passkey(

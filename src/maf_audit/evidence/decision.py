@@ -1,12 +1,12 @@
 """What a policy is asked, and what it answers."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Self
 
 from maf_audit.evidence.defaults import Default
-from maf_audit.evidence.terms import GivenTerms, Terms, checked_expiry, checked_terms
+from maf_audit.evidence.terms import GivenTerms, Terms, checked_editable, checked_expiry, checked_terms
 
 Outcome = Literal["allow", "deny", "require_approval"]
 
@@ -123,6 +123,7 @@ class Decision:
     engine: Engine | None = None
     approvers: Terms = ()
     expires: timedelta | None = None
+    editable: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.outcome not in ("allow", "deny", "require_approval"):
@@ -131,6 +132,10 @@ class Decision:
             raise TypeError("reason and rule must be text")
         if not isinstance(self.arguments, Mapping | None):
             raise TypeError("arguments must be a mapping")
+        if self.editable != ():
+            if self.outcome != "require_approval":
+                raise ValueError("editable goes only with require_approval")
+            object.__setattr__(self, "editable", checked_editable(self.editable))
         if self.approvers != () or self.expires is not None:
             if self.outcome != "require_approval":
                 raise ValueError("approvers and expires go only with require_approval")
@@ -155,11 +160,13 @@ class Decision:
         rule: str | None = None,
         approvers: GivenTerms | None = None,
         expires: timedelta | str | None = None,
+        editable: str | Iterable[str] = (),
     ) -> Self:
-        """`approvers` and `expires` are as in a rule: `{"role": "manager", "count": 2}` and `"4h"`."""
+        """The terms are as in a rule, such as `{"role": "manager", "count": 2}`, `"4h"` and `["amount"]`."""
         terms = () if approvers is None else checked_terms(approvers)
         lifetime = None if expires is None else checked_expiry(expires)
-        return cls("require_approval", reason, rule, approvers=terms, expires=lifetime)
+        names = checked_editable(editable)
+        return cls("require_approval", reason, rule, approvers=terms, expires=lifetime, editable=names)
 
     @classmethod
     def transform(

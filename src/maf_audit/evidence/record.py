@@ -40,6 +40,7 @@ class Event(StrEnum):
     TOOL_OBSERVED = "tool.observed"
     TOOL_HELD = "tool.held"
     APPROVAL_REQUESTED = "approval.requested"
+    APPROVAL_CHANGED = "approval.changed"
     APPROVAL_VOTED = "approval.voted"
     APPROVAL_GRANTED = "approval.granted"
     APPROVAL_REJECTED = "approval.rejected"
@@ -62,6 +63,7 @@ class Event(StrEnum):
     LOG_PRUNED = "log.pruned"
     KEY_ROTATED = "key.rotated"
     KEY_ENROLLED = "key.enrolled"
+    KEY_WITHDRAWN = "key.withdrawn"
 
 
 OUR_PREFIXES = ("run.", "tool.", "approval.", "policy.", "log.", "key.")
@@ -203,12 +205,26 @@ class Binding(_Value, frozen=True):
     """Which fields of the shown arguments are the tool's defaults, counting depth first by sorted keys."""
 
 
+class Changed(_Value, frozen=True):
+    """How approvers have changed a call."""
+
+    names: tuple[str, ...]
+    """The arguments that are no longer as the agent asked."""
+    by: tuple[str, ...]
+    number: int = 0
+    """How often this request was changed. It is 0 if the request is for a call that was changed before."""
+
+
 class Approval(_Value, frozen=True):
     request_id: str | None = None
     kind: RequestKind | None = None
     request_record: str | None = None
     grant_record: str | None = None
     approver: str | None = None
+    account: str | None = None
+    """In an answer: the ID under which the approver is known whatever their name."""
+    issuer: str | None = None
+    """The OpenID provider within which `account` is unique."""
     expires: str | None = None
     asked_in_run: str | None = None
     asked_in_session: str | None = None
@@ -216,6 +232,9 @@ class Approval(_Value, frozen=True):
     """The record of the request, or hold, that this request takes over from."""
     approvers: Terms = ()
     """A request's terms."""
+    editable: tuple[str, ...] = ()
+    """In a request: the arguments that an approver may change."""
+    changed: Changed | None = None
     requester: str | None = None
     """Only with `v` 1: who first asked, if a run for another user asked again."""
     roles: tuple[str, ...] = ()
@@ -279,6 +298,11 @@ class Passkey(_Value, frozen=True):
     id: str
     public_key: str
     tenant: str | None = None
+    account: str | None = None
+    issuer: str | None = None
+    """With an account, it is that account's key under any name. See `Approval.account`."""
+    name: str | None = None
+    """What its owner calls it."""
 
 
 class Assertion(_Value, frozen=True):
@@ -291,6 +315,9 @@ class Assertion(_Value, frozen=True):
     authenticator_data: str
     client_data: str
     signature: str
+    key_fingerprint: str | None = None
+    key_name: str | None = None
+    """These two repeat the enrolment, for readers. Records with `v` 1 lack them."""
 
 
 class Pruning(_Value, frozen=True):

@@ -10,6 +10,7 @@ from maf_audit.evidence.durations import duration
 from maf_audit.evidence.identity import MAX_ID, is_name
 
 MAX_COUNT = 20
+MAX_EDITABLE = 20
 LONGEST_EXPIRY = timedelta(days=3650)
 
 
@@ -66,6 +67,16 @@ def checked_expiry(given: timedelta | str) -> timedelta:
     if not timedelta(0) < given <= LONGEST_EXPIRY:
         raise ValueError("expires must be above zero, and ten years at most")
     return given
+
+
+def checked_editable(given: str | Iterable[str]) -> tuple[str, ...]:
+    """Raises TypeError or ValueError, with the cause."""
+    names = [given] if isinstance(given, str) else list(given)
+    if not all(is_name(name) and not set(name) & set("*?.") for name in names):
+        raise ValueError("editable takes the names of whole arguments, such as [amount], with no dot or *")
+    if len(names) > MAX_EDITABLE:
+        raise ValueError(f"editable may name {MAX_EDITABLE} arguments at most")
+    return tuple(dict.fromkeys(map(str.__str__, names)))
 
 
 def _checked(given: object) -> Approvers:

@@ -35,7 +35,7 @@ _OUTCOMES: dict[str, str] = {
     **dict.fromkeys(
         (Event.TOOL_FAILED, Event.TOOL_SKIPPED, Event.LOG_OVERFLOWED, Event.LOG_DROPPED), "failure"
     ),
-    Event.APPROVAL_VOTED: "pending",
+    **dict.fromkeys((Event.APPROVAL_CHANGED, Event.APPROVAL_VOTED), "pending"),
     Event.POLICY_REFUSED: "failure",
     Event.LOG_RESTORED: "failure",
     Event.TOOL_OBSERVED: "unknown",

@@ -102,6 +102,9 @@ class Tool(Parameters, Protocol):
     ) -> object:
         """Have the function run with `arguments.final`. What it starts is inside `as_call`, for `caller`."""
 
+    def tell(self, note: str) -> None:
+        """Have the model read `note` with whatever comes of the call."""
+
     def ran(self, error: BaseException | None) -> Ran:
         """Whether `run` entered the function, given how it ended."""
 

@@ -145,7 +145,9 @@ def _covers(request: Request, call: Candidate, ruling: Ruling, now: datetime) ->
         return False
     if request.is_held:  # nobody saw it, so no change to it needs anybody's consent
         return ruling.outcome != "require_approval"
-    asked = request.asked.data.correlation
+    if request.change and request.policy_version != ruling.bound_version:
+        return False  # this policy never said that the call may be changed
+    asked = request.proposal.data.correlation
     return asked is not None and asked.enforced_identity == call.identity
 
 

@@ -10,7 +10,7 @@ from maf_audit.evidence.decision import Decision
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.record import Event, Facts, Parent, Record
-from maf_audit.gate import requests, waiting
+from maf_audit.gate import changed_calls, requests, waiting
 from maf_audit.gate.admission import Admission, unjudged, why_skipped
 from maf_audit.gate.call import Denied, Outcome, Parameters, ProposedCall, Refused, Returned, Tool, Waiting
 from maf_audit.gate.decide import halted
@@ -80,6 +80,8 @@ async def _pass(
             # 2. Ask the policy, on resume too: an approval never lifts a deny.
             with step.active() if policy.may_wait else nullcontext():  # `Rules` make no spans of their own
                 judgement = await judge(run, proposed, tool, policy, request)
+            if request and request.changed and request.changed.names and judgement.identity:
+                tool.tell(changed_calls.note_for_model(tool, judgement.enforced, request.changed.names))
 
             # 3. Decide, and record that. A start is durable, with all that it spends, before the tool runs.
             try:

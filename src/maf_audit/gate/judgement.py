@@ -12,7 +12,7 @@ from maf_audit.evidence.defaults import Default
 from maf_audit.evidence.digest import Undigestible, canonical, off_loop
 from maf_audit.evidence.identity import Gap, checked_name
 from maf_audit.evidence.record import Facts, Recalled, timestamp
-from maf_audit.gate import showing
+from maf_audit.gate import changed_calls, showing
 from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
 from maf_audit.gate.memory import Memory
 from maf_audit.gate.recording import Recorder, with_engine
@@ -20,6 +20,7 @@ from maf_audit.gate.run import Run
 from maf_audit.gate.shadow import Shadow, ask_shadow
 from maf_audit.policy.judge import Ruling, Snapshot
 from maf_audit.policy.remember import Moment
+from maf_audit.state.approvals import changes
 from maf_audit.state.approvals.table import Request
 from maf_audit.state.limits import charged, with_former_totals
 from maf_audit.state.memory import Seen
@@ -44,6 +45,8 @@ class Judgement(NamedTuple):
     """The counters and the time that the policy was shown, if its rules read either."""
     memories: tuple[Memory, ...] = ()
     recalled: tuple[Recalled, ...] = ()
+    seen_identity: str | None = None
+    """Of what would run, as the approver who changed it spelt it."""
 
     def remembers_at(self, moment: Moment) -> bool:
         call, entries = self.proposed.call, (entry for memory in self.memories for entry in memory.entries)
@@ -69,6 +72,8 @@ class Judgement(NamedTuple):
 
     def as_approved_by(self, request: Request) -> "Judgement":
         """For a call that `request` may let run. Its digests lack the defaults that the request lacked."""
+        if request.change:
+            return self._as_changed()
         shown = self.as_shown()
         approved = self.enforced if shown is self else self.proposed.unexpanded
         if not (self.identity and approved and approved.defaults):
@@ -84,6 +89,15 @@ class Judgement(NamedTuple):
             proposed=shown.proposed._replace(call=call),
             judged_identity=call.identity(judged),
             identity=call.identity(enforced),
+        )
+
+    def _as_changed(self) -> "Judgement":
+        if self.seen_identity in (None, self.identity):
+            return self
+        call = self.proposed.call.with_gap("arguments", Gap("as_typed"))
+        judged = self.seen_identity if self.enforced is self.judged else self.judged_identity
+        return self._replace(
+            proposed=self.proposed._replace(call=call), judged_identity=judged, identity=self.seen_identity
         )
 
     def facts(self, recorder: Recorder, ruling: Ruling, **changes: Any) -> Facts:
@@ -131,6 +145,33 @@ async def judge(
     if request and not request.terms.waits:  # a call that has waited in place is as it was
         unsent = request.terms.binding.unsent if request.terms.binding else ()
         proposed = await off_loop(proposed.arguments.final, showing.resumed, proposed, tool, unsent)
+    if request and request.change:
+        return await _judge_changed(run, proposed, tool, policy, request)
+    return await _judge(run, proposed, tool, policy, request)
+
+
+async def _judge_changed(
+    run: Run, proposed: ProposedCall, tool: Parameters, policy: Snapshot, request: Request
+) -> Judgement:
+    asked, values = proposed.arguments, await changes.in_force(run.keys, run, request)
+    changed = None
+    if values is not None:
+        changed = await off_loop(asked.final, changed_calls.applied, proposed, tool, values)
+    if values is None or changed is None:
+        fault = "was erased" if values is None else "is not valid for the tool"
+        ruling = policy.denial("approval", f"An approver changed the call, and the change {fault}")
+        return Judgement(proposed, policy, ruling, asked, asked, None, None)
+
+    judgement = await _judge(run, proposed._replace(arguments=changed), tool, policy, request)
+    if judgement.identity is None:
+        return judgement
+    seen = await off_loop(changed.final, changed_calls.as_approver_saw, tool, judgement.enforced, values)
+    return judgement._replace(seen_identity=await off_loop(seen, proposed.call.identity, seen))
+
+
+async def _judge(
+    run: Run, proposed: ProposedCall, tool: Parameters, policy: Snapshot, request: Request | None
+) -> Judgement:
     call, settings = proposed.call, run.services.settings
     arguments, shown = proposed.arguments, proposed.shown
     memories = run.memories(policy.judge, call.caller, is_known="run" not in call.gaps)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from maf_audit.evidence.decision import Decision
 from maf_audit.evidence.digest import Undigestible, off_loop
 from maf_audit.evidence.identity import Gap, checked_id, fingerprint
-from maf_audit.evidence.record import Approval, Binding, Event, Facts, Record, RequestKind, timestamp
+from maf_audit.evidence.record import Approval, Binding, Changed, Event, Facts, Record, RequestKind, timestamp
 from maf_audit.evidence.terms import Terms, joined
 from maf_audit.gate.call import Call, Parameters, Paused, ProposedCall, Waiting
 from maf_audit.gate.decide import refuses
@@ -54,6 +54,8 @@ class Draft(NamedTuple):
     runs: dict[str, Any] | None = None
     """These two are as in a `Question`."""
     waits: bool = False
+    editable: tuple[str, ...] = ()
+    changed: Changed | None = None
 
 
 # Putting requests on record.
@@ -184,9 +186,12 @@ def _draft(
     is_first = not proposed.answered or (earlier is not None and earlier.is_held)
     wanted = ruling.decision if ruling.enforced else Decision.allow()
     kind: RequestKind = "policy" if is_first else "asked_again"
-    return Draft(
+    draft = Draft(
         proposed.call, request_id, kind, shown, facts, ruling.bound_version, wanted.approvers, wanted.expires
     )
+    can_be_changed = proposed.unexpanded is None and proposed.call.name
+    changed = replace(earlier.changed, number=0) if earlier and earlier.changed else None
+    return draft._replace(editable=wanted.editable if can_be_changed else (), changed=changed)
 
 
 async def _open(
@@ -196,8 +201,10 @@ async def _open(
     held, gaps = draft.kind == "held", dict(draft.facts.gaps)
     binding = None if reuses_id else await _binding(run, draft, earlier)
     request_id = None if held else checked_id("request_id", draft.id, gaps)
-    # To be asked again must be no way round the terms. Only a new policy may ask for less.
-    kept = earlier.terms.approvers if earlier and earlier.policy_version == draft.policy_version else ()
+    # To be asked again must be no way round the terms. Only a new policy may ask for less, and
+    # not for a call that an approver has changed.
+    keeps_terms = earlier and (earlier.policy_version == draft.policy_version or earlier.changed)
+    kept = earlier.terms.approvers if earlier and keeps_terms else ()
     expires = _expiry(run.services.settings, draft, earlier)
     terms = Approval(
         request_id=request_id,
@@ -210,6 +217,8 @@ async def _open(
         reuses_id=reuses_id,
         waits=draft.waits,
         keep_seconds=0 if held else run.services.settings.keep_seconds,
+        editable=draft.editable,
+        changed=draft.changed,
     )
     event = Event.TOOL_HELD if held else Event.APPROVAL_REQUESTED
     asked = step.site.record(

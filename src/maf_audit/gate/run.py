@@ -90,6 +90,8 @@ class Run:
         self.budget = budget
         budget.first_run = budget.first_run or self.id
         self.recorder = Recorder()
+        self.untold: dict[str | None, list[str]] = {}
+        """By a call's ID, what the model is yet to read beside that call's error."""
         self.offered: list[OfferedTool] = []
         """Those of its tools that the log may lack."""
         self.setup: Setup | None = None

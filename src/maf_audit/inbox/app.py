@@ -16,12 +16,13 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from maf_audit.evidence.errors import AuditError
+from maf_audit.inbox.change_page import ChangePage
 from maf_audit.inbox.guards import Forms, Guard, Site, posted
 from maf_audit.inbox.lists import Lists
 from maf_audit.inbox.pages import Pages, Visit
 from maf_audit.inbox.passkey_page import PasskeyPage
 from maf_audit.inbox.request_page import RequestPage
-from maf_audit.inbox.sign_in import OIDC, Authenticate, Links, SignIn, ask_host
+from maf_audit.inbox.sign_in import OIDC, Authenticate, Cookies, Links, Sessions, SignIn, ask_host
 
 if TYPE_CHECKING:
     from maf_audit.governance import Governance
@@ -61,16 +62,20 @@ def create_app(
     forms, pages = Forms(secret), Pages(trace_url, can_sign_out=sign_in is not None)
     lists, keys = Lists(governance, pages), PasskeyPage(governance, pages)
     one = RequestPage(governance, pages, keys)
+    change = ChangePage(governance, pages, one, keys)
+    cookies = Cookies(secret, is_secure=site.is_secure)
+    sessions = Sessions(sign_in, cookies, governance._services.log) if sign_in else None
 
     def route(path: str, page: _Page, method: str = "GET") -> Route:
         """Every page is reached through here, so none sees a stranger or an unchecked form."""
 
         async def endpoint(request: Request) -> Response:
-            if isinstance(authenticate, SignIn):
-                me = authenticate.approver(request)
+            if sessions:
+                me = await sessions.approver(request)
                 if me is None and method == "GET" and "x-refresh" not in request.headers:
-                    return await authenticate.begin(request)
+                    return await sessions.begin(request)
             else:
+                assert callable(authenticate)
                 me = await ask_host(authenticate, request)
             if me is None:
                 return await turn_away(request)
@@ -91,23 +96,32 @@ def create_app(
         error = HTTPException(401, "Sign in, and come back. Nothing was recorded.")
         return pages.refusal(request, error, typed=typed)
 
+    async def sign_out(visit: Visit) -> Response:
+        assert sessions
+        response = pages.message(visit.http, "You are signed out", "You can close this window.")
+        await sessions.end(visit.http, visit.me, response)
+        return response
+
     routes = [
         route("/", lists.waiting),
         route("/history", lists.history),
         route("/next", lists.next),
         route("/requests/{id:path}", one.show),
         route("/requests/{id:path}", one.answer, "POST"),
+        route("/change/{id:path}", change.show),
+        route("/change/{id:path}", change.send, "POST"),
         route("/passkeys", keys.show),
         route("/passkeys", keys.enrol, "POST"),
+        route("/passkeys/withdraw", keys.withdraw, "POST"),
         Mount("/static", StaticFiles(packages=[("maf_audit.inbox", "static")])),
     ]
     middleware = []
-    if sign_in:
-        routes += [Route("/sign-in", sign_in.admit), route("/sign-out", pages.sign_out, "POST")]
-        # The prefix keeps a neighbouring subdomain from planting a cookie of its own.
-        cookie = "__Host-" * site.is_secure + "maf_audit_inbox"
+    if sign_in and sessions:
+        routes += [Route("/sign-in", sessions.admit), route("/sign-out", sign_out, "POST")]
         middleware.append(
-            Middleware(SessionMiddleware, secret.hex(), cookie, sign_in.seconds, https_only=site.is_secure)
+            Middleware(
+                SessionMiddleware, secret.hex(), cookies.session, sign_in.seconds, https_only=site.is_secure
+            )
         )
     handlers = {HTTPException: pages.refusal, AuditError: pages.refusal}
     return Guard(Starlette(routes=routes, middleware=middleware, exception_handlers=handlers), site)

@@ -20,7 +20,8 @@ def enrolment_challenge(form_token: str) -> bytes:
 
 def to_enrol(site: str, log_origin: str, me: Approver, keys: Iterable[Passkey], form_token: str) -> str:
     # An authenticator overwrites its passkey for the same site and user ID, so the ID names the log too.
-    user = hashlib.sha256(json.dumps([log_origin, me.tenant, person(me.name)]).encode()).digest()
+    owner = [person(me.name)] if me.account is None else [me._issuer, me.account]
+    user = hashlib.sha256(json.dumps([log_origin, me.tenant, *owner]).encode()).digest()
     options = {
         "challenge": base64url(enrolment_challenge(form_token)),
         "rp": {"id": relying_party(site), "name": "Approvals"},

@@ -30,6 +30,7 @@ rules:
     reason: Two managers check payments over 10,000
     approvers: {role: manager, count: 2, not_requester: true}
     expires: 4h
+    editable: [amount]
 
   - id: one-manager
     tools: pay_claim

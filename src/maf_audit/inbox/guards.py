@@ -12,7 +12,9 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from maf_audit.evidence.identity import fingerprint
+from maf_audit.evidence.terms import MAX_EDITABLE
 
+_MAX_FIELDS = 10 + MAX_EDITABLE
 MAX_POST = 32 * 1024
 FORM_SECONDS = 12 * 60 * 60
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -130,7 +132,7 @@ async def posted(request: Request) -> dict[str, str]:
             raise HTTPException(413, f"A form may hold {MAX_POST // 1024} KiB at most. Nothing was recorded.")
         body += chunk
     try:
-        pairs = parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=10)
+        pairs = parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=_MAX_FIELDS)
     except ValueError:
         pairs = None
     if pairs is None or len(dict(pairs)) < len(pairs):  # a form with two verdicts means neither

@@ -33,10 +33,10 @@ class Lists:
 
     async def next(self, visit: Visit) -> Response:
         """Leads to the next request that this person can approve, or with none left, back to the list."""
-        view, me = View.of(visit, is_history=False), visit.me
+        view = View.of(visit, is_history=False)
 
         def is_theirs(request: ApprovalRequest) -> bool:
-            return request.refuses(me.name, me.roles) is None
+            return request._refuses(visit.voter) is None
 
         browse = view.browse(after=visit.http.query_params.get("past"))
         found = await asyncio.to_thread(self._read, browsing.next_request, browse, is_theirs)

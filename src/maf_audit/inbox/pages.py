@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from maf_audit.evidence.identity import person
 from maf_audit.inbox import words
-from maf_audit.inbox.sign_in import Approver
+from maf_audit.inbox.sign_in import Approver, as_voter
 from maf_audit.state.approvals.listing import ApprovalRequest, Vote
+from maf_audit.state.approvals.votes import Voter
 
 logger = logging.getLogger("maf_audit")
 
@@ -38,11 +38,15 @@ class Visit(NamedTuple):
     def root(self) -> str:
         return str(self.http.scope.get("root_path", ""))
 
+    @property
+    def voter(self) -> Voter:
+        return as_voter(self.me)
+
     def asked(self, request: ApprovalRequest) -> bool:
-        return request.user is not None and person(request.user) == person(self.me.name)
+        return request.user is not None and self.voter.goes_by(request.user)
 
     def last_vote_on(self, request: ApprovalRequest) -> Vote | None:
-        mine = [vote for vote in request.votes if person(vote.approver) == person(self.me.name)]
+        mine = [vote for vote in request.votes if vote._is_by(self.voter)]
         return mine[-1] if mine else None
 
 
@@ -60,10 +64,6 @@ class Pages:
     async def render(self, visit: Visit, name: str, status: int = 200, **values: Any) -> Response:
         """On a thread, since agents may share this event loop, and arguments may be large."""
         return await asyncio.to_thread(self._response, visit.http, visit, name, status, values)
-
-    async def sign_out(self, visit: Visit) -> Response:
-        visit.http.session.clear()
-        return self.message(visit.http, "You are signed out", "You can close this window.")
 
     def message(self, http: Request, title: str, text: str, status: int = 200) -> Response:
         return self._response(http, None, "message.html", status, {"title": title, "text": text})
@@ -93,5 +93,5 @@ class Pages:
     ) -> Response:
         context = {"root": http.scope.get("root_path", ""), "me": None, "source": None, "section": None}
         if visit:
-            context |= {"me": visit.me, "csrf": visit.token}
+            context |= {"me": visit.me, "voter": visit.voter, "csrf": visit.token}
         return HTMLResponse(self._templates.get_template(name).render(context | values), status)

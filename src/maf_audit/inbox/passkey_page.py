@@ -1,16 +1,18 @@
-"""The page on which people add their passkeys."""
+"""The page on which people add and withdraw their passkeys."""
 
 import ipaddress
 from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse, Response
 
 from maf_audit.evidence import assertion as passkeys
 from maf_audit.evidence.errors import ApprovalError
-from maf_audit.evidence.record import Record
+from maf_audit.evidence.identity import is_persons_name
+from maf_audit.evidence.record import Event, Record
 from maf_audit.inbox import ceremonies
 from maf_audit.inbox.guards import origin_of
 from maf_audit.inbox.pages import Pages, Visit
@@ -36,7 +38,10 @@ class PasskeyPage:
             visit,
             "passkeys.html",
             section="/passkeys",
-            keys=records,
+            keys=[record for record in records if record.event == Event.KEY_ENROLLED],
+            withdrawals=enrolment.withdrawals_in(records),
+            has_key=bool(keys),
+            max_name=enrolment.MAX_NAME,
             options=ceremonies.to_enrol(site, self._log.origin, visit.me, keys, visit.token),
             came_from=_came_from(visit),
             at_ip_address=at_ip_address(visit),
@@ -48,6 +53,11 @@ class PasskeyPage:
         key = passkeys.read_registration(response, challenge, origin_of(visit.http), me.name, me.tenant)
         if key is None:
             raise HTTPException(400, "That is no new passkey that verified its user. Nothing was recorded.")
+        name = " ".join(visit.form.get("name", "").split()) or None
+        if name and (len(name) > enrolment.MAX_NAME or not is_persons_name(name)):
+            limit = f"{enrolment.MAX_NAME} printable characters at most"
+            raise HTTPException(400, f"A passkey's name may have {limit}. Nothing was recorded.")
+        key = replace(key, name=name, account=me.account, issuer=me._issuer)
         try:
             self._log.admit()
             await commit(self._state, partial(enrolment.enrol, key=key))
@@ -55,8 +65,20 @@ class PasskeyPage:
             raise HTTPException(409, str(error)) from None
         return RedirectResponse(_came_from(visit) or f"{visit.root}/passkeys", 303)
 
+    async def withdraw(self, visit: Visit) -> Response:
+        own = {record.id: record.data.passkey for record in await self.keys_of(visit.me)}
+        key = own.get(visit.form.get("key", ""))
+        if key is None:
+            raise HTTPException(404, "You have no such passkey.")
+        self._log.admit()
+        await commit(self._state, partial(enrolment.withdraw, key=key, actor=visit.me.name))
+        return RedirectResponse(f"{visit.root}/passkeys", 303)
+
     async def keys_of(self, me: Approver) -> list[Record]:
-        return await commit(self._state, partial(enrolment.enrolled, approver=me.name, tenant=me.tenant))
+        plan = partial(
+            enrolment.enrolled, approver=me.name, tenant=me.tenant, account=me.account, issuer=me._issuer
+        )
+        return await commit(self._state, plan)
 
 
 def at_ip_address(visit: Visit) -> bool:

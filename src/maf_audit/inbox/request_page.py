@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
@@ -34,13 +34,13 @@ class RequestPage:
         self._keys = keys
 
     async def show(self, visit: Visit) -> Response:
-        found = await self._find(visit)
+        found = await self.find(visit)
         if "whole" in visit.http.query_params and found.arguments is not None:
             return PlainTextResponse(await asyncio.to_thread(_as_text, found.arguments))
         return await self._show(visit, found)
 
     async def answer(self, visit: Visit) -> Response:
-        found, view = await self._find(visit), View.around(visit)
+        found, view = await self.find(visit), View.around(visit)
         verdict, reason = (
             visit.form.get("verdict"),
             visit.form.get("reason", "").replace("\r\n", "\n").strip(),
@@ -53,28 +53,30 @@ class RequestPage:
         approved, refusal = verdict == "approve", None
         if not _is_on_record(visit, found, reason, approved=approved):
             try:
-                refusal = await self._record(visit, reason, approved=approved)
+                refusal = await self.record(visit, reason, approved=approved)
             except ValueError as error:
                 return await self._show(visit, found, f"The {error}.", 400)
-            found = await self._find(visit)
+            found = await self.find(visit)
         # The record has the last word: a second click is no failure, and a no that came too late no success.
         if _is_on_record(visit, found, reason, approved=approved):
             return RedirectResponse(view.request(found.id), 303)
         return await self._show(visit, found, _why_not_counted(visit, found, refusal, approved=approved), 409)
 
-    async def _record(self, visit: Visit, reason: str, *, approved: bool) -> Refusal | None:
+    async def record(
+        self, visit: Visit, reason: str, *, approved: bool, arguments: dict[str, Any] | None = None
+    ) -> Refusal | None:
         # The ID in the address, not `found.id`: if the agent has asked again, the new request was not seen.
         seen, me, response = visit.http.path_params["id"], visit.me, visit.form.get("passkey") or None
         try:
             with self._governance.scope(tenant=me.tenant):
                 await self._governance._answer(
-                    seen, me.name, me.roles, reason, approved=approved, passkey=response
+                    seen, visit.voter, reason, approved=approved, passkey=response, arguments=arguments
                 )
         except ApprovalError as error:
             return Refusal(error.reason)
         return None
 
-    async def _find(self, visit: Visit) -> ApprovalRequest:
+    async def find(self, visit: Visit) -> ApprovalRequest:
         found = await self._governance.request(visit.http.path_params["id"], tenant=visit.me.tenant or "")
         if found and (found.is_for(visit.me.roles) or visit.asked(found)):
             return found
@@ -89,7 +91,7 @@ class RequestPage:
                 store, self._governance._services, found._row
             )
 
-        me, view = visit.me, View.around(visit)
+        view = View.around(visit)
         fate, stopped_by = await asyncio.to_thread(self._log.query, read)
         return await self._pages.render(
             visit,
@@ -102,8 +104,8 @@ class RequestPage:
             trace_id=found._row.asked.trace_id,  # if no tracer saw it, `ship` makes the trace under this ID
             kept_until=found._row.keeps_call_until,
             my_vote=visit.last_vote_on(found),
-            yes_refused=found.refuses(me.name, me.roles),
-            no_refused=found.refuses(me.name, me.roles, approved=False),
+            yes_refused=found._refuses(visit.voter),
+            no_refused=found._refuses(visit.voter, approved=False),
             signing=await self._signing(visit, found),
             at_ip_address=at_ip_address(visit),
             fate=fate,
@@ -117,7 +119,7 @@ class RequestPage:
         signing: dict[bool, str | None] = {True: None, False: None}
         if found.state is State.PENDING and words.needs_passkey(found):
             keys = enrolment.keys_in(await self._keys.keys_of(visit.me)).values()
-            vote = found._row.facts(approver=visit.me.name)
+            vote = found._row.answered_by(visit.voter)
             for approved in signing:
                 challenge = passkeys.challenge(self._log.origin, vote, approved=approved)
                 signing[approved] = ceremonies.to_sign(origin_of(visit.http), challenge, keys)
@@ -130,13 +132,15 @@ def _as_text(arguments: object) -> str:
 
 def _is_on_record(visit: Visit, found: ApprovalRequest, reason: str, *, approved: bool) -> bool:
     mine = visit.last_vote_on(found)
-    if mine is None or found.id != visit.http.path_params["id"]:
+    seen = visit.http.path_params["id"]
+    is_no_to_first_version = not approved and seen == found._row.terms.request_id
+    if mine is None or not (seen == found.id or is_no_to_first_version):
         return False
     return mine.approved == approved and reason in ("", mine.reason)
 
 
 def _why_not_counted(visit: Visit, found: ApprovalRequest, refusal: Refusal | None, *, approved: bool) -> str:
-    refusal = refusal or found.refuses(visit.me.name, visit.me.roles, approved=approved) or Refusal.STALE
+    refusal = refusal or found._refuses(visit.voter, approved=approved) or Refusal.STALE
     mine = visit.last_vote_on(found)
     if mine and mine.approved == approved and refusal is not Refusal.STALE:
         return "You had given that answer already. It stands, without this reason."

@@ -90,7 +90,13 @@ def matcher(typed: str) -> Matcher:
 
     def matches(request: Request, arguments: Mapping[str, Any]) -> bool:
         asked = request.asked
-        texts = [request.terms.request_id, asked.data.tool, asked.session_id, requester_of(asked)]
+        texts = [
+            request.terms.request_id,
+            request.id_to_answer,
+            asked.data.tool,
+            asked.session_id,
+            requester_of(asked),
+        ]
         texts += (text for _, text, _ in _all_leaves(arguments))
         return any(wanted in _folded(text) for text in texts if text)
 

@@ -63,7 +63,9 @@ _REFUSALS = {
     Refusal.ALREADY_VOTED: "You have approved it, and a yes counts once.",
     Refusal.NOT_NEEDED: "Enough people with your role have approved it. It waits for another role.",
     Refusal.NOT_SHOWN: "Its arguments cannot be shown, so it cannot be approved here.",
-    Refusal.STALE: "The agent has asked again since you opened this page. Read the new request.",
+    Refusal.STALE: "The agent has asked again, or the call was changed. Read the new request.",
+    Refusal.CHANGED: "An approver has changed the call since you opened this page. Read it again.",
+    Refusal.PASSKEY_WITHDRAWN: "That passkey has been withdrawn. Use another, or add one.",
     Refusal.PASSKEY_REQUIRED: "This request needs your passkey, which takes JavaScript.",
     Refusal.PASSKEY_INVALID: "Your passkey's signature is not valid for this answer.",
 }
@@ -98,7 +100,9 @@ def needs_passkey(request: ApprovalRequest) -> bool:
 
 def _known_arguments(request: ApprovalRequest) -> dict[str, object]:
     """All of them while they are kept, and after that those that the policy records in clear."""
-    return python_values(request._row.asked.data.recorded) if request.arguments is None else request.arguments
+    return (
+        python_values(request._row.proposal.data.recorded) if request.arguments is None else request.arguments
+    )
 
 
 def _recalled(request: ApprovalRequest) -> list[str]:

@@ -24,6 +24,7 @@ class Table(StrEnum):
     LAGS = "maf_audit_lags"
     RESTORES = "maf_audit_restores"
     SEALED = "maf_audit_sealed"
+    SIGN_OUTS = "maf_audit_sign_outs"
     REQUEST_INDEX = "maf_audit_requests"
 
 
@@ -108,6 +109,7 @@ SINCE_3 = (
         key {key}, dated {index}, taken {index} NOT NULL, record_id TEXT NOT NULL,
         PRIMARY KEY (key, dated)) {clustered}""",
     _state_table(Table.RESTORES),
+    _state_table(Table.SIGN_OUTS),
 )
 
 _CREATED = (SINCE_1, SINCE_2, SINCE_3)

@@ -92,6 +92,8 @@ class Release:
     """The classes whose `invoke` it has come through."""
     ran: Ran | None = None
     screening: Screening | None = None
+    notes: list[str] = field(default_factory=list)
+    """For the model, about this call and those that its code makes."""
 
 
 class Position(NamedTuple):
@@ -239,6 +241,7 @@ class _Invocation(ToolParameters):
         self._dispatch = here.dispatch if here.dispatch and here.dispatch.tool is tool else None
         self._release: Release | None = None
         self._observed = False
+        self._notes: list[str] = []
         self._as_proposed: dict[str, Any] = {}
 
         # `invoke` takes arguments in three ways.
@@ -266,9 +269,23 @@ class _Invocation(ToolParameters):
         self._observed = of_guest and not here.run.services.settings.inherit
         proposed = self._proposed()
         self._as_proposed = proposed.arguments.final
-        with at(None):  # a policy may use tools and models of its own
-            outcome = await (gate.observe if self._observed else gate.govern)(here.run, proposed, self)
-        return self._result_of(outcome)
+        try:
+            with at(None):  # a policy may use tools and models of its own
+                outcome = await (gate.observe if self._observed else gate.govern)(here.run, proposed, self)
+        except Exception:
+            if dispatch and self._notes:  # MAF makes the result of an error itself
+                here.run.untold[dispatch.content.call_id] = self._notes
+            raise
+        finally:
+            if here.inside and not dispatch:  # no model reads this call's own result
+                here.inside.notes += (f"It called {self._function.name}. {each}" for each in self._notes)
+        result = self._result_of(outcome)
+        if self._notes and dispatch and not dispatch.request:
+            return [*map(Content.from_text, self._notes), *FunctionTool.parse_result(result)]
+        return result
+
+    def tell(self, note: str) -> None:
+        self._notes[:] = [note]
 
     async def ask_ahead(self) -> Any:
         proposed = self._proposed()
@@ -322,7 +339,14 @@ class _Invocation(ToolParameters):
     ) -> object:
         passed = without(arguments.final, left_to_tool(arguments.defaults))
         self._release = release = Release(
-            self._function, passed, as_call, caller, self._observed, self._context, screening=screening
+            self._function,
+            passed,
+            as_call,
+            caller,
+            self._observed,
+            self._context,
+            screening=screening,
+            notes=self._notes,
         )
         with at(self._here._replace(dispatch=None, inside=release)):
             if arguments.defaults and self._is_what_fides_saw(arguments):

@@ -27,7 +27,7 @@ from maf_audit.evidence.record import Event
 from maf_audit.gate import history
 from maf_audit.gate.run import Run, error_type
 from maf_audit.maf import batches, invocation, offered, setup, undocumented, wrapper_clients
-from maf_audit.maf.answers import Answers, is_edited
+from maf_audit.maf.answers import Answers, is_edited, tell_of_changes
 from maf_audit.maf.arguments import as_dict, shown_by
 from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_of_a_call
 from maf_audit.maf.history import results_in
@@ -134,6 +134,8 @@ class _Turns(ChatMiddleware):
         self._sent = context if loops.run.services.remembers else None
         if self._sent:
             await self._set_flags(context.messages)
+        if loops.run.untold:
+            tell_of_changes(loops.run, context.messages)
         try:
             await call_next()
         finally:  # other middleware may end the turn early, with a response

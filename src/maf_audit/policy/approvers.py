@@ -1,4 +1,4 @@
-"""Reads a rule's `approvers` and `expires`."""
+"""Reads a rule's `approvers`, `expires` and `editable`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,11 +10,12 @@ from maf_audit.evidence.decision import Decision
 from maf_audit.policy.yaml_reader import Document
 
 KEYS = ("approvers", "expires")
+RULE_KEYS = (*KEYS, "editable")
 
 
 def with_terms(decision: Decision, document: Document, keys: Mapping[str, yaml.Node]) -> Decision:
     """`decision` with the terms that are among `keys`."""
-    for key in KEYS:
+    for key in RULE_KEYS:
         if key in keys and decision.outcome != "require_approval":
             document.refuse(keys[key], f"{key} goes only with decision: require_approval")
     if (node := keys.get("approvers")) is not None:
@@ -23,6 +24,13 @@ def with_terms(decision: Decision, document: Document, keys: Mapping[str, yaml.N
     if (node := keys.get("expires")) is not None:
         try:
             decision = replace(decision, expires=terms.checked_expiry(document.text(node, "expires")))
+        except ValueError as error:
+            document.refuse(node, str(error))
+    if (node := keys.get("editable")) is not None:
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        names = [document.text(each, "editable") for each in items]
+        try:
+            decision = replace(decision, editable=terms.checked_editable(names))
         except ValueError as error:
             document.refuse(node, str(error))
     return decision

@@ -153,7 +153,7 @@ class Combined:
 def _merged(answers: list[Decision], final: list[Decision], arguments: Any) -> Decision:
     """The first request for approval. Failing that, the first answer that names a rule, transforms first.
 
-    It takes on the terms of all.
+    It takes on the terms of all, and only what all who ask let an approver change.
     """
     chosen = min(
         answers, key=lambda each: (each.outcome == "allow", each.outcome == "allow" and not each.rule)
@@ -162,7 +162,11 @@ def _merged(answers: list[Decision], final: list[Decision], arguments: Any) -> D
     engine = next((answer.engine for answer in final if answer.engine), None)
     approvers = joined(*(answer.approvers for answer in answers))
     expires = min((answer.expires for answer in answers if answer.expires), default=None)
-    return replace(chosen, arguments=arguments, engine=engine, approvers=approvers, expires=expires)
+    asking = [answer for answer in answers if answer.outcome == "require_approval"]
+    editable = tuple(name for name in chosen.editable if all(name in each.editable for each in asking))
+    return replace(
+        chosen, arguments=arguments, engine=engine, approvers=approvers, expires=expires, editable=editable
+    )
 
 
 def _differ(one: Any, other: Any) -> bool:

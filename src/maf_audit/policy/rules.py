@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Q = TypeVar("Q", ToolCall, RunInput)
 
-_KEYS = ("id", "stage", "tools", "when", "decision", "set", "redact", "reason", *approvers.KEYS)
+_KEYS = ("id", "stage", "tools", "when", "decision", "set", "redact", "reason", *approvers.RULE_KEYS)
 _DEFAULTS = {
     "allow": None,
     "deny": FixedReason("No rule allows this call"),

@@ -77,7 +77,7 @@ class LoggedCall:
             if step.record.event == Event.TOOL_STARTED:
                 return step.record
         for record in reversed(self._that_stood):
-            if record.event in (Event.TOOL_DENIED, *REQUESTS):
+            if record.event in (Event.TOOL_DENIED, Event.APPROVAL_CHANGED, *REQUESTS):
                 return record
         return self.steps[0].record
 

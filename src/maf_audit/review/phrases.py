@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec.structs import asdict
 
+from maf_audit.evidence.assertion import key_fingerprint, key_text, signing_key_text
 from maf_audit.evidence.record import (
     QUEUE_FULL,
     RESTORED,
@@ -76,6 +77,7 @@ _REASONS = {
     "halted": "an operator had halted the tool",
     "passkey_required": "no passkey had signed it",
     "passkey_invalid": "its passkey signature was not valid",
+    "passkey_withdrawn": "its passkey had been withdrawn",
     "not_resumed": "the framework did not resume the call",
     "waits_in_place": "no session holds the call",
     "votes_missing": "the request still lacked votes",
@@ -83,6 +85,8 @@ _REASONS = {
     "own_request": "the requester may not answer",
     "already_voted": "that person had already voted",
     "not_shown": "the arguments could not be shown",
+    "not_editable": "it changed an argument that was not editable",
+    "changed": "an approver had changed the call since",
     "not_needed": "that role had enough votes",
 }
 _RAN = {"yes": "the tool ran", "no": "the tool did not run"}
@@ -121,12 +125,16 @@ def shadow_text(shadow: Verdict) -> str:
 def approval_text(approval: Approval) -> str:
     """What lay behind a release. Only a named approver is a person's word."""
     if approval.approver:
-        return f"approved by {' and '.join(approval.voters or [approval.approver])}"
+        return f"approved by {' and '.join(approval.voters or [approval.approver])}{_changers(approval)}"
     if approval.grant_record:
-        return "approved, with no approver on record"
+        return "approved, with no approver on record" + _changers(approval)
     if approval.kind == "held":
         return "held with its batch, with no approval of its own"
     return "no grant on record"
+
+
+def _changers(approval: Approval) -> str:
+    return f", as changed by {' and '.join(dict.fromkeys(approval.changed.by))}" if approval.changed else ""
 
 
 def terms_text(terms: Terms) -> str:
@@ -227,8 +235,10 @@ def record_text(record: Record) -> str:
         )
     if facts.limits and facts.ran == "no":
         parts.append("its share of the limits was given back")
+    if facts.approval and facts.approval.account:
+        parts.append(f"account {facts.approval.account}")
     if facts.assertion:
-        parts.append("signed with a passkey")
+        parts.append(f"signed with a passkey: {signing_key_text(facts.assertion)}")
     if facts.attempt > 1:
         parts.append(f"try {facts.attempt}")
     if facts.rewritten and record.event in (Event.TOOL_STARTED, Event.TOOL_DENIED, Event.APPROVAL_REQUESTED):
@@ -316,6 +326,9 @@ def _happening(record: Record) -> str:
             return "held back until its batch is answered"
         case Event.APPROVAL_REQUESTED if approval.kind != "policy" or not facts.decision:
             return ASKERS.get(approval.kind or "", "")
+        case Event.APPROVAL_CHANGED if approval.changed:
+            what = " and ".join(approval.changed.names) or "the call back"
+            return f"{approval.approver} changed {what}, and no earlier vote counts"
         case Event.APPROVAL_VOTED:
             roles = f", as {' and '.join(approval.roles)}" if approval.roles else ""
             return f"{approval.approver} voted yes{roles}"
@@ -366,7 +379,11 @@ def _happening(record: Record) -> str:
         case Event.LOG_PRUNED if facts.pruning:
             return f"{facts.actor} pruned records from before {clock(facts.pruning.before)}"
         case Event.KEY_ENROLLED if facts.passkey:
-            return f"{facts.passkey.approver} enrolled a passkey at {facts.passkey.site}"
+            key = key_text(facts.passkey.name, key_fingerprint(facts.passkey))
+            return f"{facts.passkey.approver} enrolled a passkey at {facts.passkey.site}: {key}"
+        case Event.KEY_WITHDRAWN if facts.passkey:
+            key = key_text(facts.passkey.name, key_fingerprint(facts.passkey))
+            return f"{facts.actor} withdrew a passkey of {facts.passkey.approver}: {key}"
         case Event.KEY_ROTATED if facts.rotation:
             return f"the key is now {facts.rotation.current}"
     return "" if record.is_ours else "the application's own record"

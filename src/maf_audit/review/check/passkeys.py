@@ -4,19 +4,21 @@
 Here each assertion passes if:
 
 1. It names a key that was enrolled earlier, for the voter and the request's tenant.
-2. That key is in the auditor's list, if there is one.
-3. It was made for this log.
-4. The key signed this request, digest, verdict and name, with its user verified.
-5. No earlier vote has a signature of the same text.
+2. That key was enrolled only once, and has not been withdrawn.
+3. It is in the auditor's list, if there is one.
+4. The assertion was made for this log.
+5. The key signed this request, digest, verdict and name, with its user verified, and in no frame.
+6. No earlier vote has a signature of the same text.
 """
 
 import json
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
 
-from maf_audit.evidence.assertion import challenge, key_fingerprint, signed
+from maf_audit.evidence.assertion import belongs_to, challenge, key_fingerprint, marks_of, signed
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import person
 from maf_audit.evidence.record import Event, Passkey, Record
@@ -34,6 +36,11 @@ class PasskeyChecks:
         self._listed = None if listed is None else set(listed)
         self._result = result
         self._keys: dict[str, Passkey] = {}
+        self._withdrawn: dict[Passkey, int] = {}
+        self._enrolments: Counter[str | bytes] = Counter()
+        self._uncounted: list[Passkey] = []
+        """To count a key takes the extra, which a log with no signed vote must not need."""
+        self._renamed: dict[tuple[str, str], int] = {}
         self._seen = SpillMap(int)
         self._last_signed: Record | None = None
         self._unsigned = self._first_unsigned = 0
@@ -42,6 +49,9 @@ class PasskeyChecks:
         facts = record.data
         if facts.passkey and record.event == Event.KEY_ENROLLED:
             self._keys[record.id] = facts.passkey
+            self._uncounted.append(facts.passkey)
+        elif facts.passkey and record.event == Event.KEY_WITHDRAWN:
+            self._withdrawn.setdefault(facts.passkey, index)
         elif facts.assertion:
             if problem := self._problem(index, record):
                 self._result.fail("passkey", f"record {index} ({record.event}) {problem}", index)
@@ -58,6 +68,12 @@ class PasskeyChecks:
         return bool(vote and granted and granted.voters and vote.request_record == granted.request_record)
 
     def add_caveats(self) -> None:
+        for (voter, owner), index in self._renamed.items():
+            add_aside(
+                self._result,
+                f"The vote of {voter} in record {index} is signed with a key that the same account "
+                f"enrolled as {owner}.",
+            )
         if self._listed is None and self._result.passkey_votes:
             add_aside(
                 self._result,
@@ -75,23 +91,40 @@ class PasskeyChecks:
         facts = record.data
         assertion, voter = facts.assertion, facts.approval and facts.approval.approver
         assert assertion
-        if not voter or record.event not in (Event.APPROVAL_VOTED, Event.APPROVAL_REJECTED):
+        if not (facts.approval and voter) or record.event not in (
+            Event.APPROVAL_VOTED,
+            Event.APPROVAL_REJECTED,
+        ):
             return "has a passkey's signature, and is nobody's vote"
         if (key := self._keys.get(assertion.key_record)) is None:  # 1
             return "is signed with a key whose enrolment is not on record"
-        if (person(key.approver), key.tenant) != (person(voter), facts.host and facts.host.tenant):
+        if not belongs_to(key, facts.approval, facts.host.tenant if facts.host else None):
             return f"is the vote of {voter}, and is signed with the key of another person or tenant"
-        if self._listed is not None and key not in self._listed:  # 2
+        named = (assertion.key_fingerprint, assertion.key_name)
+        if named not in ((None, None), (key_fingerprint(key), key.name)):
+            return "names another key than the one that it is signed with"
+        if self._is_enrolled_twice(key):  # 2
+            return f"is signed with the key {key_fingerprint(key)}, which was enrolled more than once"
+        if key in self._withdrawn:
+            return f"is signed with a key that record {self._withdrawn[key]} had withdrawn"
+        if self._listed is not None and key not in self._listed:  # 3
             return f"is signed with the key {key_fingerprint(key)}, which your list does not have for {voter}"
-        if self._origin not in (None, assertion.origin):  # 3
+        if self._origin not in (None, assertion.origin):  # 4
             return f"was signed for another log, {assertion.origin}"
         text = challenge(assertion.origin, facts, approved=record.event == Event.APPROVAL_VOTED)
-        if not signed(assertion, key, text):  # 4
+        if not signed(assertion, key, text):  # 5
             return f"lacks {voter}'s valid signature of this request, digest and verdict"
-        if (earlier := self._seen.get(text.hex())) is not None:  # 5
+        if (earlier := self._seen.get(text.hex())) is not None:  # 6
             return f"uses again what {voter} signed in record {earlier}"
         self._seen.put(text.hex(), index)
+        if person(voter) != person(key.approver):
+            self._renamed.setdefault((voter, key.approver), index)
         return None
+
+    def _is_enrolled_twice(self, key: Passkey) -> bool:
+        while self._uncounted:
+            self._enrolments.update(marks_of(self._uncounted.pop()))
+        return any(self._enrolments[mark] > 1 for mark in marks_of(key))
 
 
 class _Line(Passkey, frozen=True, forbid_unknown_fields=True):

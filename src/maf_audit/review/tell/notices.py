@@ -16,6 +16,7 @@ from maf_audit.state.approvals.votes import requester_of
 
 _TITLES: dict[str, str] = {
     Event.APPROVAL_REQUESTED: "Approval needed",
+    Event.APPROVAL_CHANGED: "Changed by an approver",
     Event.APPROVAL_GRANTED: "Approved",
     Event.APPROVAL_REJECTED: "Rejected",
     Event.APPROVAL_EXPIRED: "Expired",
@@ -66,7 +67,7 @@ def _notice(record: Record, inbox: str | None) -> Notice | None:
     if record.event == Event.TOOL_DENIED and next_state(State.GRANTED, record) is not State.DENIED:
         return None
     request_id, opens = approval.request_id, record.event == Event.APPROVAL_REQUESTED
-    answered = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
+    answered = record.event in (Event.APPROVAL_CHANGED, Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
     by = (approval.voters or (approval.approver,)) if answered else (facts.actor,)
     return Notice(
         request_id=request_id,

@@ -9,8 +9,14 @@ from maf_audit.evidence.record import ASKED, DECISION_REASON, FACT, RECORDED, SH
 from maf_audit.log.sealed import Unsealed
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.state.approvals.sealed import REASON
+from maf_audit.state.approvals.table import SEALED_CHANGE
 
-_REASONS = {REASON: "reason given", DECISION_REASON: "policy's reason", SHADOW_REASON: "shadow's reason"}
+_REASONS = {
+    SEALED_CHANGE: "change",
+    REASON: "reason given",
+    DECISION_REASON: "policy's reason",
+    SHADOW_REASON: "shadow's reason",
+}
 
 
 def values_text(facts: Facts, unsealed: Unsealed | None = None) -> str:

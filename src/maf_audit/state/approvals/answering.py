@@ -1,20 +1,23 @@
 """A named person's answer to a request: whether it counts, and its records."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec.structs import replace
 
-from maf_audit.evidence.digest import off_loop
+from maf_audit.evidence.digest import off_loop, same
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import Gaps, checked_id
 from maf_audit.evidence.record import Approval, Event, Facts, Host
+from maf_audit.log.change import SealedRow
 from maf_audit.log.sealed import read_sealed
 from maf_audit.log.signing import Contradiction, Keys
 from maf_audit.state import passkeys
-from maf_audit.state.approvals import rows, sealed
+from maf_audit.state.approvals import changes, rows, sealed
+from maf_audit.state.approvals.changes import Arguments, Versions
 from maf_audit.state.approvals.table import REFUSALS, SEALED_CALL, Refusal, Request, Shown, State, request_key
+from maf_audit.state.approvals.votes import Voter
 from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.logs import WorkerLog
 
@@ -28,15 +31,23 @@ class Answer:
     approved: bool
     approver: str
     roles: Collection[str] = ()
+    account: str | None = None
+    issuer: str | None = None
     reason: str | None = None
     shown: Shown | None = None
     """The call that they saw. With none, the answer is to the call that is sealed with the request."""
+    arguments: Arguments = field(default_factory=dict)
+    """New values. The yes is to the call with these in it."""
     passkey: str | None = None
     """A browser's response, which should hold their signature of this answer."""
     host: Host | None = None
     tenant: str | None = None
     gaps: Gaps | None = None
     """With `host` and `tenant`, what the scope says in which the answer is given."""
+
+    @property
+    def voter(self) -> Voter:
+        return Voter(self.approver, tuple(self.roles), self.account, self.issuer)
 
 
 async def record_answer(log: WorkerLog, answer: Answer) -> None:
@@ -55,61 +66,108 @@ async def _plan(attempt: Attempt, keys: Keys, origin: str, answer: Answer) -> Re
         attempt.note(Event.APPROVAL_REFUSED, _about_no_request(answer))
         return Refusal.UNKNOWN
 
-    refusal = await _refusal(attempt, keys, request, answer)
+    refusal = await _refuses_reference(keys, request, answer)
+    changed, step, sealed_values = request, None, list[SealedRow]()
+    if answer.approved and not refusal:
+        wanted = await _wanted(attempt, keys, request, answer)
+        if isinstance(wanted, Versions):
+            step = attempt.new_step()
+            change, sealed_values = await off_loop(
+                wanted.wanted, changes.change_record, keys, step, request, wanted, answer.voter
+            )
+            changed = request.after(change)
+        else:
+            refusal = wanted
+    refusal = refusal or await _refusal(attempt, keys, changed, answer)
     # A repeated answer may pass for a success. A vote may not: it would seem to have counted.
     repeats = refusal is Refusal.DUPLICATE and not (answer.approved and request.terms.approvers)
     if repeats and request.approver == answer.approver:
         return None
 
-    approval = replace(request.reference(answer.approver), roles=request.tally.named(answer.roles))
-    facts = replace(request.facts(), approval=approval)
+    facts = changed.answered_by(answer.voter)
     if request.tally.needs_passkey and not refusal:
         facts, refusal = await _signed(attempt, origin, facts, answer)
-    if answer.host and not facts.assertion:  # a signed vote keeps the request's tenant, which is its key's
-        tenant = facts.host.tenant if facts.host and answer.tenant is None else answer.host.tenant
-        facts = replace(
-            facts, host=replace(answer.host, tenant=tenant), gaps=facts.gaps | (answer.gaps or {})
-        )
-
     if refusal is None:
-        _count(attempt, keys, request, facts, answer)
+        if step:  # a change lands with its author's yes, or not at all
+            attempt.add(changed.proposal, step, about=request.asked)
+            attempt.effects += sealed_values
+        _count(attempt, keys, changed, _in_scope(facts, answer), answer)
         return None
+    facts = _in_scope(request.answered_by(answer.voter), answer)
     attempt.note(Event.APPROVAL_REFUSED, replace(facts, reason=refusal.value), request.links)
     is_harmless = repeats or (not answer.approved and refusal in _LAPSED)
     return None if is_harmless else refusal
 
 
-async def _refusal(attempt: Attempt, keys: Keys, request: Request, answer: Answer) -> Refusal | None:
+def _in_scope(facts: Facts, answer: Answer) -> Facts:
+    if not answer.host or facts.assertion:  # a signed vote keeps the request's tenant, which is its key's
+        return facts
+    tenant = facts.host.tenant if facts.host and answer.tenant is None else answer.host.tenant
+    return replace(facts, host=replace(answer.host, tenant=tenant), gaps=facts.gaps | (answer.gaps or {}))
+
+
+async def _refuses_reference(keys: Keys, request: Request, answer: Answer) -> Refusal | None:
+    """Why `answer` is not about `request`."""
     return (
         (request.refuses_tenant(answer.tenant) if answer.tenant else None)
-        or request.refuses_id(answer.request_id)
+        or (None if answer.request_id == request.id_to_answer else request.refuses_id(answer.request_id))
         or (Refusal.AMBIGUOUS if request.state is State.AMBIGUOUS else None)
         or (await refuses_copy(keys, request, answer.shown) if answer.shown else None)
-        or refuses_answer(request, answer.approver, answer.roles, approved=answer.approved)
-        or (await _refuses_unseen(attempt, keys, request) if answer.approved and not answer.shown else None)
     )
+
+
+async def _refusal(attempt: Attempt, keys: Keys, request: Request, answer: Answer) -> Refusal | None:
+    refusal = refuses_answer(request, answer.voter, approved=answer.approved)
+    if refusal or answer.shown or not answer.approved:
+        return refusal
+    # A yes by ID counts only if the call could be shown.
+    return None if await _sealed_call(attempt, keys, request) else Refusal.NOT_SHOWN
+
+
+async def _wanted(
+    attempt: Attempt, keys: Keys, request: Request, answer: Answer
+) -> Versions | Refusal | None:
+    """The change that a yes asks for. None if it is a yes to the call as it stands."""
+    if not (answer.arguments or request.change):
+        return None
+    call = await _sealed_call(attempt, keys, request) or answer.shown
+    in_force = await changes.in_force(keys, attempt.log, request)
+    if call is None or in_force is None:
+        return request.closed_because() or Refusal.NOT_SHOWN
+
+    # By the ID of its first version, they have seen none of the changes.
+    is_up_to_date = not request.change or answer.request_id == request.id_to_answer
+    current = call.arguments | in_force
+    wanted = (current if is_up_to_date else call.arguments) | answer.arguments
+    if await off_loop(wanted, same, wanted, current):
+        return None
+    if not is_up_to_date:
+        return Refusal.CHANGED
+    if request.state is not State.PENDING:
+        return request.closed_because() or Refusal.CONFLICT
+    if Versions(current, wanted).differences.keys() - request.terms.editable:
+        return Refusal.NOT_EDITABLE
+    return Versions(call.arguments, wanted)
 
 
 async def refuses_copy(keys: Keys, request: Request, shown: Shown) -> Refusal | None:
     return await off_loop(shown.arguments, request.refuses_copy, shown, keys.salt(request.salt_id))
 
 
-async def _refuses_unseen(attempt: Attempt, keys: Keys, request: Request) -> Refusal | None:
-    """A yes by ID counts only if the call could be shown."""
+async def _sealed_call(attempt: Attempt, keys: Keys, request: Request) -> Shown | None:
     try:
         opening = (await read_sealed(keys, attempt.log, request.asked, SEALED_CALL)).get(SEALED_CALL)
     except Contradiction:
-        return Refusal.NOT_SHOWN
-    call = await off_loop(opening and opening.text, sealed.call_in, keys, request, opening)
-    return None if call else Refusal.NOT_SHOWN
+        return None
+    return await off_loop(opening and opening.text, sealed.call_in, keys, request, opening)
 
 
 async def _signed(attempt: Attempt, origin: str, vote: Facts, answer: Answer) -> tuple[Facts, Refusal | None]:
     if answer.passkey is None:
         return vote, Refusal.PASSKEY_REQUIRED
     assertion = await passkeys.assertion_in(attempt, origin, answer.passkey, vote, approved=answer.approved)
-    if assertion is None:
-        return vote, Refusal.PASSKEY_INVALID
+    if isinstance(assertion, str):
+        return vote, Refusal(assertion)
     return replace(vote, assertion=assertion), None
 
 
@@ -134,22 +192,21 @@ def _count(attempt: Attempt, keys: Keys, request: Request, facts: Facts, answer:
 
 def _about_no_request(answer: Answer) -> Facts:
     gaps = dict(answer.gaps or {})
-    approval = Approval(checked_id("request_id", answer.request_id, gaps), approver=answer.approver)
+    request_id = checked_id("request_id", answer.request_id, gaps)
+    approval = Approval(request_id, approver=answer.approver, account=answer.account, issuer=answer.issuer)
     return Facts(approval=approval, reason=Refusal.UNKNOWN.value, host=answer.host, gaps=gaps)
 
 
-def refuses_answer(
-    request: Request, approver: str, roles: Collection[str], *, approved: bool
-) -> Refusal | None:
+def refuses_answer(request: Request, voter: Voter, *, approved: bool) -> Refusal | None:
     """Why this person's answer would not count, by the request's state and terms."""
     if request.state is State.PENDING:
-        return request.tally.refuses(approver, roles, approved=approved)
+        return request.tally.refuses(voter, approved=approved)
     closed = request.closed_because()
     if request.answer and closed in (None, Refusal.REPLAYED, Refusal.REJECTED):
-        same = approved == (request.answer.event == Event.APPROVAL_GRANTED)
-        if same and request.tally.refuses(approver, roles, approved=approved) is Refusal.ALREADY_VOTED:
+        agrees = approved == (request.answer.event == Event.APPROVAL_GRANTED)
+        if agrees and request.tally.refuses(voter, approved=approved) is Refusal.ALREADY_VOTED:
             return Refusal.ALREADY_VOTED  # a second click, and not someone else's answer
-        return request.tally.refuses(approver, roles, approved=False) or (
-            Refusal.DUPLICATE if same else Refusal.CONFLICT
+        return request.tally.refuses(voter, approved=False) or (
+            Refusal.DUPLICATE if agrees else Refusal.CONFLICT
         )
     return closed

@@ -12,9 +12,9 @@ from maf_audit.log import request_index
 from maf_audit.log.request_index import Position, Selection
 from maf_audit.log.signing import Keys
 from maf_audit.log.store import Store
-from maf_audit.state.approvals import listing, sealed
+from maf_audit.state.approvals import changes, listing, sealed
 from maf_audit.state.approvals.listing import ApprovalRequest
-from maf_audit.state.approvals.table import SEALED_CALL, Request
+from maf_audit.state.approvals.table import SEALED_CALL, SEALED_CHANGE, Request
 
 SEARCH_DEPTH = 10_000
 """How many requests one search opens. Their values are encrypted, so no index can hold them."""
@@ -147,9 +147,12 @@ def _matching(store: Store, keys: Keys, browse: Browse, positions: Sequence[Posi
             yield from rows
             continue
         calls = sealed.opened(keys, store, [row.asked for row in rows if row.keeps_call], SEALED_CALL)
+        edits = sealed.opened(keys, store, [row.change for row in rows if row.change], SEALED_CHANGE)
         for row in rows:
             call = calls.get(row.asked.id)
             values = sealed.unchecked_arguments(call) if call else python_values(row.asked.data.recorded)
+            if edit := edits.get(row.proposal.id):
+                values = {**values, **changes.values_in(edit, "to")}
             if browse.matcher(row, values):
                 yield row
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from maf_audit.evidence.assertion import signing_key_text
 from maf_audit.evidence.identity import fingerprint
 from maf_audit.evidence.record import DECISION_REASON, Event, Host, Record, RequestKind
 from maf_audit.evidence.terms import Terms
@@ -18,11 +19,18 @@ from maf_audit.log.schema import Table
 from maf_audit.log.sealed import Opening
 from maf_audit.log.signing import Keys
 from maf_audit.log.store import Store
-from maf_audit.state.approvals import sealed
+from maf_audit.state.approvals import changes, sealed
 from maf_audit.state.approvals.answering import refuses_answer
 from maf_audit.state.approvals.refusals import Refusal
-from maf_audit.state.approvals.table import SEALED_CALL, DamagedRow, Request, State, request_key
-from maf_audit.state.approvals.votes import checked_roles, requester_of
+from maf_audit.state.approvals.table import (
+    SEALED_CALL,
+    SEALED_CHANGE,
+    DamagedRow,
+    Request,
+    State,
+    request_key,
+)
+from maf_audit.state.approvals.votes import Voter, checked_roles, requester_of
 
 logger = logging.getLogger("maf_audit")
 
@@ -44,6 +52,13 @@ class Vote:
     time: datetime
     reason: str | None = field(repr=False)
     """None if none was given, or it was erased."""
+    account: str | None = None
+    passkey: str | None = None
+    """The name and fingerprint of the key that signed it."""
+    _issuer: str | None = field(default=None, repr=False, compare=False)
+
+    def _is_by(self, voter: Voter) -> bool:
+        return voter.is_same_person(Voter(self.approver, self.roles, self.account, self._issuer))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,7 +69,12 @@ class ApprovalRequest:
     state: State
     tool: str | None
     arguments: dict[str, Any] | None = field(repr=False)
-    """All of them, checked against the request's digest."""
+    """All of them, checked against the request's digest, and with any approver's changes."""
+    editable: tuple[str, ...]
+    """The arguments that an approver may change."""
+    changed_by: tuple[str, ...]
+    changed_from: dict[str, Any] = field(repr=False)
+    """The values that the request first had, of those arguments that were changed."""
     not_shown: str | None
     """Why `arguments` is None, in words."""
     session_id: str | None
@@ -78,9 +98,14 @@ class ApprovalRequest:
     """Give this as `after=` for the next page."""
     _row: Request = field(repr=False, compare=False)
 
-    def refuses(self, approver: str, roles: Collection[str] = (), *, approved: bool = True) -> Refusal | None:
+    def refuses(
+        self, approver: str, roles: Collection[str] = (), *, account: str | None = None, approved: bool = True
+    ) -> Refusal | None:
         """Why this person's answer by ID would not count, as `ApprovalError.reason` would have it."""
-        refusal = refuses_answer(self._row, approver, checked_roles(roles), approved=approved)
+        return self._refuses(Voter(approver, checked_roles(roles), account), approved=approved)
+
+    def _refuses(self, voter: Voter, *, approved: bool = True) -> Refusal | None:
+        refusal = refuses_answer(self._row, voter, approved=approved)
         return refusal or (Refusal.NOT_SHOWN if approved and self.arguments is None else None)
 
     def is_for(self, roles: Collection[str]) -> bool:
@@ -171,20 +196,27 @@ def shown(store: Store, keys: Keys, rows: Sequence[Request]) -> Iterator[Approva
     calls = sealed.opened(keys, store, [row.asked for row in rows if row.keeps_call], SEALED_CALL)
     reasons = sealed.opened(keys, store, [each for row in rows for each in _answers(row)], sealed.REASON)
     computed = sealed.opened(keys, store, [row.asked for row in rows], DECISION_REASON)
+    edits = sealed.opened(keys, store, [row.change for row in rows if row.change], SEALED_CHANGE)
     for row in rows:
         if row.is_open and row.is_overdue:  # its record will follow
             row = replace(row, state=State.EXPIRED)
         record, facts, terms = row.asked, row.asked.data, row.terms
         call = sealed.call_in(keys, row, calls.get(record.id))
+        edit = edits.get(row.proposal.id)
+        if call and row.change:
+            call = call._replace(arguments=call.arguments | changes.values_in(edit, "to")) if edit else None
         host = facts.host or Host("host")
         reason = facts.decision.reason if facts.decision else None
         if opening := computed.get(record.id):
             reason = opening.value
         yield ApprovalRequest(
-            id=terms.request_id or "",
+            id=row.id_to_answer or "",
             state=row.state,
             tool=facts.tool,
             arguments=call.arguments if call else None,
+            editable=terms.editable,
+            changed_by=row.changed.by if row.changed else (),
+            changed_from=changes.values_in(edit, "from") if edit else {},
             not_shown=None if call else _why_not_shown(row, record.id in calls),
             session_id=record.session_id,
             workflow_id=host.workflow_id,
@@ -220,7 +252,11 @@ def _vote(record: Record, reason: Opening | None) -> Vote:
     approval = record.data.approval
     assert approval is not None and approval.approver is not None
     approved, time = record.event != Event.APPROVAL_REJECTED, datetime.fromisoformat(record.time)
-    return Vote(approval.approver, approved, approval.roles, time, reason.value if reason else None)
+    key = signing_key_text(record.data.assertion) if record.data.assertion else None
+    said = reason.value if reason else None
+    return Vote(
+        approval.approver, approved, approval.roles, time, said, approval.account, key, approval.issuer
+    )
 
 
 def _why_not_shown(row: Request, is_stored: bool) -> str:

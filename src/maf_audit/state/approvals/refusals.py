@@ -29,8 +29,11 @@ class Refusal(StrEnum):
     ALREADY_VOTED = "already_voted"
     NOT_NEEDED = "not_needed"
     NOT_SHOWN = "not_shown"
+    NOT_EDITABLE = "not_editable"
+    CHANGED = "changed"
     PASSKEY_REQUIRED = "passkey_required"
     PASSKEY_INVALID = "passkey_invalid"
+    PASSKEY_WITHDRAWN = "passkey_withdrawn"
 
 
 REFUSALS = {
@@ -62,7 +65,10 @@ REFUSALS = {
     Refusal.ALREADY_VOTED: "this person has already approved the request",
     Refusal.NOT_SHOWN: "its arguments cannot be shown, so it cannot be approved by ID. "
     "The worker that asks needs Governance(inbox=True)",
+    Refusal.NOT_EDITABLE: "it changes an argument that the request does not list as editable",
+    Refusal.CHANGED: "an approver has changed the call since. Read the request again, and answer its new ID",
     Refusal.PASSKEY_REQUIRED: "the request takes only answers that a passkey signs, on the inbox page",
     Refusal.PASSKEY_INVALID: "no enrolled passkey of this person signed this answer",
+    Refusal.PASSKEY_WITHDRAWN: "the passkey that signed this answer has been withdrawn",
     Refusal.NOT_NEEDED: "enough people with this role have approved, and the request waits for others",
 }

@@ -6,16 +6,18 @@ from datetime import datetime, timedelta
 import msgspec
 
 from maf_audit.evidence.identity import fingerprint
-from maf_audit.evidence.record import Approval, Event, Record
+from maf_audit.evidence.record import Approval, Changed, Event, Record
+from maf_audit.evidence.terms import asks_no_more
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.source import StoreSource
 from maf_audit.state.approvals.rebuilding import RebuiltTable
 from maf_audit.state.approvals.table import TRANSITIONS, State, key_of, next_state
-from maf_audit.state.approvals.votes import Tally
+from maf_audit.state.approvals.votes import Tally, Voter
 from maf_audit.state.replay import Difference, Fail, Replay, Rule
 from maf_audit.tlog.ranges import Ranges
 
 _NO_APPROVAL = Approval()
+_UNCHANGED = Changed((), ())
 _STALL = timedelta(minutes=1)
 
 _Action = tuple[str | None, str | None]
@@ -26,7 +28,7 @@ class OpenRequest(msgspec.Struct, array_like=True, gc=False):
 
     id: str
     indexes: tuple[int, ...]
-    """Its own, then its votes', then its grant's."""
+    """Its own, then its changes' and votes', then its grant's."""
     key: str | None
     held: bool
     action: _Action
@@ -36,6 +38,20 @@ class OpenRequest(msgspec.Struct, array_like=True, gc=False):
     state: State = State.PENDING
     grant: str | None = None
     approver: str | None = None
+    editable: tuple[str, ...] = ()
+    """With those arguments that were changed before it was made."""
+    changed: Changed | None = None
+
+    def is_about(self, record: Record) -> bool:
+        """Whether `record` is about the call as it stands, and says the same of its changes."""
+        changed = (record.data.approval or _NO_APPROVAL).changed
+        return (self.action, self.changed) == (_action(record, self.held), changed)
+
+    @property
+    def awaits_yes_of(self) -> str | None:
+        """A change is written with its author's yes, which a passkey may sign."""
+        is_fresh = self.changed and self.changed.number and not self.tally.votes
+        return self.changed.by[-1] if self.changed and is_fresh else None
 
 
 class ApprovalsReplay(Replay):
@@ -54,6 +70,7 @@ class ApprovalsReplay(Replay):
             **{event: self._close for moves in TRANSITIONS.values() for event in moves},
             Event.APPROVAL_REQUESTED: self._request,
             Event.TOOL_HELD: self._request,
+            Event.APPROVAL_CHANGED: self._change,
             Event.APPROVAL_VOTED: self._vote,
             Event.APPROVAL_GRANTED: self._grant,
             Event.APPROVAL_FORWARDED: self._spend,
@@ -106,18 +123,45 @@ class ApprovalsReplay(Replay):
 
     def _request(self, index: int, record: Record) -> None:
         approval = record.data.approval or _NO_APPROVAL
-        if approval.replaces:
-            self.requests.pop(approval.replaces)
+        earlier = self.requests.pop(approval.replaces) if approval.replaces else None
+        if earlier and earlier.changed and not asks_no_more(earlier.tally.terms, approval.approvers):
+            self.wrong(index, record, f"asks less for a changed call than record {earlier.indexes[0]} did")
         if self.requests.pop(record.id):
             self.wrong(index, record, "repeats the ID of an earlier request")
         held = record.event == Event.TOOL_HELD
         action, tally = _action(record, held), Tally.of(record)
         key, tenant = key_of(record), _tenant(record)
-        self.requests.put(
-            record.id, OpenRequest(record.id, (index,), key, held, action, approval.expires, tally, tenant)
-        )
+        request = OpenRequest(record.id, (index,), key, held, action, approval.expires, tally, tenant)
+        request.changed = approval.changed
+        request.editable = approval.editable + (approval.changed.names if approval.changed else ())
+        self.requests.put(record.id, request)
         if self._table and key:
             self._table.open(key, index, record)
+
+    def _change(self, index: int, record: Record) -> None:
+        approval = record.data.approval or _NO_APPROVAL
+        request = self.requests.pop(approval.request_record or "")
+        if request is None:
+            self.wrong(index, record, "changes a request that is not on record, or is closed")
+            return
+        asked, author = f"record {request.indexes[0]}", Voter.of(record)
+        changed, before = approval.changed or _UNCHANGED, request.changed or _UNCHANGED
+        if next_state(request.state, record, held=request.held) is None:
+            self.wrong(index, record, f"changes the request in {asked}, which no longer waits for an answer")
+        elif not request.editable or set(changed.names) - set(request.editable):
+            self.wrong(index, record, f"changes an argument that {asked} does not list as editable")
+        elif not author.name or request.tally.refuses(author, approved=False):
+            self.wrong(index, record, f"is a change by someone who may not answer {asked}")
+        elif (changed.by, changed.number) != ((*before.by, author.name), before.number + 1):
+            self.wrong(index, record, "misstates who changed the call, or how often")
+        elif (record.data.tool, _tenant(record)) != (request.action[0], request.tenant):
+            self.wrong(index, record, f"is for another tool or tenant than {asked}")
+        else:
+            request.indexes += (index,)
+            request.action, request.changed = _action(record, request.held), changed
+            request.tally = msgspec.structs.replace(request.tally, votes=())
+            self._moved(request, index, State.PENDING)
+        self.requests.put(request.id, request)
 
     def _vote(self, index: int, record: Record) -> None:
         request = self.requests.pop((record.data.approval or _NO_APPROVAL).request_record or "")
@@ -129,10 +173,12 @@ class ApprovalsReplay(Replay):
             self.wrong(index, record, f"is a vote that does not count under the terms of {asked}")
         elif record.data.assertion and not request.tally.needs_passkey:  # its fellow votes would need none
             self.wrong(index, record, f"has a passkey's signature, which {asked} did not ask for")
-        elif request.action != _action(record, request.held):
+        elif not request.is_about(record):
             self.wrong(index, record, f"is a vote for another action than {asked} asked for")
         elif request.tenant != _tenant(record):
             self.wrong(index, record, f"is a vote in another tenant than that of {asked}")
+        elif request.awaits_yes_of not in (None, Voter.of(record).name):
+            self.wrong(index, record, "follows a change that lacks the yes of whoever made it")
         else:
             request.indexes += (index,)
             request.tally = request.tally.after(record)
@@ -154,8 +200,10 @@ class ApprovalsReplay(Replay):
             self.wrong(index, record, "grants " + what.format(request.indexes[-1]))
         elif approval.voters != voters or (voters and approval.approver != voters[-1]):
             self.wrong(index, record, "names other approvers than those who voted")
-        elif request.action != _action(record, request.held):
+        elif not request.is_about(record):
             self.wrong(index, record, f"grants another action than record {request.indexes[0]} asked for")
+        elif request.awaits_yes_of not in (None, approval.approver):
+            self.wrong(index, record, "follows a change that lacks the yes of whoever made it")
         else:
             request.indexes += (index,)
             request.state, request.grant, request.approver = state, record.id, approval.approver
@@ -178,7 +226,7 @@ class ApprovalsReplay(Replay):
             request.tally.voters,
         ):
             self.wrong(index, record, f"names another grant or approver than the request in {asked} got")
-        elif request.action != _action(record, request.held):
+        elif not request.is_about(record):
             self.wrong(index, record, f"is another action than {asked} asked for")
         elif request.tenant != _tenant(record):
             self.wrong(index, record, f"uses the request in {asked}, which is another tenant's")

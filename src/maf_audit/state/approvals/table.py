@@ -18,6 +18,7 @@ from maf_audit.evidence.record import (
     FRAMEWORK,
     SHADOW_REASON,
     Approval,
+    Changed,
     Correlation,
     Event,
     Facts,
@@ -30,7 +31,7 @@ from maf_audit.evidence.record import (
 )
 from maf_audit.state.approvals.refusals import REFUSALS as REFUSALS
 from maf_audit.state.approvals.refusals import Refusal as Refusal
-from maf_audit.state.approvals.votes import NO_TERMS, Tally
+from maf_audit.state.approvals.votes import NO_TERMS, Tally, Voter
 from maf_audit.state.replay import DAMAGE
 
 
@@ -55,6 +56,7 @@ _CLOSING: dict[str, State] = {
 }
 TRANSITIONS: dict[State, dict[str, State]] = {
     State.PENDING: {
+        Event.APPROVAL_CHANGED: State.PENDING,
         Event.APPROVAL_VOTED: State.PENDING,
         Event.APPROVAL_GRANTED: State.GRANTED,
         Event.APPROVAL_REJECTED: State.REJECTED,
@@ -100,7 +102,10 @@ UNKNOWN_TENANT = "unknown"
 SEALED_CALL = "call"
 """In a request's `Facts.sealed`, the name of the `Shown` that is kept for an inbox."""
 
-_OF_THE_REQUEST_ALONE = (SEALED_CALL, DECISION_REASON, SHADOW_REASON)
+SEALED_CHANGE = "change"
+"""In the `Facts.sealed` of `approval.changed`, the name of the old and new values."""
+
+_OF_THE_REQUEST_ALONE = (SEALED_CALL, SEALED_CHANGE, DECISION_REASON, SHADOW_REASON)
 
 OWN_HANDLE = "maf-audit-request-"
 """Starts the ID that we give a request whose own cannot be trusted. It is no occurrence ID."""
@@ -199,6 +204,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """It was voided because its session let it go. Other rows are stored without this field."""
     closed: Closed | msgspec.UnsetType = msgspec.UNSET
     """Not encoded while it is unset, so that a row of an older format encodes as it is stored."""
+    change: Record | msgspec.UnsetType = msgspec.UNSET
+    """The last `approval.changed` record. Other rows are stored without this field."""
 
     @staticmethod
     def decode(key: str, body: bytes) -> "Request":
@@ -257,6 +264,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def after(self, record: Record) -> "Request":
         state = next_state(self.state, record, self.tally, held=self.is_held)
         assert state is not None, f"{record.event} cannot follow {self.state}"
+        if record.event == Event.APPROVAL_CHANGED:
+            return replace(self, change=record, votes=())
         if record.event == Event.APPROVAL_VOTED:
             return replace(self, votes=(*self.votes, record))
         if record.event == Event.TOOL_DENIED and state is State.GRANTED and not record.data.halt_id:
@@ -284,6 +293,20 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def terms(self) -> Approval:
         assert self.asked.data.approval is not None
         return self.asked.data.approval
+
+    @property
+    def proposal(self) -> Record:
+        """The record of the call as it stands, to which a yes would be."""
+        return self.change or self.asked
+
+    @property
+    def changed(self) -> Changed | None:
+        return self.proposal.data.approval.changed if self.proposal.data.approval else None
+
+    @property
+    def id_to_answer(self) -> str | None:
+        """Each change has an ID of its own. The session goes on holding the first."""
+        return self.proposal.data.approval.request_id if self.proposal.data.approval else None
 
     @property
     def predates_defaults(self) -> bool:
@@ -353,7 +376,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     def links(self) -> tuple[Link, ...]:
         if self.is_pruned:
             return ()
-        return (self.asked.link, self.answer.link) if self.answer else (self.asked.link,)
+        return tuple(record.link for record in (self.asked, self.change, self.answer) if record)
 
     def was_asked_in(self, session_id: object) -> bool:
         asked, gap = self.asked.session_id, self.asked.data.gaps.get("session_id")
@@ -395,6 +418,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             kind=self.kind,
             request_record=self.asked.id,
             approver=approver,
+            changed=self.changed,
             asked_in_run=self.asked.run_id,
             asked_in_session=self.asked.session_id,
         )
@@ -404,11 +428,19 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         approval, why = self.reference(approver), reason and reason.value
         sealed = {
             name: each
-            for name, each in (self.asked.data.sealed or {}).items()
+            for name, each in (self.proposal.data.sealed or {}).items()
             if name not in _OF_THE_REQUEST_ALONE
         }
-        undecided = replace(self.asked.data, decision=None, shadow=None, recalled=())
+        undecided = replace(self.proposal.data, decision=None, shadow=None, recalled=())
         return replace(undecided, approval=approval, reason=why, sealed=sealed or None)
+
+    def answered_by(self, voter: Voter) -> Facts:
+        """The data of a named answer."""
+        roles = self.tally.named(voter.roles)
+        approval = replace(
+            self.reference(voter.name), roles=roles, account=voter.account, issuer=voter.issuer
+        )
+        return replace(self.facts(), approval=approval)
 
     def plain_answer(self) -> Facts:
         """The data of an answer that came with no name."""

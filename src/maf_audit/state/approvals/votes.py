@@ -1,17 +1,41 @@
 """Counting votes against a request's terms. Workers and `verify` share this."""
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from maf_audit.evidence.identity import person
+from maf_audit.evidence.identity import person, require_name
 from maf_audit.evidence.record import Approval, Record
 from maf_audit.evidence.terms import Approvers, Terms
 from maf_audit.state.approvals.refusals import Refusal
 
-Voter = tuple[str, tuple[str, ...]]
-"""A name, and the roles with which it voted."""
+
+class Voter(NamedTuple):
+    """Someone who answers, as the host asserts them."""
+
+    name: str
+    roles: tuple[str, ...] = ()
+    account: str | None = None
+    issuer: str | None = None
+
+    @staticmethod
+    def of(answer: Record) -> "Voter":
+        approval = answer.data.approval or Approval()
+        return Voter(approval.approver or "", approval.roles, approval.account, approval.issuer)
+
+    def is_same_person(self, other: "Voter") -> bool:
+        """By the name or by the account. An issuer that is not known may be the other's."""
+        if person(self.name) == person(other.name):
+            return True
+        if self.issuer and other.issuer and self.issuer != other.issuer:
+            return False
+        return bool(self.account and other.account and person(self.account) == person(other.account))
+
+    def goes_by(self, user: str) -> bool:
+        """A run may name its user by either."""
+        return any(person(user) == person(each) for each in (self.name, self.account) if each)
 
 
 class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -29,17 +53,17 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @staticmethod
     def of(request: Record, votes: Iterable[Record] = ()) -> "Tally":
         terms = request.data.approval.approvers if request.data.approval else ()
-        return Tally(terms, requester_of(request), tuple(map(_voter, votes))) if terms else NO_TERMS
+        return Tally(terms, requester_of(request), tuple(map(Voter.of, votes))) if terms else NO_TERMS
 
     def after(self, vote: Record) -> "Tally":
-        return replace(self, votes=(*self.votes, _voter(vote)))
+        return replace(self, votes=(*self.votes, Voter.of(vote)))
 
     def by_the_rules_of(self, record: Record) -> "Tally":
         return replace(self, shares_voters=True) if record.v == 1 and self.terms else self
 
     @property
     def voters(self) -> tuple[str, ...]:
-        return tuple(name for name, _ in self.votes)
+        return tuple(voter.name for voter in self.votes)
 
     @property
     def missing(self) -> Terms:
@@ -50,7 +74,7 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
             votes = self.votes
             if term.role is not None and not self.shares_voters:
                 votes = tuple(vote for vote, seat in seated.items() if seat.role == term.role)
-            count = term.count - sum(self._fits(term, *vote) for vote in votes)
+            count = term.count - sum(self._fits(term, vote) for vote in votes)
             if count > 0:
                 missing.append(replace(term, count=count))
         return tuple(missing)
@@ -66,24 +90,24 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def counts(self, vote: Record) -> bool:
         """Whether an assertion is valid is for `passkeys` to say, before it is recorded and in `verify`."""
-        name, roles = _voter(vote)
+        voter = Voter.of(vote)
         if self.needs_passkey and not vote.data.assertion:
             return False
-        return bool(self.terms and person(name)) and not self.refuses(name, roles, approved=True)
+        return bool(self.terms and person(voter.name)) and not self.refuses(voter, approved=True)
 
-    def refuses(self, name: str, roles: Collection[str], *, approved: bool) -> Refusal | None:
+    def refuses(self, voter: Voter, *, approved: bool) -> Refusal | None:
         """Why this person's answer would not count. Whoever said yes may still say no."""
         if not self.terms:
             return None
-        if not any(each.role is None or each.role in roles for each in self.terms):
+        if not any(each.role is None or each.role in voter.roles for each in self.terms):
             return Refusal.ROLE_REQUIRED
-        if not any(self._fits(each, name, roles) for each in self.terms):
+        if not any(self._fits(each, voter) for each in self.terms):
             return Refusal.OWN_REQUEST
         if not approved:
             return None
-        if person(name) in map(person, self.voters):
+        if any(map(voter.is_same_person, self.votes)):
             return Refusal.ALREADY_VOTED
-        with_vote = replace(self, votes=(*self.votes, (name, tuple(roles))))
+        with_vote = replace(self, votes=(*self.votes, voter))
         return Refusal.NOT_NEEDED if with_vote.missing == self.missing else None
 
     def _seated(self) -> dict[Voter, Approvers]:
@@ -93,7 +117,7 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
         def fill(seat: int, asked: set[Voter]) -> bool:
             for voter in self.votes:
-                if voter in asked or not self._fits(seats[seat], *voter):
+                if voter in asked or not self._fits(seats[seat], voter):
                     continue
                 asked.add(voter)
                 if voter not in taken or fill(taken[voter], asked):  # someone else takes their old seat
@@ -105,9 +129,9 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
             fill(seat, set())
         return {voter: seats[seat] for voter, seat in taken.items()}
 
-    def _fits(self, wanted: Approvers, name: str, roles: Collection[str]) -> bool:
-        may_have_asked = self.requester is None or person(name) == person(self.requester)
-        return (wanted.role is None or wanted.role in roles) and not (wanted.not_requester and may_have_asked)
+    def _fits(self, wanted: Approvers, voter: Voter) -> bool:
+        may_have_asked = self.requester is None or voter.goes_by(self.requester)
+        return wanted.role in (None, *voter.roles) and not (wanted.not_requester and may_have_asked)
 
 
 NO_TERMS = Tally()
@@ -128,14 +152,16 @@ def requester_of(request: Record) -> str | None:
     return (facts.approval and facts.approval.requester) or (facts.host and facts.host.user) or None
 
 
+def checked_voter(approver: str, roles: Iterable[str], account: str | None) -> Voter:
+    """Raises TypeError or ValueError, with the cause."""
+    if account is not None:
+        account = require_name("account", account)
+    return Voter(require_name("approver", approver), checked_roles(roles), account)
+
+
 def checked_roles(roles: Iterable[str]) -> tuple[str, ...]:
     """One role as plain text is refused: "manager" is in "not-a-manager"."""
     listed = tuple(roles) if isinstance(roles, Iterable) and not isinstance(roles, str) else None
     if listed is None or not all(isinstance(role, str) for role in listed):
         raise TypeError('roles must be a list of names, such as ["manager"]')
     return listed
-
-
-def _voter(vote: Record) -> Voter:
-    approval = vote.data.approval or Approval()
-    return approval.approver or "", approval.roles

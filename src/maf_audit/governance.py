@@ -329,12 +329,18 @@ class Governance(AgentMiddleware):
         checkpoint_id: str | None = None,
         request_id: str | None = None,
         facts: Mapping[str, Any] | None = None,
+        approver: str | None = None,
+        roles: Collection[str] = (),
+        account: str | None = None,
     ) -> AbstractContextManager[None]:
         """Assert who and what the runs called in this block are for, even if they are read after it.
 
         An approval works only for the tenant that asked. `facts` are for the policy, and are not recorded.
-        The other fields are evidence.
+        A plain answer in a run's input counts as that of `approver`, with `roles` and `account`, as if
+        it had been given to `approve` or `reject`. The other fields are evidence.
         """
+        if (roles or account) and approver is None:
+            raise ValueError("roles and account are an approver's. A user's go among the facts")
         return host.scope(
             tenant=tenant,
             user=user,
@@ -342,6 +348,9 @@ class Governance(AgentMiddleware):
             checkpoint_id=checkpoint_id,
             request_id=request_id,
             facts=facts,
+            approver=approver,
+            roles=roles,
+            account=account,
         )
 
     def close(self) -> None:
@@ -386,6 +395,7 @@ class Governance(AgentMiddleware):
             raise TypeError(
                 "request must be an approval request, as found in result.user_input_requests, or its ID"
             )
+        scoped = host.in_scope()
         answer = Answer(
             request_id=request if isinstance(request, str) else request.id,
             shown=shown_by(call) if call else None,
@@ -397,7 +407,9 @@ class Governance(AgentMiddleware):
             reason=sealed.checked_reason(reason),
             passkey=passkey,
             arguments=changes.checked_arguments(arguments),
-            **host.in_scope()._asdict(),
+            host=scoped.host,
+            tenant=scoped.tenant,
+            gaps=scoped.gaps,
         )
         await record_answer(self._services.log, answer)
         return None if isinstance(request, str) else request.to_function_approval_response(approved)

@@ -91,6 +91,22 @@ async def test_it_runs_once_it_is_approved(open_bank, start):
     assert {"require_approval pay", "approved pay"} <= {span.name for span in bank.evidence.spans}
 
 
+@pytest.mark.parametrize("governed", [False, True])
+async def test_so_does_the_call_of_a_tool_that_always_requires_approval(open_bank, governed):
+    bank = open_bank(**WAITS)
+    model = ScriptedClient([[call("wire", amount=5), call("wire", amount=6), call("pay", amount=1)]])
+    clerk = Agent(model, name="clerk", tools=bank.tools[:], middleware=[bank.governance] * governed)
+    bank.tools.append(clerk.as_tool())
+    run = asyncio.create_task(bank.run(call("clerk", task="wire")))
+    for request in await pending(bank.governance, 2):
+        assert request.kind == "always_require"
+        answer = bank.governance.approve if request.arguments == {"amount": 5} else bank.governance.reject
+        await answer(request.id, approver="mia")
+    await run
+    assert sorted(bank.effects) == [("pay", 1), ("wire", 5)]
+    await bank.ask(call("wire", amount=7))  # the run around it can pause, and still does
+
+
 async def test_a_run_that_can_pause_still_does(open_bank_once):
     bank = open_bank_once()
     await bank.ask(call("pay", amount=5))

@@ -116,7 +116,7 @@ class Admission:
                 )
             case Deny(ruling, pauses):
                 self._record_denial(attempt, ruling, request)
-                return self._paused() if pauses else Denied(ruling.decision.reason)
+                return self._paused() if pauses else Denied(ruling.decision.reason, bool(ruling.halt_id))
             case Refuse(refusal, pauses):
                 await self._record_refusal(attempt, refusal, pauses)
                 return self._paused() if pauses else Refused(refusal)
@@ -133,16 +133,19 @@ class Admission:
             proposed.cannot_pause,
             proposed.may_repeat_request,
             mcp_names=proposed.call.mcp_names,
+            tool_asks=proposed.tool_asks,
             paused_already=claimed is not None and claimed.key in self._run.budget.paused_again,
         )
 
     async def _read(self, attempt: Attempt, request: Request | None) -> Known:
-        ruling = self._judgement.ruling
+        ruling, proposed = self._judgement.ruling, self._judgement.proposed
         if ruling.outcome == "deny":
             return Known(request, NO_HALTS)
         halts = await self._run.services.halts.read(attempt)
         # Read the totals before anyone is asked, so that the approver sees which limits are passed.
-        may_guess = attempt.is_first and ruling.outcome == "allow" and not self._judgement.proposed.answered
+        may_guess = (
+            attempt.is_first and ruling.outcome == "allow" and not (proposed.answered or proposed.tool_asks)
+        )
         if may_guess or not ruling.charges:
             return Known(request, halts)
         return Known(

@@ -228,6 +228,8 @@ class ProposedCall(NamedTuple):
     """False if the host cannot be handed a request that it has answered once."""
     answer_is_edited: bool = False
     """The yes names other arguments than the request did. The framework would run the request's."""
+    tool_asks: bool = False
+    """The tool needs an approval, whatever the policy says, and the framework has left the asking to us."""
 
 
 class Returned(NamedTuple):
@@ -236,6 +238,7 @@ class Returned(NamedTuple):
 
 class Denied(NamedTuple):
     reason: str | None
+    by_halt: bool = False
 
 
 class Refused(NamedTuple):

@@ -43,6 +43,8 @@ class Candidate(NamedTuple):
     """This run has paused on its request. Middleware may answer each pause, for ever."""
     mcp_names: tuple[str, ...] = ()
     can_be_shown: bool = True
+    tool_asks: bool = False
+    """The tool needs an approval, whatever the policy says."""
 
 
 class Known(NamedTuple):
@@ -102,7 +104,7 @@ def decide(
 
     # 3. Ask, unless the request was for this action, on all the terms that hold now.
     if request is None or not _covers(request, call, ruling, now):
-        if ruling.outcome == "require_approval" or call.answered:
+        if ruling.outcome == "require_approval" or call.answered or call.tool_asks:
             if denial := _denial_for_obstacle(call, ruling, request, settings):
                 return Deny(denial._replace(enforced=True))
             return Ask(ruling, waits=bool(call.cannot_pause))

@@ -172,4 +172,4 @@ async def _note_unless_halted(attempt: Attempt, run: Run, step: Step, facts: Fac
     ruling = halted(Ruling(Decision.allow(), "no_policy"), halt)
     verdict = run.recorder.verdicts((), "", ruling, None, facts.gaps)["decision"]
     attempt.note(Event.TOOL_DENIED, replace(facts, decision=verdict, halt_id=halt.id), step=step)
-    return Denied(ruling.decision.reason)
+    return Denied(ruling.decision.reason, by_halt=True)

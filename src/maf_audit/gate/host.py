@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
@@ -12,12 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 from maf_audit.evidence.copies import detach
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_person, fingerprint
 from maf_audit.evidence.record import Host
-from maf_audit.state.approvals.table import UNKNOWN_TENANT
+from maf_audit.state.approvals.answering import Answer
+from maf_audit.state.approvals.table import UNKNOWN_TENANT, Shown
+from maf_audit.state.approvals.votes import Voter, checked_voter
 
 logger = logging.getLogger("maf_audit")
 
 T = TypeVar("T")
-Coordinates = Mapping[str, str | Mapping[str, Any] | None]
+Coordinates = Mapping[str, str | Collection[str] | Mapping[str, Any] | None]
 Resolver = Callable[[T], Coordinates | Awaitable[Coordinates | None] | None]
 
 _FIELDS = {
@@ -34,6 +36,23 @@ class Asserted(NamedTuple):
     tenant: str | None
     """The tenant's fingerprint. It holds even when the name is not fit for a record."""
     gaps: Gaps
+    approver: Voter | None = None
+    """Whose plain answers the input holds. Only the records of those answers name them."""
+
+    def plain_answer(self, request_id: object, shown: Shown | None, *, approved: bool) -> Answer:
+        """A response that names nobody, as the answer of `approver`."""
+        assert self.approver
+        return Answer(
+            request_id=request_id,
+            approved=approved,
+            approver=self.approver.name,
+            roles=self.approver.roles,
+            account=self.approver.account,
+            shown=shown,
+            host=self.host,
+            tenant=self.tenant,
+            gaps=self.gaps,
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -118,14 +137,15 @@ async def resolve(
                 found = await found
         values = {**found} if found is not None else {}
         facts = _copied(values.pop("facts", None))
+        given = _given(values)
     except Exception as error:
         logger.warning("The resolver failed with %s", type(error).__name__)
         return _checked(scoped.values, {"host": Gap("resolver_failed")}), scoped.facts
     gaps: Gaps = {}
-    if values.keys() - _FIELDS:
-        logger.warning("The resolver may return only facts, %s", ", ".join(_FIELDS))
+    if values.keys() - {*_FIELDS, "approver", "roles", "account"}:
+        logger.warning("The resolver may return only facts, approver, roles, account, %s", ", ".join(_FIELDS))
         gaps["host"] = Gap("undeclared_field")
-    return _checked({**_given(values), **scoped.values}, gaps), {**facts, **scoped.facts}
+    return _checked({**given, **scoped.values}, gaps), {**facts, **scoped.facts}
 
 
 def _in_force() -> _Layer:
@@ -167,14 +187,25 @@ def _copied(facts: object) -> dict[str, Any]:
     return {name: detach(value) for name, value in facts.items()}
 
 
-def _given(values: Mapping[str, object]) -> dict[str, object]:
-    return {field: values[field] for field in _FIELDS if values.get(field) is not None}
+def _given(values: Mapping[str, Any]) -> dict[str, object]:
+    given = {field: values[field] for field in _FIELDS if values.get(field) is not None}
+    if values.get("approver") is not None:  # as one value, so that nobody gets another's roles
+        given["approver"] = checked_voter(
+            values["approver"], values.get("roles") or (), values.get("account")
+        )
+    return given
 
 
-def _checked(values: Mapping[str, object], gaps: Gaps) -> Asserted:
+def _checked(values: Mapping[str, Any], gaps: Gaps) -> Asserted:
     name = values.get("tenant")
     # A tenant that could not be told must not pass for "no tenant", which is a tenant of its own.
     unknown = UNKNOWN_TENANT if name is not None or gaps else None
-    fields = {field: _FIELDS[field](f"host.{field}", value, gaps) for field, value in values.items()}
+    fields = {
+        field: _FIELDS[field](f"host.{field}", value, gaps)
+        for field, value in values.items()
+        if field in _FIELDS
+    }
     host = Host("host", **fields) if fields else None
-    return Asserted(host, fingerprint(name) if isinstance(name, str) else unknown, gaps)
+    return Asserted(
+        host, fingerprint(name) if isinstance(name, str) else unknown, gaps, values.get("approver")
+    )

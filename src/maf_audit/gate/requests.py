@@ -186,6 +186,8 @@ def _draft(
     is_first = not proposed.answered or (earlier is not None and earlier.is_held)
     wanted = ruling.decision if ruling.enforced else Decision.allow()
     kind: RequestKind = "policy" if is_first else "asked_again"
+    if is_first and proposed.tool_asks and ruling.outcome != "require_approval":
+        kind, facts = "always_require", replace(facts, decision=None, shadow=None)  # or it would say "allow"
     draft = Draft(
         proposed.call, request_id, kind, shown, facts, ruling.bound_version, wanted.approvers, wanted.expires
     )

@@ -16,6 +16,7 @@ from maf_audit.evidence.record import Event, Facts, Link, OfferedTool, Record, S
 from maf_audit.gate.budget import Budget, WatchedCounters
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.caller import Caller
+from maf_audit.gate.host import Asserted
 from maf_audit.gate.memory import Additions, Memory, Outdated
 from maf_audit.gate.offers import Offers
 from maf_audit.gate.outage import BestEffortLog, Outage
@@ -85,6 +86,8 @@ class Run:
         self.keys = services.journal.keys
         self.id = caller.run_id
         self.caller = caller
+        self.asserted: Asserted | None = None
+        """What the host said of this very run. `caller` may be whoever it goes on for."""
         self.only_answers = False
         """Its input has nothing new but answers and results."""
         self.budget = budget

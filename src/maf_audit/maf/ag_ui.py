@@ -4,19 +4,27 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from agent_framework import AgentSession
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
-from maf_audit.gate import requests
+from maf_audit.gate import host, requests
 from maf_audit.maf import invocation, undocumented
 from maf_audit.maf.middleware import listed
 from maf_audit.state.approvals import rows
-from maf_audit.state.commit import Log, commit
+from maf_audit.state.approvals.answering import offer_answer
+from maf_audit.state.approvals.table import State
+from maf_audit.state.commit import commit
+from maf_audit.state.logs import WorkerLog
 
-Rejection = tuple[str | None, AgentSession | None]
-"""The ID of a request, and the session that AG-UI found it in."""
+
+class Rejection(NamedTuple):
+    request_id: str | None
+    session: AgentSession | None
+    """The one that AG-UI found the request in."""
+    only_cancels: bool
+
 
 _rejections: ContextVar[list[Rejection] | None] = ContextVar("maf_audit.rejections", default=None)
 
@@ -42,20 +50,24 @@ def install(for_every_agent: Sequence[object]) -> None:
     register_post_import_hook(on_import, "agent_framework_ag_ui")
 
 
-async def record(log: Log, rejection: Rejection) -> None:
-    """Close the request with a plain no. No resolver can run here, so the session vouches for the tenant."""
-    request_id, session = rejection
+async def record(log: WorkerLog, rejection: Rejection) -> None:
+    """Close the request with a no. No resolver can run here, so the session vouches for the tenant."""
+    request_id, session, only_cancels = rejection
     request = await rows.load(log, request_id)
     if request is None or request.is_held or request.refuses_id(request_id):
         return
-    if session and request.was_asked_in(session.session_id):
-        await commit(log, partial(requests.reject_plainly, request=request))
+    if not (session and request.was_asked_in(session.session_id)):
+        return
+    scoped = host.in_scope()
+    if scoped.approver and not only_cancels and request.state is State.PENDING:
+        await offer_answer(log, log.journal, scoped.plain_answer(request_id, None, approved=False))
+    await commit(log, partial(requests.reject_plainly, request=request))
 
 
-def _collect(request_id: str | None, session: AgentSession | None) -> None:
+def _collect(request_id: str | None, session: AgentSession | None, only_cancels: bool) -> None:
     rejections = _rejections.get()
     if rejections is not None and invocation.position.get() is None:  # a run records its own
-        rejections.append((request_id, session))
+        rejections.append(Rejection(request_id, session, only_cancels))
 
 
 async def _recording(

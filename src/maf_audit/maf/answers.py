@@ -13,11 +13,12 @@ from maf_audit.evidence.identity import checked_id
 from maf_audit.evidence.record import ASKED, RECORDED, Approval, Event, Facts
 from maf_audit.gate import hosted, requests
 from maf_audit.gate.run import Run
-from maf_audit.maf import undocumented
+from maf_audit.maf import sent_answers, undocumented
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.call_tracker import call_of
-from maf_audit.maf.invocation import not_run
+from maf_audit.maf.invocation import mark_not_run, not_run
 from maf_audit.state.approvals import rows
+from maf_audit.state.approvals.answering import offer_answer, refuses_copy
 from maf_audit.state.approvals.sealed import reason_of
 from maf_audit.state.approvals.table import REFUSALS, Refusal, Request, State, request_handle, request_key
 from maf_audit.state.commit import commit
@@ -27,6 +28,7 @@ T = TypeVar("T")
 _REQUEST, _RESPONSE = "function_approval_request", "function_approval_response"
 _EDITED = "maf_audit.edited"
 _UNFINISHED = "maf_audit.unfinished"
+_COUNTED = "maf_audit.counted"
 
 
 class Answers:
@@ -118,11 +120,45 @@ class Answers:
         for key in self._unanswered.keys() - still_awaited:
             await requests.close_dropped(self._run, self._unanswered.pop(key), self._session.session_id)
 
-    async def record_rejections(self) -> None:
+    async def record_votes(self) -> None:
+        """If the host names an approver, the answers that the application sent are that person's."""
+        run, session = self._run, self._session
+        if not (session and run.asserted and run.asserted.approver):
+            return
+        for answer in self._first_answers():
+            request = self._request(answer)
+            if not (request and request.state is State.PENDING and self._is_a_vote(answer, request)):
+                continue
+            asked = self._awaited.get(str(answer.id), answer)  # a UI may drop the note that we left on it
+            shown = shown_by(asked.function_call) if asked.function_call else None
+            if shown is None or await refuses_copy(run.keys, request, shown):  # the gate records that
+                continue
+            vote = run.asserted.plain_answer(answer.id, shown, approved=answer.approved is True)
+            await offer_answer(run, run.services.journal, vote)
+            request = self._requests[request.key] = await rows.load(run, answer.id) or request
+            if request.state is State.PENDING and vote.approved:
+                session.state[_COUNTED] = [*session.state.get(_COUNTED, ()), request.key]
+
+    def _is_a_vote(self, answer: Content, request: Request) -> bool:
+        assert self._session
+        if not (sent_answers.holds(answer) and request.was_asked_in(self._session.session_id)):
+            return False
+        # An answer that waits for its batch comes again with the transcript, which another person may send.
+        if answer.approved is True and request.key in self._session.state.get(_COUNTED, ()):
+            return False
+        return not (self._refusal(answer) or request.terms.waits or self._has_other_arguments(answer))
+
+    def _first_answers(self) -> list[Content]:
+        """Of several to one request, MAF takes the first."""
         first: dict[str, Content] = {}
         for answer in self._open:
-            taken = first.setdefault(str(answer.id), answer)  # as MAF does
-            if (taken.approved is True) != (answer.approved is True):
+            first.setdefault(str(answer.id), answer)
+        return list(first.values())
+
+    async def record_rejections(self) -> None:
+        first = {str(answer.id): answer for answer in self._first_answers()}
+        for answer in self._open:
+            if (first[str(answer.id)].approved is True) != (answer.approved is True):
                 self._refuse(answer, Refusal.CONFLICT)
         self._open = [answer for answer in first.values() if answer.approved is True]
         for answer in first.values():
@@ -148,6 +184,8 @@ class Answers:
         """The gate has the call that this answer is for, and records what comes of it."""
         key = request_key(request_id)
         self._unanswered.pop(key, None)
+        if self._session and key in (counted := self._session.state.get(_COUNTED, ())):
+            self._session.state[_COUNTED] = [each for each in counted if each != key]
         if answers := [each for each in self._open if request_key(each.id) == key]:
             taken = min(answers, key=lambda answer: self._refusal(answer) is Refusal.STALE)
             self._open = [answer for answer in self._open if answer is not taken]
@@ -168,6 +206,11 @@ class Answers:
             if request.session_still_waits and not request.refuses_tenant(self._run.caller.tenant):
                 self._run.queue(rows.session_told(request))
 
+    def what_closed(self, request_id: object) -> Refusal:
+        """For a call that got a no. That is also how a session goes on after an expiry."""
+        request = self._requests.get(request_key(request_id))
+        return (request and request.closed_because()) or Refusal.REJECTED
+
     async def tell_why_rejected(self, messages: Sequence[Message]) -> None:
         """MAF tells the model that a user said no, and no more. Add the reason, or what really happened."""
         for content in _new_contents(messages):
@@ -184,6 +227,8 @@ class Answers:
             else:
                 closed = request.closed_because()
                 why = not_run(closed) if closed and not is_hosted else None
+            if not is_hosted:
+                mark_not_run(content, self.what_closed(content.id).value)
             if why and not is_hosted:
                 content.result, content.items = why, [Content.from_text(why)]
             elif why and not any(each.text == why for each in _new_contents(messages)):

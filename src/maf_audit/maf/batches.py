@@ -5,12 +5,13 @@ turn once all its requests have answers: else the model would be sent a call wit
 refuse. And it keeps the model's order if `allow_concurrent_invocation` is off.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent_framework import Content
+from agent_framework import AgentSession, Content
 
 from maf_audit.maf import undocumented
 
@@ -18,9 +19,19 @@ Results = tuple[list[list[Content]], bool]
 """What each call came to, and whether middleware has ended the loop."""
 
 
+class MayWait(ABC):
+    """Our function middleware."""
+
+    @abstractmethod
+    def waits_in_place(self, session: AgentSession | None) -> bool:
+        """Whether a call that needs an approval would wait at the gate."""
+
+
 @dataclass(slots=True)
 class Batch:
     in_order: bool = False
+    asks_at_the_gate: bool = False
+    """Its run cannot pause, so MAF must not ask about `always_require` tools: their calls wait in place."""
     has_paused: bool = False
     held: list[Content] = field(default_factory=list)
     """A request for each call that waits behind the pause. Nobody sees it, and MAF answers it on resume."""
@@ -44,9 +55,16 @@ def current() -> Batch:
     return _batch.get(None) or Batch()
 
 
+def asks_at_the_gate() -> bool:
+    return current().asks_at_the_gate
+
+
 async def execute(original: Callable[..., Awaitable[Results]], _: object, args: Any, kwargs: Any) -> Results:
     """Stands round MAF's running of one turn's calls."""
     batch = Batch(in_order=not kwargs["config"].get("allow_concurrent_invocation", True))
+    ours = undocumented.first_middleware(kwargs.get("middleware_pipeline"))
+    if isinstance(ours, MayWait):
+        batch.asks_at_the_gate = ours.waits_in_place(kwargs.get("invocation_session"))
     token = _batch.set(batch)
     try:
         groups, ends_loop = await original(*args, **kwargs)

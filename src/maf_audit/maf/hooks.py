@@ -16,6 +16,7 @@ from agent_framework import (
 from wrapt import register_post_import_hook
 
 from maf_audit.maf import (
+    a2a,
     ag_ui,
     batches,
     direct_calls,
@@ -60,7 +61,9 @@ def install() -> None:
     _once_loaded(undocumented.HTTP_HANDLER, partial(_stand_in_for_handler, steps.HttpHandler))
     _wrap(FunctionInvocationLayer, "get_response", _get_response)
     undocumented.wrap_batches(batches.execute)
+    undocumented.skip_own_requests(batches.asks_at_the_gate)
     ag_ui.install(for_every_agent)
+    a2a.install()
     undocumented.improve_tokens(lambda: invocation.position.get() is not None)
 
 

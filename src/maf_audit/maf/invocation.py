@@ -71,8 +71,11 @@ class Dispatch:
     of_guest: bool = False
     """An agent that has no `Governance` made it, inside a tool."""
     answer_is_edited: bool = False
+    tool_asks: bool = False
     attempts: int = 0
     request: Content | None = None
+    stopped_as: str | None = None
+    """Why the gate stopped its last try, if it did."""
 
 
 @dataclass(slots=True)
@@ -308,12 +311,14 @@ class _Invocation(ToolParameters):
                 assert dispatch is not None
                 dispatch.request = _request(dispatch, outcome)
                 return dispatch.request
-            case Denied(reason):
+            case Denied(reason, by_halt):
+                why = "halted" if by_halt else "denied"
                 text = f"Denied by policy, and not run: {reason or 'no reason was given'}"
             case Refused(refusal, reason):
-                text = not_run(refusal, reason)
+                why, text = refusal.value, not_run(refusal, reason)
         if dispatch is None:
             raise NotRun(text)
+        dispatch.stopped_as = why
         return text
 
     async def run(
@@ -428,6 +433,7 @@ class _Invocation(ToolParameters):
         if here.adopter and not here.inside:  # a bare client's loop, or a `RawAgent`'s
             dispatch.call = replace(dispatch.call, caller=_of_a_step(here))
         dispatch.attempts += 1
+        dispatch.stopped_as = None
         rewritten, hidden = token != dispatch.token, undocumented.unexpanded(context)
         expanded = hidden is not None and undocumented.token(as_dict(hidden)) != token
         return ProposedCall(
@@ -442,6 +448,7 @@ class _Invocation(ToolParameters):
             self.validate(as_dict(hidden)) if expanded else None,
             host_takes_repeats.get(),
             dispatch.answer_is_edited,
+            tool_asks=dispatch.tool_asks,
         )
 
 
@@ -461,6 +468,12 @@ def _of_a_step(here: Position) -> Caller:
     place = place_in_workflow(gaps) or caller.facts.workflow
     facts = msgspec.structs.replace(caller.facts, workflow=place, gaps=gaps)
     return workflow.joined(caller._replace(facts=facts), here.run.keys)
+
+
+def mark_not_run(result: Content, why: str) -> None:
+    """`exception` is how MAF and its hosts tell a failed call. It does not survive `to_dict` whole."""
+    result.additional_properties = {**result.additional_properties, "maf_audit.not_run": why}
+    result.exception = why
 
 
 def _request(dispatch: Dispatch, paused: Paused) -> Content:

@@ -34,7 +34,7 @@ from maf_audit.gate import host, workflow
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run, Services, error_type
-from maf_audit.maf import invocation, setup, undocumented
+from maf_audit.maf import a2a, invocation, scoped_runs, setup, undocumented
 from maf_audit.maf.answers import Answers
 from maf_audit.maf.middleware import ToolLoops, with_ours_first
 from maf_audit.maf.places import place_in_workflow
@@ -65,6 +65,8 @@ class Runs:
         self._has_resolver = resolver is not None
         self._open: dict[str, Lifecycle] = {}
         self._warned_of: set[type] = set()
+        if resolver:
+            scoped_runs.with_resolver.add(self)
 
     async def govern(self, context: AgentContext, call_next: Next) -> None:
         agent, chosen = context.agent, BY_INSTRUMENTOR not in context.metadata
@@ -76,6 +78,7 @@ class Runs:
         budget = context.metadata.setdefault("maf_audit.budget", Budget())
         asserted, facts = await self._resolve(context)
         run = self._new_run(_named(agent, gaps), _id_of(context.session), asserted, facts, gaps, budget)
+        run.asserted = asserted
         run.setup = setup.as_configured(self.services.journal.keys, context)
         await Lifecycle(run, context, self._open).drive(context, call_next)
 
@@ -207,6 +210,7 @@ class Lifecycle:
                     f"Denied by policy: {denial.reason or 'no reason was given'}", context.stream
                 )
                 return
+            await answers.record_votes()
             await answers.record_rejections()
             await answers.stop_if_halted()
             context.messages = answers.normalised(context.messages)
@@ -346,7 +350,10 @@ def _id_of(session: object) -> object:
 def _cannot_pause(context: AgentContext) -> str | None:
     if context.session is None:
         return "a run with no session cannot be resumed. Pass session= to agent.run"
-    delegate = undocumented.delegates_as(invocation.running_tool.get())
+    tool = invocation.running_tool.get()
+    if tool is None and a2a.is_serving.get():
+        return "a run that A2A serves cannot be resumed"
+    delegate = undocumented.delegates_as(tool)
     return delegate and f"{delegate} cannot be resumed"
 
 

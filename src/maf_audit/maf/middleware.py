@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from agent_framework import (
     AgentContext,
+    AgentSession,
     ChatContext,
     ChatMiddleware,
     ChatResponse,
@@ -33,7 +34,6 @@ from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_o
 from maf_audit.maf.history import results_in
 from maf_audit.maf.invocation import Dispatch, Position
 from maf_audit.maf.unsent_results import UnsentResults
-from maf_audit.state.approvals.table import REFUSALS
 
 logger = logging.getLogger("maf_audit")
 
@@ -54,6 +54,8 @@ class ToolLoops:
         """The loops whose model has begun to stream calls."""
         self.reached_loop = False
         """Whether a tool loop has called our middleware."""
+        self.stopped: dict[str | None, str] = {}
+        """Why the gate stopped each call that it did, by the call's occurrence ID."""
         self._watch: wrapper_clients.Watch | None = None
 
     def watch_client(self, context: AgentContext, here: Position) -> None:
@@ -62,6 +64,16 @@ class ToolLoops:
     def follow_output(self, contents: Sequence[Content]) -> None:
         if self._watch:
             self._watch.follow_output(contents)
+        for content in contents:
+            if content.type == "function_result":
+                self._mark_if_not_run(content)
+
+    def _mark_if_not_run(self, result: Content) -> None:
+        """Only as it leaves the run. Any sooner, MAF would count it as an error, and stop after a few."""
+        if why := self.stopped.pop(result.id or result.call_id, None):
+            invocation.mark_not_run(result, why)
+        elif undocumented.is_rejection(result):
+            invocation.mark_not_run(result, self.answers.what_closed(result.id).value)
 
     def new_middleware(self, here: Position) -> list[Any]:
         """For one tool loop. A loop that starts inside a tool is a guest's: an agent with no `Governance`."""
@@ -196,12 +208,19 @@ class _Turns(ChatMiddleware):
                 calls.record_foreign(content, runner, self._guest_of)
 
 
-class _Calls(FunctionMiddleware):
+class _Calls(FunctionMiddleware, batches.MayWait):
     """Sees each call that MAF dispatches."""
 
     def __init__(self, loops: ToolLoops, here: Position) -> None:
         self._loops = loops
         self._here = here
+
+    def waits_in_place(self, session: AgentSession | None) -> bool:
+        settings = self._loops.run.services.settings
+        is_judged = settings.inherit or not self._here.inside
+        return bool(
+            settings.approval_wait and settings.enforcing and is_judged and self._cannot_pause(session)
+        )
 
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
         run, calls = self._loops.run, self._loops.calls
@@ -214,6 +233,7 @@ class _Calls(FunctionMiddleware):
         assert dispatch is not None
         if batches.current().must_wait and not dispatch.request:
             context.result = await self._wait(here, dispatch, context)
+            self._note_if_stopped(dispatch)
             return
         if dispatch.request:  # middleware on the client retries a call that waits
             context.result = dispatch.request
@@ -237,10 +257,18 @@ class _Calls(FunctionMiddleware):
 
         if asks and not (run.fault or dispatch.of_guest):
             await self._record_request(context, dispatch)
+        self._note_if_stopped(dispatch)
         if run.fault:  # even if other middleware swallowed it
             raise run.fault
         if raised:
             raise raised
+
+    def _note_if_stopped(self, dispatch: Dispatch) -> None:
+        call_key = dispatch.content.id or dispatch.content.call_id
+        if dispatch.stopped_as and not dispatch.of_guest:
+            self._loops.stopped[call_key] = dispatch.stopped_as
+        else:  # middleware may have tried it again
+            self._loops.stopped.pop(call_key, None)
 
     async def _record_request(self, context: FunctionInvocationContext, dispatch: Dispatch) -> None:
         calls, request = self._loops.calls, context.result
@@ -249,7 +277,7 @@ class _Calls(FunctionMiddleware):
             if refusal := await calls.record_middleware_request(
                 dispatch.call, dispatch.tool, request, answered
             ):
-                context.result = f"Not run: {REFUSALS[refusal]}."
+                context.result, dispatch.stopped_as = invocation.not_run(refusal), refusal.value
                 return
         calls.mark_on_record(request)
         batches.current().has_paused = not dispatch.cannot_pause
@@ -296,11 +324,6 @@ class _Calls(FunctionMiddleware):
             if guest_of:
                 call = replace(call, parent=guest_of.as_call, caller=guest_of.caller)
 
-        cannot_pause = loops.cannot_pause
-        if guest_of:
-            cannot_pause = "an agent that runs inside a tool with no Governance of its own cannot be resumed"
-        elif context.session is None and not cannot_pause:
-            cannot_pause = "the chat client does not pass the session on, so the run cannot be resumed"
         invocation.cover_own_invoke(tool)
         shown = shown_by(content)
         token = undocumented.prepared_token(context) or undocumented.token(shown.arguments)
@@ -311,10 +334,18 @@ class _Calls(FunctionMiddleware):
             shown,
             token,
             answer is not None,
-            cannot_pause,
+            self._cannot_pause(context.session),
             of_guest=guest_of is not None,
             answer_is_edited=answer is not None and is_edited(answer),
+            tool_asks=tool.approval_mode == "always_require" and batches.asks_at_the_gate(),
         )
+
+    def _cannot_pause(self, session: AgentSession | None) -> str | None:
+        if self._here.inside:
+            return "an agent that runs inside a tool with no Governance of its own cannot be resumed"
+        if session is None and not self._loops.cannot_pause:
+            return "the chat client does not pass the session on, so the run cannot be resumed"
+        return self._loops.cannot_pause
 
 
 def _is_request(result: object) -> bool:

@@ -40,6 +40,7 @@ _PRIVATE_NAMES = (
     "agent_framework._tools:_argument_comparison_token",
     "agent_framework._tools:_content_from_state",
     "agent_framework._tools:_get_tool_approval_state",
+    "agent_framework._tools:_get_tool_map",
     "agent_framework._tools:_load_pending_approval_requests",
     "agent_framework._tools:_store_already_approved_approval_requests",
     "agent_framework._tools:_try_execute_function_call_groups",
@@ -187,6 +188,31 @@ def wrap_batches(wrapper: Callable[..., Any]) -> None:
     wrap_function_wrapper(_tools, "_try_execute_function_call_groups", wrapper)
 
 
+def first_middleware(pipeline: FunctionMiddlewarePipeline | None) -> object:
+    return next(iter(getattr(pipeline, "_middleware", ())), None)
+
+
+def skip_own_requests(when: Callable[[], bool]) -> None:
+    """Have MAF dispatch the calls of `always_require` tools like any others, `when` the gate is to ask."""
+
+    def tool_map(original: Callable[..., Any], _: object, args: Any, kwargs: dict[str, Any]) -> Any:
+        tools = original(*args, **kwargs)
+        return _NoneAsks(tools) if when() else tools
+
+    wrap_function_wrapper(_tools, "_get_tool_map", tool_map)
+
+
+class _NoneAsks(dict[str, FunctionTool]):
+    """MAF finds the tools that ask among the `items`, and looks each call's tool up by its name."""
+
+    def items(self) -> Any:
+        return [
+            (name, tool)
+            for name, tool in super().items()
+            if tool.approval_mode != "always_require" or tool.declaration_only
+        ]
+
+
 def resume_together(
     session: AgentSession | None, shown: list[Content], held: list[Content], order: list[Content]
 ) -> None:
@@ -218,13 +244,14 @@ def is_rejection(result: Content) -> bool:
     return result.type == "function_result" and result.result == _REJECTED
 
 
-def on_rejection(listener: Callable[[str | None, AgentSession | None], None]) -> None:
-    """Tell `listener` the request's ID for each no or cancellation that MAF or AG-UI has bound to one."""
+def on_rejection(listener: Callable[[str | None, AgentSession | None, bool], None]) -> None:
+    """Tell `listener` of each no that MAF or AG-UI has bound to a request, and whether it only cancels."""
 
     def notify(original: Callable[..., None], _: object, args: Any, kwargs: dict[str, Any]) -> None:
         for response in args[0]:
             request_id = response.additional_properties.get(_tools._APPROVAL_REQUEST_ID_KEY)
-            listener(request_id or response.id, kwargs.get("session"))
+            cancels = bool(response.additional_properties.get("cancelled"))
+            listener(request_id or response.id, kwargs.get("session"), cancels)
         original(*args, **kwargs)
 
     wrap_function_wrapper(FunctionMiddlewarePipeline, "_notify_approval_responses", notify)

@@ -138,12 +138,19 @@ async def test_a_call_with_defaults_is_approved_and_runs(open_bank, mode, named)
     assert (bank.effects, bank.refusals) == ([({}, "EUR")], [])
 
 
-@pytest.mark.parametrize("payload", [NO, CANCEL, EDITED])
-async def test_the_documented_endpoint_records_a_rejection(open_bank, payload):
+async def test_their_yes_to_edited_arguments_approves_nothing(open_bank):
+    bank = open_bank(review_all)
+    browser = Browser(bank, named=True)
+    await browser.answer(await browser.ask(call("pay", amount=8)), EDITED)
+    assert (bank.effects, bank.events()) == ([], ["approval.requested", "approval.refused"])
+
+
+@pytest.mark.parametrize(("payload", "approver"), [(NO, "alice"), (CANCEL, None)])
+async def test_the_documented_endpoint_records_a_rejection(open_bank, payload, approver):
     bank = open_bank(review_all)
     browser = Browser(bank, named=True)
     await browser.answer(await browser.ask(call("pay", amount=8)), payload)
-    assert (bank.effects, bank.one("approval.rejected")["approval"]["approver"]) == ([], "alice")
+    assert (bank.effects, bank.one("approval.rejected")["approval"].get("approver")) == ([], approver)
 
 
 async def test_a_request_that_was_asked_again_comes_back_stale_and_runs_nothing(open_bank):

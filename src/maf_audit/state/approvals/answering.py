@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -18,8 +19,11 @@ from maf_audit.state.approvals import changes, rows, sealed
 from maf_audit.state.approvals.changes import Arguments, Versions
 from maf_audit.state.approvals.table import REFUSALS, SEALED_CALL, Refusal, Request, Shown, State, request_key
 from maf_audit.state.approvals.votes import Voter
-from maf_audit.state.commit import Attempt, commit
+from maf_audit.state.commit import Attempt, Log, commit
 from maf_audit.state.logs import WorkerLog
+
+if TYPE_CHECKING:
+    from maf_audit.log.journal import Journal
 
 _LAPSED = (Refusal.EXPIRED, Refusal.REVOKED, Refusal.DENIED, Refusal.POLICY_CHANGED)
 """A no to such a request changes nothing, but a session that waits for an answer needs it to go on."""
@@ -53,11 +57,13 @@ class Answer:
 async def record_answer(log: WorkerLog, answer: Answer) -> None:
     """Raises `ApprovalError` if the answer does not count, once that too is on record."""
     log.journal.admit()
-    refusal = await commit(
-        log, partial(_plan, keys=log.journal.keys, origin=log.journal.origin, answer=answer)
-    )
-    if refusal:
+    if refusal := await offer_answer(log, log.journal, answer):
         raise ApprovalError(f"The answer was refused: {REFUSALS[refusal]}.", refusal.value)
+
+
+async def offer_answer(log: Log, journal: "Journal", answer: Answer) -> Refusal | None:
+    """Record the answer, or why it does not count."""
+    return await commit(log, partial(_plan, keys=journal.keys, origin=journal.origin, answer=answer))
 
 
 async def _plan(attempt: Attempt, keys: Keys, origin: str, answer: Answer) -> Refusal | None:

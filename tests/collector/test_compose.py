@@ -90,3 +90,11 @@ def test_each_part_is_addressed_where_it_listens(services):
     assert sources["tempo"]["url"] == f"http://tempo:{tempo['server']['http_listen_port']}"
     for panel in manual.dashboard()["panels"]:
         assert sources[panel["datasource"]["uid"]]["type"] == panel["datasource"]["type"]
+
+
+def test_grafana_is_told_to_download_nothing():
+    settings = load("compose.yaml")["services"]["grafana"]["environment"]
+
+    assert settings["GF_PLUGINS_PREINSTALL_DISABLED"] == "true"
+    assert settings["GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED"] == "true"
+    assert settings["GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES"] == "false"

@@ -74,5 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_PUT = do_POST
 
+    def do_HEAD(self):
+        self.send_error(403)
+
     def log_message(self, *_):
         pass

@@ -18,6 +18,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from maf_audit import Rules
 from maf_audit.evidence.record import Host
+from maf_audit.export import webhook
 from maf_audit.export.gauges import add_request_gauges
 from maf_audit.review.tell.notices import MessageFormat, message
 from maf_audit.testing import ScriptedClient, call, capture
@@ -130,6 +131,57 @@ async def test_after_a_failure_it_goes_on_from_the_message_that_failed(desk, rec
     assert (result.code, text in result.err) == (2, True)
     notify(receiver)
     assert types(receiver) == ["requested", "granted", "granted"]
+
+
+async def test_a_message_that_is_refused_is_named_and_holds_up_no_other(desk, receiver):
+    await desk.grant(await desk.ask())
+    receiver.answers = [Answer(400, b"invalid_blocks at\n/token \x1b[2J")]
+
+    result = notify(receiver)
+
+    refused = received(receiver)[0]["data"]["record"]
+    assert f"400 Bad Request (invalid_blocks at /... \\x1b[2J) to approval.requested {refused}" in result.err
+    assert (result.code, result.out.startswith("Posted 1 message")) == (2, True)
+    assert (notify(receiver).code, types(receiver)) == (0, ["requested", "granted"])
+
+
+async def test_a_chat_that_is_gone_stops_the_command_and_loses_no_message(desk, receiver):
+    await desk.ask()
+    receiver.answers = [Answer(404, b"channel_not_found")]
+    result = notify(receiver, "--format", "slack", "--since", "1h")
+    assert (result.code, "channel_not_found" in result.err, len(receiver.requests)) == (2, True, 1)
+    assert notify(receiver, "--format", "slack").out.startswith("Posted 1 message")
+
+
+@pytest.mark.parametrize("form", ["slack", "teams"])
+async def test_a_chat_starts_from_now(desk, receiver, form):
+    await desk.ask()
+    assert notify(receiver, "--format", form).out.startswith("Posted 0 messages")
+    await desk.ask()
+    assert notify(receiver, "--format", form).out.startswith("Posted 1 message")
+
+
+@pytest.mark.parametrize(
+    ("form", "times"),
+    [("json", [0] * 27), ("slack", list(range(27))), ("teams", [n // 4 for n in range(25)] + [300, 300])],
+)
+def test_a_chats_rate_limit_is_kept(receiver, form, times):
+    waits, sent = [], []
+    receiver.otherwise = lambda body: sent.append(sum(waits)) or Answer()
+    sender = webhook.Webhook(receiver.url, webhook.SERVICES[form], [], 0, print)
+    clock = mock.Mock(sleep=waits.append, monotonic=lambda: sum(waits), time=lambda: 0)
+    with mock.patch.object(webhook, "time", clock):
+        for _ in times:
+            sender.post("msg_1", b"{}", "a record")
+    assert sent == times
+
+
+async def test_a_cursor_serves_one_url_and_does_not_hold_it(desk, receiver, isolated):
+    await desk.ask()
+    notify(receiver, "--cursor", "place")
+    result = notify(receiver, "--cursor", "place", "--url", f"{receiver.url}/other")
+    assert (result.code, "another destination" in result.err) == (2, True)
+    assert "token" not in (isolated / "place").read_text()
 
 
 def let_time_pass(monkeypatch):

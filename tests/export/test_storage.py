@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import stat
 import subprocess
@@ -14,9 +15,11 @@ from datetime import UTC, datetime
 import pytest
 import requests
 
+from maf_audit.admin import checkpoints
+from maf_audit.export.destinations import Storage
 from maf_audit.export.objects import StorageError, open_objects
 from maf_audit.log import follow
-from tests.export.logs import bodies, findings, reconcile, ship
+from tests.export.logs import Log, bodies, findings, reconcile, ship
 from tests.export.receiver import Answer
 from tests.export.test_follow import following
 from tests.export.test_nothing_missing import NO_SAMPLING, settings
@@ -143,6 +146,80 @@ def test_one_name_in_two_places_has_two_cursors(log, tmp_path, monkeypatch):
         assert ship_to(log, tmp_path / folder / "sink").out.startswith("Shipped 0 records")
 
 
+def test_one_cursor_is_refused_for_a_second_destination(log, receiver, tmp_path):
+    cursor = "--cursor", tmp_path / "cursor"
+    assert ship_to(log.calls(1), tmp_path / "a", *cursor).code == 0
+
+    for refused in (
+        ship_to(log.calls(1), tmp_path / "b", *cursor),
+        ship(log.location, receiver.url, *cursor),
+    ):
+        assert (refused.code, "cursor of another destination" in refused.err) == (2, True)
+    assert ship_to(log, tmp_path / "a", *cursor).out.startswith("Shipped 2 records")
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("loss", ["removed", "made anew", "an older copy"])
+def test_a_folder_that_lost_what_was_shipped_gets_the_whole_log(log, tmp_path, loss, released):
+    sink, cursor = tmp_path / "sink", tmp_path / "cursor"
+    ship_to(log.calls(1), sink, "--cursor", cursor)
+    if released:
+        fields = json.loads(cursor.read_text())
+        del fields["destination"], fields["last_object"]
+        cursor.write_text(json.dumps(fields))
+    if loss == "an older copy":
+        shutil.copytree(sink, tmp_path / "copy")
+        assert ship_to(log.calls(1), sink, "--cursor", cursor).out.startswith("Shipped 2 records")
+    else:
+        (tmp_path / "copy").mkdir()
+    shutil.rmtree(sink)
+    if loss != "removed":
+        (tmp_path / "copy").rename(sink)
+
+    again = ship_to(log, sink, "--cursor", cursor)
+
+    assert (again.code, "from its start" in again.err) == (0, True)
+    assert again.out.startswith(f"Shipped {len(bodies(log.location))} records")
+    assert findings(reconcile(log.location, sink)) == {}
+    assert ship_to(log, sink, "--cursor", cursor).out.startswith("Shipped 0 records")
+
+
+def test_a_folder_that_goes_during_a_delivery_is_filled_by_the_next_pass(log, tmp_path, monkeypatch):
+    ship_to(log.calls(1), sink := tmp_path / "sink")
+    deliver = Storage.deliver
+    with monkeypatch.context() as racing:
+        racing.setattr(Storage, "deliver", lambda *given: shutil.rmtree(sink) or deliver(*given))
+        ship_to(log.calls(1), sink)
+
+    assert ship_to(log, sink).code == 0
+    assert findings(reconcile(log.location, sink)) == {}
+
+
+def test_an_emptied_bucket_gets_the_whole_log(log, s3_env):
+    place = f"s3://{s3_env.bucket}/{(prefix := os.urandom(4).hex())}"
+    ship_to(log.calls(1), place)
+    s3_env.store(prefix).delete(*contents(place))
+
+    assert ship_to(log.calls(1), place).out.startswith("Shipped 4 records")
+    assert findings(reconcile(log.location, place)) == {}
+
+
+@pytest.mark.parametrize("place", ["folder", *BUCKETS], indirect=True)
+def test_a_checkpoint_that_another_published_meanwhile_is_never_replaced(log, place, tmp_path, monkeypatch):
+    def publish(log):
+        return maf_audit("checkpoint", "--log", log.location, "--publish", place)
+
+    assert publish(log.calls(1)).code == 0
+    before = contents(place)
+    monkeypatch.setattr(checkpoints, "_newest_published", lambda _: None)  # it looked before that
+
+    with Log(tmp_path / "other.db") as other:
+        refused = publish(other.calls(1))
+
+    assert (refused.code, "has another checkpoint of 2 records" in refused.err) == (1, True)
+    assert (publish(log).code, contents(place)) == (0, before)
+
+
 SLOWLY = """
 from maf_audit.cli import main
 from maf_audit.export import destinations
@@ -252,11 +329,58 @@ def test_each_cloud_is_told_not_to_overwrite(log, clouds_at, scheme, header, val
 
 def test_every_put_to_s3_has_the_checksum_that_object_lock_requires(log, clouds_at):
     ship_to(log.calls(1), "s3://audit/spans")
-    open_objects("s3://audit/checkpoints").write("1.checkpoint", b"note")
+    open_objects("s3://audit/checkpoints").create("1.checkpoint", b"note", public=True)
 
     sums = [base64.b64encode(hashlib.sha256(put.body).digest()).decode() for put in clouds_at.requests]
     assert [headers_of(put)["x-amz-checksum-sha256"] for put in clouds_at.requests] == sums
     assert len(sums) == 2
+
+
+def s3_error(status, code):
+    return Answer(status, f"<Error><Code>{code}</Code></Error>".encode(), ())
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (s3_error(301, "PermanentRedirect"), "region"),
+        (s3_error(400, "ExpiredToken"), "ExpiredToken"),
+        (s3_error(405, "MethodNotAllowed"), "MethodNotAllowed"),
+        pytest.param(s3_error(501, "NotImplemented"), "NotImplemented", marks=pytest.mark.server),  # slow
+    ],
+)
+def test_an_answer_that_lasts_ends_the_following_with_its_cause(log, clouds_at, answer, cause):
+    clouds_at.otherwise = lambda body: answer
+
+    result = ship_to(log.calls(1), "s3://audit", "--follow")
+
+    assert (result.code, cause in result.err, "Trying again" in result.err) == (2, True, False)
+
+
+def test_a_request_that_timed_out_is_tried_again(log, clouds_at):
+    clouds_at.answers = [s3_error(400, "RequestTimeout")] * 2
+
+    assert ship_to(log.calls(1), "s3://audit").code == 0
+
+
+def test_an_expired_token_is_replaced_by_a_fresh_one(log, clouds_at, monkeypatch):
+    def expire(_):
+        monkeypatch.setenv("AWS_SESSION_TOKEN", "fresh")
+        clouds_at.answers.append(STORED)
+        return s3_error(400, "ExpiredToken")
+
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "old")
+    clouds_at.otherwise = expire
+
+    assert ship_to(log.calls(1), "s3://audit").code == 0
+    assert [headers_of(put)["x-amz-security-token"] for put in clouds_at.requests] == ["old", "fresh"]
+
+
+def test_the_right_to_add_objects_is_enough(log, clouds_at):
+    """The recording endpoint answers 403 to every read."""
+    for _ in range(2):
+        result = ship_to(log.calls(1), "s3://audit")
+        assert (result.out.startswith("Shipped 2 records"), result.err) == (True, "")
 
 
 def test_a_name_that_is_taken_is_given_up_for_another(log, clouds_at):

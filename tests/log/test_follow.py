@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from maf_audit import MafAuditError
 from maf_audit.log import follow
 from maf_audit.log.database import StoreError
 from maf_audit.log.follow import Follower, keep_up
@@ -53,12 +54,16 @@ def test_the_log_is_let_go_while_a_page_is_worked_on(log):
     assert busy == 0
 
 
-def test_a_cursor_file_has_the_fields_that_released_versions_wrote(log):
-    indexes(Follower(log.location, Path("place")))
+def test_a_released_cursor_goes_on_and_from_then_knows_its_destination(log):
+    indexes(Follower(log.location, place := Path("place")))
+    fields = json.loads(place.read_text())
+    released = {name: fields[name] for name in ("origin", "size", "last_hash", "checkpoint", "cosigned")}
+    place.write_text(json.dumps(released))
+    log.add(calls(1))
 
-    fields = json.loads(Path("place").read_text())
-
-    assert list(fields) == ["origin", "size", "last_hash", "checkpoint", "cosigned"]
+    assert indexes(Follower(log.location, place, "one")) == [[6, 7]]
+    with pytest.raises(MafAuditError, match="another destination"):
+        Follower(log.location, place, "other")
 
 
 def test_an_outage_is_reported_once_and_a_lasting_failure_ends_the_following():

@@ -218,6 +218,22 @@ async def test_a_halt_denies_a_call_from_code_whose_arguments_have_no_digest(ope
     assert (bank.effects, denied["halt_id"], denied["decision"]["enforced"]) == ([], halt_id, True)
 
 
+async def test_a_name_that_the_log_does_not_know_draws_a_warning_with_the_nearest(open_bank, caplog):
+    bank = open_bank(audit="audit.db")
+    with bank.governance.scope(tenant="acme"):
+        await bank.run(call("pay", amount=1), agent=bank.agent(name="claims", id="agent-7"))
+
+    assert halt("--tool", "Pay", "--agent", "claim", "--tenant", "ACME")[1].err.splitlines() == [
+        "Warning: No tool that the log knows matches Pay. The nearest is pay.",
+        "Warning: No agent that the log knows matches claim. The nearest is claims.",
+        "Warning: No tenant that the log knows matches ACME. The nearest is acme.",
+    ]
+    for agent in ("claims", "agent-7"):
+        assert halt("--agent", agent, "--tenant", "acme")[1].err == ""
+    await bank.governance.halt(tenant="Acme", **WHO)
+    assert "matches Acme. The nearest is acme." in caplog.text
+
+
 async def test_the_commands_list_warn_and_explain(open_bank, any_store):
     bank, entered, go_on = open_bank(audit=any_store), asyncio.Event(), asyncio.Event()
 

@@ -112,8 +112,11 @@ class Log:
 
     def ship(self):
         """Run `ship`, and add what it sends to a sink, as the Collector would."""
+        cursor = self.folder / "ship.cursor"
+        if cursor.exists():  # it is the same sink at a new address
+            cursor.write_text(re.sub(r',"destination":"\w*"', "", cursor.read_text()))
         with Receiver() as receiver:
-            output = self.run("ship", "--endpoint", receiver.url, "--cursor", self.folder / "ship.cursor")
+            output = self.run("ship", "--endpoint", receiver.url, "--cursor", cursor)
         assert output.code == 0, output.err
         with (self.folder / "sink.jsonl").open("a") as sink:
             for request in receiver.requests:

@@ -10,7 +10,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from maf_audit.export.objects import Objects, open_objects
+from maf_audit.evidence.errors import MafAuditError
+from maf_audit.export.objects import NameTaken, Objects, open_objects
+from maf_audit.log.database import StoreError
 from maf_audit.log.signing import Contradiction, head_checkpoint, keep_cosignatures, open_existing
 from maf_audit.log.store import Store, read_store
 from maf_audit.review.sources import CHECKPOINT_SUFFIX, read_checkpoint
@@ -34,6 +36,9 @@ class Taken:
     failures: tuple[str, ...] = ()
     """Why each witness that did not cosign did not."""
     has_quorum: bool = True
+    not_kept: str | None = None
+    """Why the log did not take the cosignatures."""
+    not_published: str | None = None
 
 
 class _Cosigned(NamedTuple):
@@ -49,10 +54,18 @@ class _Failed(NamedTuple):
 def take(
     log: str | None, key_file: Path | None, publish_to: str | None, policy: WitnessPolicy | None
 ) -> Taken:
-    """A checkpoint of the head. If what was published or witnessed contradicts it, it goes no further."""
-    objects = None if publish_to is None else open_objects(publish_to)
-    # Read before the log, so that another publisher's newer checkpoint is never taken for a cut tail.
-    newest = _newest_published(objects) if objects else None
+    """A checkpoint of the head. If what was published or witnessed contradicts it, it goes no further.
+
+    Any other failure of the place or of the witnesses does not keep it from the other.
+    """
+    objects = newest = not_published = None
+    if publish_to is not None:
+        try:
+            objects = open_objects(publish_to)
+            # Read before the log, so that another publisher's newer checkpoint is never taken for a cut tail.
+            newest = _newest_published(objects)
+        except (MafAuditError, OSError) as error:
+            objects, not_published = None, str(error)
     with read_store(log) as store:
         taken = Taken(head_checkpoint(store, key_file))
         if objects and newest:
@@ -61,12 +74,28 @@ def take(
         taken = _cosign(log, taken.checkpoint, policy)
     checkpoint = taken.checkpoint
     if objects and (not newest or checkpoint.size > newest.size or checkpoint.cosignatures):
-        # Cosignatures may come after the size was published, and an object is never replaced.
-        note = str(checkpoint).encode()
-        version = f"-{sha256(note).hexdigest()[:12]}" if checkpoint.cosignatures else ""
-        if (name := f"{checkpoint.size:018d}{version}{CHECKPOINT_SUFFIX}") not in objects.names():
-            objects.write(name, note)
-    return taken
+        try:
+            _publish(objects, checkpoint)
+        except Contradiction:
+            raise
+        except (MafAuditError, OSError) as error:
+            not_published = str(error)
+    return replace(taken, not_published=not_published)
+
+
+def _publish(objects: Objects, checkpoint: Checkpoint) -> None:
+    # Cosignatures may come after the size was published, and an object is never replaced.
+    note = str(checkpoint).encode()
+    version = f"-{sha256(note).hexdigest()[:12]}" if checkpoint.cosignatures else ""
+    name = f"{checkpoint.size:018d}{version}{CHECKPOINT_SUFFIX}"
+    try:
+        objects.create(name, note, public=True)
+    except NameTaken:
+        if read_checkpoint(objects, name).text != checkpoint.text:
+            raise Contradiction(
+                f"Nothing was published: {objects.name} has another checkpoint of {checkpoint.size:,} "
+                f"records. Run `maf-audit verify --checkpoint {objects.name}`."
+            ) from None
 
 
 def _newest_published(objects: Objects) -> Checkpoint | None:
@@ -100,13 +129,17 @@ def _cosign(log: str | None, checkpoint: Checkpoint, policy: WitnessPolicy) -> T
     if forks := [f"The witness {name} {answer.reason}." for name, answer in failed.items() if answer.fork]:
         advice = "The log was rewritten, cut, or restored from a backup. Nothing was kept or published."
         raise Contradiction("\n".join([*forks, advice]))
+    not_kept = None
     if cosigned:
-        with open_existing(log) as store:
-            fresh = own.with_signatures(answer.signature for answer in cosigned.values())
-            checkpoint = keep_cosignatures(store, fresh)
+        checkpoint = own.with_signatures(answer.signature for answer in cosigned.values())
+        try:
+            with open_existing(log) as store:
+                checkpoint = keep_cosignatures(store, checkpoint)
+        except StoreError as error:
+            not_kept = str(error)
     quorum = policy.quorum_time({name: answer.time for name, answer in cosigned.items()})
     failures = tuple(f"The witness {name} did not cosign: {each.reason}." for name, each in failed.items())
-    return Taken(checkpoint, failures, quorum is not None or policy.quorum == NO_QUORUM)
+    return Taken(checkpoint, failures, quorum is not None or policy.quorum == NO_QUORUM, not_kept)
 
 
 def _at_once(jobs: Sequence[Callable[[], _Cosigned | _Failed]]) -> list[_Cosigned | _Failed]:

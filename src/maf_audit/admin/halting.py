@@ -1,7 +1,8 @@
 """An operator's halt, and what it comes too late for. It needs no key, so that it works in an emergency."""
 
+import difflib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
@@ -49,12 +50,7 @@ def lift(location: Location, halt_id: str, actor: str) -> halts.Halts:
 
 def survey(store: Store, terms: Halt) -> Survey:
     """It reads the whole log's lookup columns, so put the halt in force first."""
-    known = store.tools()
-    warnings = tuple(
-        f"No tool that the log knows matches {pattern}. Check its spelling and its case."
-        for pattern in terms.tools
-        if not any(fnmatchcase(tool, pattern) for tool in known)
-    )
+    warnings = (*_unknown_tools(store, terms), *_unknown_callers(store, terms))
     return Survey(tuple(start for start in _unfinished(store) if halts.covers(terms, start.data)), warnings)
 
 
@@ -68,6 +64,39 @@ def surveyed(journal: Journal, halt_id: str, terms: Halt) -> HaltId:
     for warning in warnings:
         logger.warning("%s", warning)
     return result
+
+
+def _unknown_tools(store: Store, terms: Halt) -> Iterator[str]:
+    known = store.tools() if terms.tools else []
+    for pattern in terms.tools:
+        if not any(fnmatchcase(tool, pattern) for tool in known):
+            yield _unknown("tool", pattern, known)
+
+
+def _unknown_callers(store: Store, terms: Halt) -> Iterator[str]:
+    """No column holds these, so it reads the starts of runs until it has met both."""
+    unmet = {kind: name for kind, name in (("agent", terms.agent), ("tenant", terms.tenant)) if name}
+    known: dict[str, set[str]] = {"agent": set(), "tenant": set()}
+    if not unmet:
+        return
+    for step in find_records(StoreSource(store), Query(equal={"event": Event.RUN_STARTED})):
+        agent, host = step.record.data.agent, step.record.data.host
+        if agent and agent.name:
+            known["agent"].add(agent.name)
+        if agent and agent.id == terms.agent:  # the others are not kept: MAF makes one for each instance
+            unmet.pop("agent", None)
+        if host and host.tenant:
+            known["tenant"].add(host.tenant)
+        if all(name in known[kind] for kind, name in unmet.items()):
+            return
+    yield from (_unknown(kind, name, known[kind]) for kind, name in unmet.items() if name not in known[kind])
+
+
+def _unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    folded = {each.casefold(): each for each in sorted(known)}
+    nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
+    advice = f"The nearest is {folded[nearest[0]]}." if nearest else "Check its spelling and its case."
+    return f"No {kind} that the log knows matches {name}. {advice}"
 
 
 def _unfinished(store: Store) -> Iterator[Record]:

@@ -1,6 +1,7 @@
 """`key`, `checkpoint`, `backup`, `prune` and `forget`: the operator's commands."""
 
 import sys
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -137,12 +138,22 @@ def checkpoint(
     policy = read_witnesses(witnesses) if witnesses else None
     with failing_on_contradiction():
         taken = checkpoints.take(log, key_file, publish, policy)
+    if taken.not_published and not policy:
+        fail(f"It was not published: {taken.not_published}")
     with printing_to(output):
         print(taken.checkpoint, end="")
     for failure in taken.failures:
         _say(failure)
-    if not taken.has_quorum:
-        fail("The witnesses that cosigned make no quorum.")
+    if not taken.has_quorum or taken.not_kept or taken.not_published:
+        fail("\n".join(_outcomes(taken, publish)))
+
+
+def _outcomes(taken: checkpoints.Taken, publish: str | None) -> Iterator[str]:
+    yield f"The witnesses that cosigned make {'a' if taken.has_quorum else 'no'} quorum."
+    if taken.not_kept:
+        yield f"The log did not keep their cosignatures: {taken.not_kept}"
+    if publish is not None:
+        yield f"It was not published: {taken.not_published}" if taken.not_published else "It was published."
 
 
 @app.command()

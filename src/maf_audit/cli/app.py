@@ -25,6 +25,8 @@ T = TypeVar("T")
 CHECK_FAILED = 1
 """The evidence fails a check, or nothing was found."""
 BAD_CALL = 2
+CLOSED_PIPE = 141
+"""What a shell reports of a program that SIGPIPE ended."""
 
 app = typer.Typer(
     name="maf-audit",

@@ -78,7 +78,7 @@ def ship(
             for _ in progress(shipper.ship(), "Shipping", size - first):
                 pass
     size = shipper.cursor.size
-    print(plain(f"Shipped {count_text(size - first, 'record')} to {name}; {size:,} in all."))
+    print(plain(f"Shipped {count_text(shipper.shipped, 'record')} to {name}; {size:,} in all."))
 
 
 @app.command()

@@ -21,6 +21,7 @@ from maf_audit.cli.app import (
     warn,
 )
 from maf_audit.cli.export import RetryOption
+from maf_audit.evidence.record import Record
 from maf_audit.log.database import StoreError
 from maf_audit.log.follow import default_cursor_file, keep_up
 from maf_audit.log.text import read_text
@@ -53,7 +54,8 @@ def notify(
     since: Annotated[
         str | None,
         typer.Option(
-            metavar="TIME", help="Where a new cursor begins, such as 1h ago. Default: the log's start."
+            metavar="TIME",
+            help="Where a new cursor begins, such as 1h ago. Default: the log's start; for a chat, now.",
         ),
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Post what is new, and stop.")] = False,
@@ -61,13 +63,17 @@ def notify(
 ) -> None:
     """Post to a webhook when a request opens, is settled or expires."""
     from maf_audit.export.gauges import add_request_gauges, sending_gauges
-    from maf_audit.export.webhook import Webhook, checked_url
+    from maf_audit.export.webhook import SERVICES, Webhook, checked_url
 
-    webhook = Webhook(url, _secrets(secret_file, form), retry_for if once else math.inf, warn)
+    webhook = Webhook(url, SERVICES[form], _secrets(secret_file, form), retry_for if once else math.inf, warn)
     inbox = inbox and checked_url(inbox, "--inbox")
     cursor = cursor or default_cursor_file(log, "notify", webhook.url)
     with failing_on_contradiction():
-        notifier = _Notifier(Feed(log, query(since, None, None), cursor, warn), webhook, form, inbox)
+        feed = Feed(log, query(since, None, None), cursor, f"notify {webhook.url}", warn)
+        if feed.follower.is_new and since is None and form is not MessageFormat.JSON:
+            feed.follower.skip_to(None)  # people would have to read the whole past
+            warn("A new cursor for a chat begins now. For earlier requests too, give a new one --since.")
+        notifier = _Notifier(feed, webhook, form, inbox)
         if once:
             notifier.catch_up()
         else:
@@ -78,6 +84,8 @@ def notify(
     print(plain(f"Posted {count_text(notifier.posted, 'message')} to {webhook.name}."))
     if notifier.feed.met_damage:
         raise typer.Exit(CHECK_FAILED)
+    if notifier.refused:
+        fail(f"{webhook.name} refused {count_text(notifier.refused, 'message')}.")
 
 
 def _secrets(file: Path | None, form: MessageFormat) -> list[bytes]:
@@ -96,7 +104,7 @@ def _secrets(file: Path | None, form: MessageFormat) -> list[bytes]:
 class _Notifier:
     def __init__(self, feed: Feed, webhook: "Webhook", form: MessageFormat, inbox: str | None) -> None:
         self.feed = feed
-        self.posted = 0
+        self.posted = self.refused = 0
         self._webhook, self._form, self._inbox = webhook, form, inbox
         self._failed_at: float | None = None
 
@@ -106,9 +114,18 @@ class _Notifier:
             for step in page:
                 body = message(step.record, self._form, self._inbox)
                 if body:
-                    self._webhook.post(f"msg_{step.record.id}", body)
-                    self.posted += 1
+                    self._post(step.record, body)
                     self.feed.acknowledge(step)
+
+    def _post(self, record: Record, body: bytes) -> None:
+        from maf_audit.export.webhook import Refused
+
+        try:
+            self._webhook.post(f"msg_{record.id}", body, f"{record.event} {record.id}")
+            self.posted += 1
+        except Refused as refusal:
+            self.refused += 1
+            warn(f"{refusal}. That message is given up.")
 
     def _expire(self) -> None:
         """With only a reader's rights, it can still tell of all that workers record."""

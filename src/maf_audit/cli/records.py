@@ -28,7 +28,7 @@ from maf_audit.cli.app import (
     warn,
 )
 from maf_audit.cli.table import MEASURED_ROWS, TextRow, TextTable
-from maf_audit.evidence.record import Event
+from maf_audit.evidence.record import TERMINALS, Event
 from maf_audit.log.follow import keep_up
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.review.listing.feed import Feed
@@ -99,15 +99,18 @@ def _feed(
         if not isinstance(source, StoreSource):
             fail(f"--follow and --cursor need the log's database, and {source.name} is not one.")
 
+    by_decision = (transformed or "outcome" in wanted.equal) and "event" not in wanted.equal
+
     def catch_up() -> None:
         for page in feed.pages():
-            printer.show(_transformed(page) if transformed else page)
+            steps = _decisions(page) if by_decision else page
+            printer.show(_transformed(steps) if transformed else steps)
             sys.stdout.flush()
             with suppress(OSError):  # a file must be on disk before the cursor is. A pipe cannot be
                 os.fsync(sys.stdout.fileno())
 
     with failing_on_contradiction():
-        feed = Feed(log, wanted, cursor, warn)
+        feed = Feed(log, wanted, cursor, "list", warn)
         if follow:
             with suppress(KeyboardInterrupt):
                 keep_up(catch_up, warn)
@@ -115,6 +118,11 @@ def _feed(
             catch_up()
     if feed.met_damage:
         raise typer.Exit(CHECK_FAILED)
+
+
+def _decisions(steps: Iterable[LoggedRecord]) -> Iterator[LoggedRecord]:
+    """An end repeats its start's decision, which whoever counts a feed's lines would take for a second."""
+    return (step for step in steps if step.record.event not in TERMINALS)
 
 
 def _transformed(steps: Iterable[LoggedRecord]) -> Iterator[LoggedRecord]:

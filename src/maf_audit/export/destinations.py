@@ -2,7 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from maf_audit.evidence.record import new_id
@@ -24,6 +25,8 @@ class Destination(ABC):
     """The size of a batch, unless one span is larger."""
     poll_seconds: float
     """How often `ship --follow` looks for new records."""
+    last_object = ""
+    """The name of the last that this process wrote to storage."""
 
     def __init__(self, retry_for: float, report: Report) -> None:
         self._retry_for, self.report = retry_for, report
@@ -31,6 +34,10 @@ class Destination(ABC):
     @abstractmethod
     def _send(self, batch: Sequence[ShippedSpan]) -> None:
         """Make one try, and return only if all of `batch` was acknowledged."""
+
+    def lacks(self, name: str) -> bool:
+        """See `Objects.lacks`. An endpoint cannot be asked."""
+        return False
 
     def deliver(self, spans: Iterable[ShippedSpan]) -> int:
         """Return the number of spans, once every one has been acknowledged."""
@@ -85,10 +92,24 @@ class Storage(Destination):
         self._objects = open_objects(location)
         self.name, self.address = self._objects.name, self._objects.address
 
+    def lacks(self, name: str) -> bool:
+        def ask() -> bool:
+            with _worth_retrying():
+                return self._objects.lacks(name)
+
+        return retry(ask, self._retry_for, self.report)
+
     def _send(self, batch: Sequence[ShippedSpan]) -> None:
         # A new name for each try: one that seemed to fail may have been stored.
         name = f"{datetime.now(UTC):%Y/%m/%d/%H}/{new_id()}.jsonl"
-        try:
+        with _worth_retrying():
             self._objects.create(name, json_line(request_for(batch)))
-        except StorageError as error:
-            raise Unavailable(str(error)) if error.transient else error from None
+        self.last_object = name
+
+
+@contextmanager
+def _worth_retrying() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise Unavailable(str(error)) if error.transient else error from None

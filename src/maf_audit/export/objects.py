@@ -5,15 +5,18 @@ import io
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.request import url2pathname
 
 from maf_audit.evidence.errors import MafAuditError, needs_extra
 from maf_audit.log.files import Readers, make_folder, sync_folder, write_file
+
+T = TypeVar("T")
 
 
 class _Cloud(NamedTuple):
@@ -49,12 +52,25 @@ _CLOUDS = {
 # Taken for a folder, `s3:/audit` would keep on this machine what its user believes to be in a bucket.
 _MISTYPED_URL = re.compile(rf"(?:{'|'.join(_CLOUDS)}|file)(?::(?!///)|//)", re.IGNORECASE)
 _LASTING_ERRORS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG}
+# obstore has one class for most failures, and tells the status only in its text.
+_LASTING_ANSWER = re.compile(
+    r"status code: (?!408|429|400 .*(?:RequestTimeout|OperationTimedOut))(?:[34]\d\d|501|505)"
+    r"|redirect without LOCATION|ETag Header missing",
+    re.DOTALL,
+)
 
 
 class StorageError(MafAuditError):
     def __init__(self, message: str, *, transient: bool) -> None:
         super().__init__(message)
         self.transient = transient
+
+
+class NameTaken(StorageError):
+    """It is transient for `ship`, which takes another name."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, transient=True)
 
 
 class Objects(Protocol):
@@ -70,11 +86,11 @@ class Objects(Protocol):
     def open(self, name: str) -> io.BufferedReader:
         """A stream of the object's bytes. Raises FileNotFoundError if there is none."""
 
-    def write(self, name: str, data: bytes) -> None:
-        """Store or replace an object that is public, such as a checkpoint, whole or not at all."""
+    def lacks(self, name: str) -> bool:
+        """Whether that object is gone or, if `name` is empty, there is none. False if we may not look."""
 
-    def create(self, name: str, data: bytes) -> None:
-        """Store a new object of evidence, durably. It replaces none. Every failure is a `StorageError`."""
+    def create(self, name: str, data: bytes, *, public: bool = False) -> None:
+        """Store a new object, whole and durably. It replaces none. Every failure is a `StorageError`."""
 
 
 def is_bucket(location: str) -> bool:
@@ -120,17 +136,24 @@ class _Folder:
     def open(self, name: str) -> io.BufferedReader:
         return (self._path if self._path.is_file() else self._path / name).open("rb")
 
-    def write(self, name: str, data: bytes) -> None:
-        write_file(self._path / name, data, Readers.ANYONE)
+    def lacks(self, name: str) -> bool:
+        try:
+            if name:
+                (self._path / name).stat()
+                return False
+            self._path.stat()
+            return next(self.names(), None) is None
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
 
-    def create(self, name: str, data: bytes) -> None:
+    def create(self, name: str, data: bytes, *, public: bool = False) -> None:
         path = self._path / name
         try:
             changed = [folder.parent for folder in (path, *path.parents) if not folder.exists()]
             if not changed:
-                raise StorageError(f"{path} exists already", transient=True)
-            make_folder(self._path)
-            write_file(path, data, self._readers())
+                raise NameTaken(f"{path} exists already")
+            make_folder(self._path, Readers.ANYONE if public else Readers.OWNER)
+            write_file(path, data, Readers.ANYONE if public else self._readers())
             for folder in changed:  # or a power cut could keep the cursor, and lose the file's name
                 sync_folder(folder)
         except OSError as error:
@@ -161,20 +184,34 @@ class _Bucket:
         endpoint = next(filter(None, map(os.environ.get, cloud.endpoint_settings)), "")
         self._prefix, self._is_object = prefix.strip("/"), False
         self.name, self.address = url, f"{scheme}://{bucket}/{self._prefix} {account} {endpoint}"
+        self._new_client = partial(
+            getattr(store, cloud.store),
+            bucket,
+            # A bucket with Object Lock refuses a put that has no checksum.
+            config={"checksum_algorithm": "SHA256"} if scheme == "s3" else None,
+            # The clouds' SDKs take an http:// endpoint at its word; obstore wants to be told twice.
+            client_options={"allow_http": True} if endpoint.startswith("http://") else None,
+            retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=60)},
+        )
         with _errors(url):
-            self._store = getattr(store, cloud.store)(
-                bucket,
-                # A bucket with Object Lock refuses a put that has no checksum.
-                config={"checksum_algorithm": "SHA256"} if scheme == "s3" else None,
-                # The clouds' SDKs take an http:// endpoint at its word; obstore wants to be told twice.
-                client_options={"allow_http": True} if endpoint.startswith("http://") else None,
-                retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=60)},
-            )
+            self._client = self._new_client()
+
+    def request(self, send: Callable[[Any], T]) -> T:
+        """A refusal gets one more try with a new client, since the old one keeps its credentials."""
+        try:
+            with _errors(self.name):
+                return send(self._client)
+        except StorageError as error:
+            if error.transient:
+                raise
+        with _errors(self.name):
+            self._client = self._new_client()
+            return send(self._client)
 
     def names(self) -> Iterator[str]:
         found = False
         with _errors(self.name):
-            for page in self._store.list(self._prefix or None):
+            for page in self._client.list(self._prefix or None):
                 for item in page:
                     found = True
                     if item["size"]:  # consoles make an empty object for each "folder"
@@ -182,7 +219,7 @@ class _Bucket:
             if found or not self._prefix:
                 return
             try:
-                self._store.head(self._prefix)
+                self._client.head(self._prefix)
             except FileNotFoundError:
                 return
         self._is_object = True
@@ -190,22 +227,31 @@ class _Bucket:
 
     def open(self, name: str) -> io.BufferedReader:
         key = self._key(name)
-        with _errors(self.name):
-            size = self._store.head(key)["size"]
-        return io.BufferedReader(_Download(self._store, key, size, self.name), _Download.CHUNK)
+        return io.BufferedReader(_Download(self, key, self._size(key)), _Download.CHUNK)
 
-    def write(self, name: str, data: bytes) -> None:
-        if self._is_object:  # every name stands for that object, which would be replaced
-            raise StorageError(f"{self.name} is an object. Name a prefix to write under.", transient=False)
-        with _errors(self.name):
-            self._store.put(self._key(name), data)
-
-    def create(self, name: str, data: bytes) -> None:
+    def lacks(self, name: str) -> bool:
         try:
-            with _errors(self.name):
-                self._store.put(self._key(name), data, mode="create")
+            if name:
+                self._size(self._key(name))
+                return False
+            return next(self.names(), None) is None
+        except FileNotFoundError:
+            return True
+        except StorageError as error:
+            if error.transient:
+                raise
+            return False
+
+    def create(self, name: str, data: bytes, *, public: bool = False) -> None:
+        if self._is_object:  # every name stands for that object
+            raise StorageError(f"{self.name} is an object. Name a prefix to write under.", transient=False)
+        try:
+            self.request(lambda client: client.put(self._key(name), data, mode="create"))
         except FileNotFoundError as error:  # the bucket
             raise StorageError(str(error), transient=False) from None
+
+    def _size(self, key: str) -> int:
+        return int(self.request(lambda client: client.head(key))["size"])
 
     def _key(self, name: str) -> str:
         return self._prefix if self._is_object else f"{self._prefix}/{name}".lstrip("/")
@@ -216,8 +262,8 @@ class _Download(io.RawIOBase):
 
     CHUNK = 8 * 2**20
 
-    def __init__(self, store: Any, key: str, size: int, name: str) -> None:
-        self._store, self._key, self._size, self._name = store, key, size, name
+    def __init__(self, bucket: _Bucket, key: str, size: int) -> None:
+        self._bucket, self._key, self._size = bucket, key, size
         self._offset = 0
 
     def readable(self) -> bool:
@@ -226,8 +272,9 @@ class _Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         length = min(len(buffer), self._size - self._offset)
         if length:
-            with _errors(self._name):
-                chunk = self._store.get_range(self._key, start=self._offset, length=length)
+            chunk = self._bucket.request(
+                lambda client: client.get_range(self._key, start=self._offset, length=length)
+            )
             length = len(chunk)
             buffer[:length] = memoryview(chunk)
             self._offset += length
@@ -240,9 +287,10 @@ def _errors(name: str) -> Iterator[None]:
 
     try:
         yield
+    except AlreadyExistsError as error:  # also when obstore's own retry meets the put that was stored
+        raise NameTaken(f"{name}: {_summary(error)}") from None
     except (BaseError, ValueError, NotImplementedError) as error:
-        # obstore's own retry of a put that was stored meets that very object.
-        transient = isinstance(error, GenericError | AlreadyExistsError)
+        transient = isinstance(error, GenericError) and not _LASTING_ANSWER.search(_summary(error))
         raise StorageError(f"{name}: {_summary(error)}", transient=transient) from None
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{name}: {_summary(error)}") from None

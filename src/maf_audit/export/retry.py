@@ -5,9 +5,12 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from typing import TypeVar
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.log.source import Report
+
+T = TypeVar("T")
 
 FIRST_WAIT, LONGEST_WAIT = 0.25, 30
 LONGEST_RETRY_AFTER = 3600
@@ -21,7 +24,7 @@ class Unavailable(MafAuditError):
         self.retry_after = retry_after
 
 
-def retry(send: Callable[[], None], seconds: float, report: Report) -> None:
+def retry(send: Callable[[], T], seconds: float, report: Report) -> T:
     """Call `send` while it raises `Unavailable`, with growing and jittered waits, for up to `seconds`."""
     deadline, ceiling = time.monotonic() + seconds, FIRST_WAIT
     while True:

@@ -54,8 +54,10 @@ class Shipper:
         self.destination = destination
         self.events: Counter[str] = Counter()
         """How many records of each of our events this process has had acknowledged."""
+        self.shipped = 0
+        """How many records of any kind."""
         cursor_file = cursor_file or default_cursor_file(location, "ship", destination.address)
-        self._follower = Follower(location, cursor_file)
+        self._follower = Follower(location, cursor_file, f"ship {destination.address}")
 
     @property
     def cursor(self) -> Cursor:
@@ -67,9 +69,15 @@ class Shipper:
 
     def ship(self) -> Iterator[int]:
         """Send the records and checkpoints that are new. Yields each acknowledged index."""
-        for shipment in self._follower.batches(self._gather):
+        if self._is_lost():
+            self.destination.report(
+                f"{self.destination.name} lacks what was last shipped there. Sending the log from its start."
+            )
+            self._follower.begin_again()
+        for shipment in self._follower.batches(self._gather, self._with_last_object):
             self.destination.deliver(shipment.spans)
             self.events.update(shipment.events)
+            self.shipped += len(shipment.indexes)
             yield from shipment.indexes
 
     def follow(self) -> NoReturn:
@@ -78,6 +86,17 @@ class Shipper:
     def _catch_up(self) -> None:
         for _ in self.ship():
             pass
+
+    def _is_lost(self) -> bool:
+        return self.cursor.size > 0 and self.destination.lacks(self.cursor.last_object)
+
+    def _with_last_object(self, after: Cursor) -> Cursor:
+        """If the sink was made anew during this delivery, the old name stays, and the next pass misses it."""
+        return (
+            after
+            if self._is_lost()
+            else replace(after, last_object=self.destination.last_object or after.last_object)
+        )
 
     def _gather(self, store: Store, start: Cursor, size: int) -> tuple[_Shipment, Cursor]:
         """One page, or as many as the destination likes to get at once."""

@@ -39,6 +39,10 @@ class Cursor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The size of the last checkpoint that `ship` sent."""
     cosigned: tuple[bytes, ...] = ()
     """Digests of the latest notes that it sent with cosignatures."""
+    destination: str = ""
+    """A digest of where the records went. A cursor that has none belongs to the next that uses it."""
+    last_object: str = ""
+    """The last that `ship` wrote to storage, which shows whether that is still the same."""
 
     def past(self, position: int, leaf: bytes | None) -> "Cursor":
         return replace(self, size=position + 1, last_hash=leaf or b"")
@@ -47,25 +51,35 @@ class Cursor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Follower:
     """It lets go of the log before it hands anything on, so a slow receiver holds no snapshot open."""
 
-    def __init__(self, location: Location, file: Path | None = None) -> None:
-        """With no `file`, the cursor lasts as long as this object."""
+    def __init__(self, location: Location, file: Path | None = None, destination: str = "") -> None:
+        """With no `file`, the cursor lasts as long as this object. A file serves one `destination`."""
         self.location = location
         self._file = file
         with read_store(location) as store:
             self.name = store.database.name
             origin = store.head().key.name
-        self.cursor = _load(file, origin) if file else Cursor(origin)
+        # A digest, since a webhook's URL is its password.
+        self._start = Cursor(
+            origin, destination=sha256(destination.encode(errors="replace")).hexdigest()[:32]
+        )
+        kept = _load(file, self._start) if file else None
+        self.is_new = kept is None
+        self.cursor = kept or self._start
         self.move(self.cursor)  # if it cannot be kept, say so before anything is sent
 
     def pages(self) -> Iterator[list[Entry]]:
         """The entries that are new. The cursor passes a page once the next one is asked for."""
         return self.batches(next_page)
 
-    def batches(self, read: Callable[[Store, Cursor, int], tuple[T, Cursor]]) -> Iterator[T]:
+    def batches(
+        self,
+        read: Callable[[Store, Cursor, int], tuple[T, Cursor]],
+        finish: Callable[[Cursor], Cursor] = lambda cursor: cursor,
+    ) -> Iterator[T]:
         """Like `pages`, for a reader that takes more from the log than its entries.
 
         `read` gets a snapshot, the cursor and the size at which to stop. It returns a batch, and the
-        cursor that follows it.
+        cursor that follows it. `finish` adds to that what is known only once the batch was passed on.
         """
         size = None
         while True:
@@ -78,14 +92,17 @@ class Follower:
                 return
             yield batch
             if after != self.cursor:  # the receiver may have moved it there, record by record
-                self.move(after)
+                self.move(finish(after))
             if after.size >= size:
                 return
 
-    def skip_to(self, since: str) -> None:
-        """Move to the first record from that time on, or to the log's end."""
+    def begin_again(self) -> None:
+        self.move(self._start)
+
+    def skip_to(self, since: str | None) -> None:
+        """Move to the first record from that time on. With no such record or no time, to the log's end."""
         with read_store(self.location) as store:
-            first = next(StoreSource(store).find(Query(since=since)), None)
+            first = next(StoreSource(store).find(Query(since=since)), None) if since else None
             size = first.position if first else store.head().tree.size
             if size:
                 [last] = _entries_between(store, size - 1, size)
@@ -159,15 +176,23 @@ def _entries_between(store: Store, start: int, stop: int) -> list[Entry]:
     return entries
 
 
-def _load(path: Path, origin: str) -> Cursor:
+def _load(path: Path, start: Cursor) -> Cursor | None:
     try:
         cursor = msgspec.json.decode(read_text(path), type=Cursor)
     except FileNotFoundError:
-        return Cursor(origin)
+        return None
     except (ValueError, RecursionError):
         raise MafAuditError(
             f"{path} is not a cursor. If it was one, delete it to begin again at the log's start."
         ) from None
-    if cursor.origin != origin:
-        raise MafAuditError(f"{path} is the cursor of the log {cursor.origin}, and this log is {origin}.")
-    return cursor
+    if cursor.origin != start.origin:
+        raise MafAuditError(
+            f"{path} is the cursor of the log {cursor.origin}, and this log is {start.origin}."
+        )
+    if cursor.destination not in ("", start.destination):
+        raise MafAuditError(
+            f"{path} is the cursor of another destination, and this one would miss records. "
+            'Give each a cursor of its own. If it is the same one at a new address, take "destination" '
+            "out of the file."
+        )
+    return replace(cursor, destination=start.destination)

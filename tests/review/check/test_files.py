@@ -2,11 +2,13 @@
 
 import codecs
 import gzip
+import os
+import subprocess
 
 import pytest
 
 from maf_audit import AuditLog
-from tests.support.cli import maf_audit
+from tests.support.cli import COMMAND, maf_audit
 from tests.support.logs import verified
 from tests.support.records import calls
 
@@ -129,3 +131,18 @@ def test_swapped_missing_and_foreign_files_are_bad_calls(sqlite_log, auditor, tm
         assert output.code == 2 and cause in output.err
     output = maf_audit("verify", "--log", auditor[1])
     assert output.code == 2 and "is not a maf-audit log" in output.err
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_closed_pipe_is_not_taken_for_tampering(export, auditor, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed:
+        done = subprocess.run(
+            [*COMMAND, "verify", "--log", export, *auditor],
+            stdout=closed,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+            check=False,
+        )
+    assert (done.returncode, done.stderr) == (141, b"")

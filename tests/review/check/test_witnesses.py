@@ -251,3 +251,36 @@ def test_a_silent_witness_does_not_keep_the_others_from_a_quorum(log, monkeypatc
         output = log.run("checkpoint", *option(log, text))
         over.set()
     assert output.code == 0 and "a did not cosign" in output.err
+
+
+@pytest.mark.parametrize("place", ["a file/shelf", "ftp://127.0.0.1/shelf", "published.checkpoint"])
+def test_witnesses_are_asked_although_publishing_fails(log, place):
+    (log.folder / "a file").touch()
+    (log.folder / "published.checkpoint").write_text(log.run("checkpoint").out)
+    with Receiver() as server:
+        server.otherwise = A.answer
+        witnesses = option(log, f"witness a {A.vkey} {server.url}\nquorum a")
+        output = log.run("checkpoint", "--publish", place, *witnesses)
+
+    assert (output.code, "make a quorum" in output.err, "It was not published: " in output.err) == (
+        2,
+        True,
+        True,
+    )
+    assert len(Checkpoint.parse(output.out).cosignatures) == 1
+    assert log.verify(*witnesses).cosigned["size"] == 4
+
+
+def test_it_is_published_although_the_log_cannot_keep_the_cosignatures(log):
+    for change in ("INSERT", "UPDATE"):
+        log.sql(
+            f"CREATE TRIGGER no_{change} BEFORE {change} ON maf_audit_checkpoints"
+            " BEGIN SELECT raise(ABORT, 'no'); END"
+        )
+    with Receiver() as server:
+        server.otherwise = A.answer
+        witnesses = option(log, f"witness a {A.vkey} {server.url}\nquorum a")
+        output = log.run("checkpoint", "--publish", "shelf", *witnesses)
+
+    assert (output.code, "did not keep" in output.err, "It was published." in output.err) == (2, True, True)
+    assert log.verify("--checkpoint", "shelf", *witnesses).cosigned["size"] == 4

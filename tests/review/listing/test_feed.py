@@ -9,9 +9,11 @@ from contextlib import closing
 from unittest import mock
 
 import pytest
+from agent_framework import Agent, tool
 
-from maf_audit import AuditLog
+from maf_audit import AuditLog, Governance, Rules
 from maf_audit.log import follow
+from maf_audit.testing import ScriptedClient, call
 from tests.review.stories import DENY, History
 from tests.support.cli import COMMAND, maf_audit
 
@@ -48,6 +50,28 @@ def test_each_run_prints_what_is_new(any_store, monkeypatch):
     assert fed(log) == (0, [], "")
     deny(log)
     assert fed(log) == (0, [8], "")
+
+
+async def test_a_denial_that_was_only_observed_is_one_line(isolated):
+    @tool
+    def wipe() -> str:
+        return "wiped"
+
+    with Governance(Rules("default: deny"), "audit.db", mode="observe") as governance:
+        await Agent(client=ScriptedClient([call("wipe")]), tools=[wipe], middleware=[governance]).run("go")
+
+    def events(*options):
+        output = maf_audit("list", "--log", "audit.db", "--outcome", "deny", "--json", *options)
+        return [json.loads(line)["event"] for line in output.out.splitlines()]
+
+    assert events("--cursor", "denials") == ["tool.started"]
+    assert events("--cursor", "ends", "--event", "tool.completed") == ["tool.completed"]
+
+
+def test_a_feed_does_not_take_the_cursor_of_a_sink(log):
+    maf_audit("ship", "--log", log, "--to", "sink", "--cursor", "place")
+    code, _, err = fed(log)
+    assert (code, "another destination" in err) == (2, True)
 
 
 def test_what_could_not_be_written_comes_again(log):

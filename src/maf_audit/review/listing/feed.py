@@ -13,9 +13,11 @@ from maf_audit.tlog.merkle import leaf_hash
 
 
 class Feed:
-    def __init__(self, location: Location, wanted: Query, cursor_file: Path | None, report: Report) -> None:
+    def __init__(
+        self, location: Location, wanted: Query, cursor_file: Path | None, destination: str, report: Report
+    ) -> None:
         """`wanted.since` says only where a new feed begins: "2h ago" must skip nothing after an outage."""
-        self.follower = Follower(location, cursor_file)
+        self.follower = Follower(location, cursor_file, destination)
         self.met_damage = False
         self._wanted = replace(wanted, since=None)
         self._report = report

@@ -49,6 +49,18 @@ async def test_a_backup_knows_that_it_is_one(first_writer):
     assert "revoked, as the log was restored" in maf_audit("list", "--log", LOG).out.replace("\n", " ")
 
 
+async def test_a_command_that_wrote_first_does_not_hide_when_the_loss_was():
+    with Shop(LOG) as shop:
+        await shop.ask()
+        assert maf_audit("backup", "backup.db", "--log", LOG).code == 0
+        await shop.sell()
+    until = days_ago(0)
+    shutil.copy("backup.db", LOG)
+    assert maf_audit("approvals", "revoke", "--all", "--actor", "ops", "--log", LOG).code == 0
+    AuditLog(LOG).close()
+    assert "\nrestored " in maf_audit("calls", "--log", LOG, "--until", until).err
+
+
 @pytest.mark.parametrize("into", ["a new database", "the same"])
 async def test_a_restored_dump_knows_that_it_is_one(postgres, postgres_url, into):
     tools = Path(programs.postgres_bindir())

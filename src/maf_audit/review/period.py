@@ -15,6 +15,7 @@ from maf_audit.log.scratch import SpillMap
 from maf_audit.log.signing import Contradiction
 from maf_audit.log.source import Entry, Source
 from maf_audit.review.check.verifier import Watch
+from maf_audit.review.listing.call_list import WantedCalls
 from maf_audit.state.kinds import Replays
 from maf_audit.tlog.merkle import leaf_hash, node_hash
 from maf_audit.tlog.note import Checkpoint
@@ -50,7 +51,7 @@ def export_period(
     for index, listed in prunings:
         if any(first < with_neighbours.stop and with_neighbours.start < end for first, end in listed):
             wanted.add(index)
-    outside = _with_what_they_need(source, run, wanted, watch)
+    outside = _with_what_they_need(source, run, wanted, WantedCalls(since=since, until=until), watch)
 
     own = _own_checkpoints(source, with_neighbours.stop)
     if not any(checkpoint.size <= len(dates) for checkpoint in given) and given:
@@ -135,7 +136,9 @@ def _are_close(time: str, bound: str) -> bool:
         return False
 
 
-def _with_what_they_need(source: Source, run: range, wanted: set[int], watch: Watch) -> set[int]:
+def _with_what_they_need(
+    source: Source, run: range, wanted: set[int], calls: WantedCalls, watch: Watch
+) -> set[int]:
     """`wanted`, and each record outside `run` that one of those or of the run brings along."""
     brings = SpillMap(list[int])
 
@@ -146,18 +149,24 @@ def _with_what_they_need(source: Source, run: range, wanted: set[int], watch: Wa
         elif outside:
             brings.put(str(index), [*(brings.pop(str(index)) or ()), *outside])
 
+    signs_of_loss: dict[
+        str, int
+    ] = {}  # one of each event, so that `calls` does not claim more than the log would
     replay = Replays(lambda message, index: None)
     for index, record in _records(source, watch):
         if record is None:
             continue
         if record.event in _ALWAYS:
             wanted.add(index)
+        if calls.may_be_hidden_by(record) and (index < run.stop or record.event not in signs_of_loss):
+            signs_of_loss[record.event] = index
         continued = list(replay.continues(record))
         link(index, [*continued, *replay.needs(record)])
         for earlier in continued:
             link(earlier, [index])
         replay.read(index, record)
 
+    wanted.update(signs_of_loss.values())
     waiting = list(wanted)
     while waiting:
         found = set(brings.get(str(waiting.pop())) or ()) - wanted

@@ -14,6 +14,7 @@ from maf_audit.state.passkeys import PasskeysReplay
 from maf_audit.state.policies import PoliciesReplay
 from maf_audit.state.replay import Difference, Fail, Replay, Rule
 from maf_audit.state.starts import StartsReplay
+from maf_audit.state.tools import ToolsReplay
 from maf_audit.tlog.ranges import Ranges
 
 KINDS = (
@@ -24,6 +25,7 @@ KINDS = (
     MemoryReplay,
     PasskeysReplay,
     PoliciesReplay,
+    ToolsReplay,
 )
 
 R = TypeVar("R", bound=Replay)

@@ -125,6 +125,7 @@ class PasskeysReplay(Replay):
         super().__init__(fail, rebuilds=rebuilds)
         self._rows: defaultdict[str, list[Record]] = defaultdict(list)
         self._indexes: dict[str, int] = {}
+        self._keys: dict[str, Passkey] = {}
         self._withdrawn: dict[str, int] = {}
         """By the ID of an enrolment, the index of its withdrawal."""
 
@@ -136,6 +137,11 @@ class PasskeysReplay(Replay):
         for indexes in (self._indexes, self._withdrawn):
             if assertion and assertion.key_record in indexes:
                 yield indexes[assertion.key_record]
+        if assertion and assertion.key_record in self._keys:  # a key that was enrolled twice signs nothing
+            key = self._keys[assertion.key_record]
+            for record_id, other in self._keys.items():
+                if key.id == other.id or key.public_key == other.public_key:
+                    yield self._indexes[record_id]
 
     def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
         """Workers go by the table, so a key that was put there would sign for its person."""
@@ -151,7 +157,7 @@ class PasskeysReplay(Replay):
     def _enrol(self, index: int, record: Record) -> None:
         if key := record.data.passkey:
             self._rows[_row_of(key)].append(record)
-            self._indexes[record.id] = index
+            self._indexes[record.id], self._keys[record.id] = index, key
             if record.v > 1:
                 self._rows[_NEWEST] = [record]
 

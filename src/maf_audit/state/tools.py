@@ -4,15 +4,16 @@ The row keeps a second worker, or a restart, from recording them again. It also 
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import OfferedTool, Record
+from maf_audit.evidence.record import Event, OfferedTool, Record
 from maf_audit.log.change import Change, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
+from maf_audit.state.replay import Fail, Replay, Rule
 
 
 def with_tools(end: Record, tools: Sequence[OfferedTool]) -> Change:
@@ -29,3 +30,24 @@ def stored_tools(store: Store) -> Iterator[OfferedTool]:
     if store.has(Table.TOOLS):
         for _, _, body in store.state_rows(Table.TOOLS):
             yield from msgspec.json.decode(body, type=list[OfferedTool])
+
+
+class ToolsReplay(Replay):
+    """No decision rests on the descriptions, so it checks nothing. It finds them for a period."""
+
+    def __init__(self, fail: Fail, *, rebuilds: bool) -> None:
+        super().__init__(fail, rebuilds=rebuilds)
+        self._indexes: dict[str | None, set[int]] = {}
+        """By an agent's name, the records that describe its tools."""
+
+    def rules(self) -> Mapping[str, Rule]:
+        return {Event.RUN_FINISHED: self._describe}
+
+    def needs(self, record: Record) -> Iterator[int]:
+        setup, agent = record.data.setup, record.data.agent
+        if setup and setup.tools:
+            yield from self._indexes.get(agent.name if agent else None, ())
+
+    def _describe(self, index: int, record: Record) -> None:
+        for tool in record.data.offered:
+            self._indexes.setdefault(tool.agent, set()).add(index)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MAY_HAVE_RUN = ("ran", "failed", "unknown", "forwarded", "observed")
 
+_LOSSES = (Event.LOG_DROPPED, Event.LOG_OVERFLOWED)
 _NAMED = 5
 _MOST_NAMES = 1000
 """Of tools and of causes. A model can invent any number."""
@@ -42,6 +43,17 @@ class WantedCalls:
 
     def overlaps(self, start: str, end: str) -> bool:
         return (self.since is None or end >= self.since) and (self.until is None or start < self.until)
+
+    def may_be_hidden_by(self, record: Record) -> bool:
+        """Whether `record` says that calls which belong in the list may have gone unrecorded."""
+        event = record.event
+        if event == Event.RUN_OBSERVED or (event == Event.RUN_STARTED and "tools" in record.data.gaps):
+            return self.until is None or record.time < self.until  # no record says when such a run ends
+        if event not in _LOSSES or (self.since and record.time < self.since):  # they follow the loss
+            return False
+        if event == Event.LOG_OVERFLOWED:
+            return not self.ran
+        return any(lost in (record.data.reason or "") for lost in ("tool.", "approval.", Event.RUN_OBSERVED))
 
     def covers(self, call: LoggedCall) -> bool:
         """A call has one time, so that adjoining periods share none."""
@@ -87,7 +99,7 @@ class CallList:
         self._best_effort_runs = 0
         self._restores = _Sightings()
         self._latest = ""
-        """The date of the last record that was read."""
+        """The date of the last record of a run. Commands may write between a restore and its record."""
         self._signs_of_loss = {
             event: _Sightings() for event in (Event.RUN_OBSERVED, Event.LOG_DROPPED, Event.LOG_OVERFLOWED)
         }
@@ -97,7 +109,8 @@ class CallList:
         if record is None or body is None:
             return
         wanted, event, tool = self.wanted, record.event, record.data.tool
-        before, self._latest = self._latest, record.time
+        if record.run_id:
+            self._latest = record.time
         if is_of_a_call(record):
             if tool and (len(self.tools) < _MOST_NAMES or tool == wanted.tool):
                 self.tools.add(tool)
@@ -108,13 +121,13 @@ class CallList:
         elif event == Event.RUN_STARTED:
             self._open_runs += 1
             self._best_effort_runs += record.data.best_effort
-            if "tools" in record.data.gaps and self._may_hide_calls(record):
+            if wanted.may_be_hidden_by(record):
                 self._signs_of_loss[Event.RUN_OBSERVED].add(position, record)
         elif event == Event.RUN_FINISHED:
             self._open_runs = max(0, self._open_runs - 1)
-        elif event == Event.LOG_RESTORED and wanted.overlaps(before, record.time):
+        elif event == Event.LOG_RESTORED and wanted.overlaps(self._latest, record.time):
             self._restores.add(position, record)
-        elif event in self._signs_of_loss and self._may_hide_calls(record):
+        elif wanted.may_be_hidden_by(record):
             self._signs_of_loss[Event(event)].add(position, record)
 
     def finish(self) -> None:
@@ -125,16 +138,6 @@ class CallList:
     def rows(self) -> Iterator[CallRow]:
         """In the order in which the calls were asked for."""
         return self._rows.sorted_values()
-
-    def _may_hide_calls(self, record: Record) -> bool:
-        wanted = self.wanted
-        if record.event in (Event.RUN_OBSERVED, Event.RUN_STARTED):  # no record says when such a run ends
-            return wanted.until is None or record.time < wanted.until
-        if wanted.since and record.time < wanted.since:  # these two are written after the loss
-            return False
-        if record.event == Event.LOG_OVERFLOWED:
-            return not wanted.ran
-        return any(lost in (record.data.reason or "") for lost in ("tool.", "approval.", Event.RUN_OBSERVED))
 
     def _consider(self, call: LoggedCall) -> None:
         wanted, proposal = self.wanted, call.proposal

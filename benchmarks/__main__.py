@@ -10,6 +10,7 @@ from pathlib import Path
 PARTS = (
     "overhead",
     "limits",
+    "remember",
     "profile",
     "counts",
     "slow_policy",

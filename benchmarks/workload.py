@@ -65,8 +65,9 @@ class _Model(FunctionInvocationLayer, ChatMiddlewareLayer, BaseChatClient):
 class Shop:
     """An agent that makes `calls` parallel calls in each run, and counts those that reach the tool."""
 
-    def __init__(self, middleware=(), calls=1):
+    def __init__(self, middleware=(), calls=1, session_id=None):
         self.refunds = 0
+        self._session_id = session_id
 
         @tool
         async def refund(order: str, amount: int) -> str:
@@ -77,8 +78,9 @@ class Shop:
         self._agent = Agent(client=_Model(calls), name="shop", tools=[refund], middleware=list(middleware))
 
     def run(self, stream=False):
-        """One run, in a session of its own."""
-        return self._agent.run("Refund my orders", session=self._agent.create_session(), stream=stream)
+        """One run, in a session with no history."""
+        session = self._agent.create_session(session_id=self._session_id)
+        return self._agent.run("Refund my orders", session=session, stream=stream)
 
 
 class _NullExporter(SpanExporter):

@@ -10,6 +10,7 @@ def test_it_can_be_run_again_and_its_hints_work(isolated):
         shown = demo("--log", "demo.db")
         assert shown.code == 0
     assert "order = 8, amount = 900; approval required" in shown.out
+    assert "it read seen.customer_data, from a call of get_customer" in shown.out
     hints = [line.split()[1:] for line in shown.out.splitlines() if line.startswith("  maf-audit ")]
     assert [maf_audit(*hint).code for hint in hints] == [0, 0, 0]
 

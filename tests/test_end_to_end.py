@@ -167,3 +167,6 @@ def test_the_demo_sends_its_trace_where_it_is_told(collector_to_jaeger, jaeger, 
     assert {span["spanId"] for span in stored(collector_to_jaeger)} == {each["span_id"] for each in records}
     trace = wait_for(lambda: jaeger.trace(records[0]["trace_id"]))
     assert f"Sent {len(trace['spans'])} spans" in done.out
+    spans = {span["operationName"]: span for span in trace["spans"]}
+    earlier = [reference["spanID"] for reference in spans["deny send_mail"]["references"]]
+    assert spans["allow get_customer"]["spanID"] in earlier

@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+from pathlib import Path
 
 import pytest
 from agent_framework import Agent, AgentSession, Content, Message, tool
 from msgspec.structs import replace
 
 from maf_audit import Decision, PolicyError, Rules, ToolCall, combine
+from maf_audit.evidence.record import now
 from maf_audit.state import memory, memory_rows
 from maf_audit.testing import ScriptedClient, call
+from tests.inbox.office import Office, page_of, text_of
 from tests.support.bank import no
 from tests.support.cli import maf_audit
 from tests.support.logs import Log, verified
@@ -143,6 +146,23 @@ async def test_a_sub_agent_shares_the_conversation_and_its_input_is_not_the_user
     bank.tools = [*bank.tools, inner.as_tool()]
     await bank.run(call("helper", task="eve"), call(MAIL), *paying("eve"), message="anna")
     assert bank.effects == ["anna"]
+
+
+async def test_a_sub_agent_for_another_user_stays_in_the_conversation_when_it_is_resumed_alone(worker):
+    bank = worker(POLICY + "  - {id: ask, tools: get_customer, decision: require_approval}")
+    inner = Agent(ScriptedClient([call(READ)]), tools=bank.tools, middleware=[bank.governance])
+    session, requests = AgentSession(), []
+
+    async def delegate() -> None:
+        with bank.governance.scope(user="robot"):
+            requests.extend((await inner.run("go", session=session)).user_input_requests)
+
+    bank.tools = [*bank.tools, delegate]
+    with bank.governance.scope(user="anna"):
+        await bank.run(call("delegate"))
+        await inner.run(Message("user", [await bank.approve(requests[0])]), session=session)
+        await bank.run(call(MAIL))
+    assert (bank.effects, bank.evidence.decisions[-1]) == ([], (MAIL, "deny"))
 
 
 async def test_parallel_calls_on_two_workers_lose_no_value(worker):
@@ -304,6 +324,29 @@ async def test_a_decision_leads_to_the_records_that_it_relied_on(worker):
     assert spans[denial["span_id"]].attributes["maf_audit.memory.seen"] == "customer_data"
     told = " ".join(command("explain", denial["id"]).split())
     assert f"it read seen.customer_data, from a call of get_customer (record {read['id']})" in told
+
+
+async def test_the_file_of_a_period_verifies_and_has_what_its_decisions_relied_on(worker):
+    bank = worker()
+    await bank.run(listing("anna"), listing("ben"), *[call(MAIL)] * 3)
+    since = now()
+    await bank.run(listing("carl"), *paying("ben"))
+    bank.governance.audit.checkpoint()
+    command("export", "--since", since, "--output", "period.jsonl")
+    assert verified("period.jsonl").findings == []
+    anna, ben, *_ = bank.evidence.records("tool.completed")
+    in_file = [json.loads(line).get("id") for line in Path("period.jsonl").read_text().splitlines()]
+    assert (anna["id"] in in_file, ben["id"] in in_file) == (False, True)
+
+
+async def test_the_inbox_tells_an_approver_what_the_policy_read(worker):
+    bank = worker(
+        POLICY.replace("customer_data, decision: deny", "customer_data, decision: require_approval"),
+        inbox=True,
+    )
+    request = await bank.ask(call(READ), call(MAIL))
+    page = await Office(bank.governance).visitor("nomad").get(page_of(request.id))
+    assert "The policy read seen.customer_data, from a call of get_customer." in text_of(page)
 
 
 async def test_a_function_gets_seen_and_cannot_catch_its_way_past_an_erasure(worker):

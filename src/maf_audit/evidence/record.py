@@ -203,6 +203,8 @@ class Binding(_Value, frozen=True):
     """A keyed digest of the name of each fact that the run had."""
     unsent: tuple[int, ...] = ()
     """Which fields of the shown arguments are the tool's defaults, counting depth first by sorted keys."""
+    outer_name: str | None = None
+    """Of a sub-agent's request: names the conversation whose memory the resumed call shares."""
 
 
 class Changed(_Value, frozen=True):

@@ -56,6 +56,8 @@ class Caller(NamedTuple):
     """The fingerprint of the user whom the host named, if the run goes on for another."""
     outermost: "Caller | None" = None
     """Of a sub-agent: the run whose conversation it belongs to."""
+    outer_name: str | None = None
+    """Of a sub-agent that is resumed: its `conversation_name` when it asked. The outer run may be gone."""
 
     @staticmethod
     def in_scope(run_id: str, facts: Facts) -> "Caller":
@@ -94,15 +96,17 @@ class Caller(NamedTuple):
 
     @property
     def conversation_name(self) -> str | None:
-        """Its conversation's tenant, user and session, in one text. None if the host has failed to say."""
+        """Its conversation's tenant, user and session, as one digest. None if the host has failed to say."""
         owner = self.outermost or self
+        if outer_name := self.outer_name or owner.outer_name:
+            return outer_name
         host, gaps = owner.facts.host, owner.facts.gaps
         if "host" in gaps and not (host and host.user and host.tenant):
             return None
         run_id, session_id = self.conversation.run_id, self.conversation.session_id
         unfit = gaps.get("session_id")
         session = fingerprint(session_id) if session_id else unfit and unfit.sha256
-        return f"{owner.tenant} {owner.user} {session or run_id}"
+        return fingerprint(f"{owner.tenant} {owner.user} {session or run_id}")
 
     def question(self, counters: Counters, kind: type[Counters] = Counters) -> dict[str, Any]:
         """What every question to the policy says."""
@@ -133,9 +137,8 @@ class Caller(NamedTuple):
     def inside(self, outer: "Caller") -> "Caller":
         """A sub-agent's. It takes from the run around it whatever the host has not said of it."""
         facts = replace(self.facts, conversation=outer.conversation)
-        inner = self._replace(
-            facts=facts, around=(outer.facts, *outer.around), outermost=outer.outermost or outer
-        )
+        inner = self._replace(facts=facts, around=(outer.facts, *outer.around))
+        inner = inner._replace(outermost=outer.outermost or outer, outer_name=outer.outer_name)
         if self.tenant not in (None, outer.tenant):
             return inner
         if self.tenant is None:
@@ -166,7 +169,10 @@ class Caller(NamedTuple):
         if lost_facts:
             facts = replace(facts, gaps=facts.gaps | {"facts": LOST})
         resumed = self._replace(facts=facts, lost_facts=lost_facts, around=(*self.around, asked.data))
-        resumed = resumed._replace(outermost=self.outermost if conversation == self.conversation else None)
+        resumed = resumed._replace(
+            outermost=self.outermost if conversation == self.conversation else None,
+            outer_name=request.terms.binding.outer_name if request.terms.binding else None,
+        )
         if self.user in (None, resumed.user):
             return resumed
         assert facts.host and self.facts.host

@@ -268,6 +268,7 @@ async def _binding(run: Run, draft: Draft, earlier: Request | None) -> Binding |
             run.budget.counters,
             caller.fact_digests(run.keys),
             draft.unsent,
+            caller.conversation_name if caller.outermost else caller.outer_name,
         )
     return None
 

@@ -407,6 +407,16 @@ async def test_an_approval_does_not_outlast_what_was_seen_since(worker):
     assert bank.effects == []
 
 
+async def test_a_call_that_is_asked_about_ahead_of_its_turn_sees_all_too(worker):
+    asks = POLICY.replace("send_money, decision: deny", "[send_*], decision: require_approval")
+    await worker().run(listing("anna"))
+    bank = worker(asks.replace("stage: input, values: user_message", "tools: x, values: '1'"))
+    bank.model.function_invocation_configuration["allow_concurrent_invocation"] = False
+    response = await bank.run([call(MAIL), *paying("anna", "eve")])
+    asked = [request.function_call.parse_arguments() for request in response.user_input_requests]
+    assert asked == [{}, {"payee": "eve"}]
+
+
 async def test_a_cancelled_run_leaves_each_start_one_end(worker):
     bank = worker()
     for turns in range(0, 60, 4):

@@ -116,7 +116,11 @@ async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outco
             run.budget.give_back(proposed.call.tool)
         return None
     with run.step(nested=True) as step:
-        outcome = await Admission(run, step, judgement, None, tool).settle()
+        try:
+            outcome = await Admission(run, step, judgement, None, tool).settle()
+        except Outdated:
+            await judgement.memories[0].refresh(run.log_if_able())
+            return await ask_ahead(run, proposed, tool)
     assert not isinstance(outcome, Record | Waiting)  # only a run that can pause holds calls back
     return outcome
 

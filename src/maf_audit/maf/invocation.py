@@ -307,6 +307,7 @@ class _Invocation(ToolParameters):
                 text = f"The tool ran, and the policy withheld its result: {reason}"
                 if dispatch is None:
                     raise ResultWithheld(text)
+                return text
             case Paused():
                 assert dispatch is not None
                 dispatch.request = _request(dispatch, outcome)

@@ -124,7 +124,7 @@ class Governance(AgentMiddleware):
         self._services = Services(settings, journal, judge, telemetry, AuditFailure, shadow=second)
         self._services.outage = Outage(journal) if carries_on else None
         self._runs = Runs(self._services, resolver, policy_timeout)
-        restores.close_requests(ThreadLog(journal, telemetry))
+        restores.close_requests_at_start(ThreadLog(journal, telemetry))
         for text in (*judge.texts, *(second.texts if second else ())):
             if carries_on:
                 journal.queue(policies.loaded(text))

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from agent_framework import AgentSession
 
 from maf_audit import AuditError, AuditLog
+from maf_audit.testing import call, capture
 from tests.faults.ledger import orders
 from tests.faults.shop import Shop, refused
 from tests.support import programs
+from tests.support.bank import Bank
 from tests.support.cli import maf_audit
 from tests.support.logs import Log
 from tests.support.records import Call, days_ago
@@ -59,6 +62,23 @@ async def test_a_command_that_wrote_first_does_not_hide_when_the_loss_was():
     assert maf_audit("approvals", "revoke", "--all", "--actor", "ops", "--log", LOG).code == 0
     AuditLog(LOG).close()
     assert "\nrestored " in maf_audit("calls", "--log", LOG, "--until", until).err
+
+
+async def test_a_worker_that_started_while_the_log_was_away_spends_nothing_of_a_backup(monkeypatch):
+    monkeypatch.setattr("maf_audit.state.restores._BATCH", 1)
+    with capture(None, LOG) as evidence:
+        bank = Bank(evidence, streamed=False)
+        await bank.ask(call("wire", amount=1), session=AgentSession())
+        answer = await bank.approve(await bank.ask(call("wire", amount=2)))
+        assert maf_audit("backup", "backup.db", "--log", LOG).code == 0
+    Path(LOG).write_bytes(b"no database")
+    with capture(None, LOG, on_log_failure="continue") as evidence:
+        shutil.move("backup.db", LOG)
+        again = Bank(evidence, streamed=False)
+        await again.send(answer, session=bank.saved())
+    assert again.effects == []
+    assert [each.event for each in records(LOG)].count("approval.revoked") == 2
+    verified(LOG)
 
 
 @pytest.mark.parametrize("into", ["a new database", "the same"])

@@ -33,7 +33,7 @@ async def note_if_halted(run: Run, call: Call, request: Request) -> bool:
 async def forward(run: Run, call: Call, request_id: object, shown: Shown, *, edited: bool) -> Refusal | None:
     """Spend the approval, or record why it may not be passed on."""
     arguments = Arguments(shown.arguments, shown.arguments)
-    request = await rows.load(run, request_id)
+    request = await requests.load_for_use(run, request_id)
     if request is None:
         # It dates from before the plugin was enabled, and only the provider could ask it again.
         facts = run.unjudged(call.with_gap("request", Gap("not_seen")), arguments)

@@ -23,6 +23,7 @@ from maf_audit.gate.settings import Settings
 from maf_audit.gate.showing import Question, for_approver
 from maf_audit.log.schema import Table
 from maf_audit.policy.judge import Ruling
+from maf_audit.state import restores
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.answering import refuses_copy
 from maf_audit.state.approvals.sealed import with_call
@@ -303,9 +304,14 @@ async def carry_counters(run: Run, request_ids: Iterable[object]) -> None:
 # Using them.
 
 
+async def load_for_use(run: Run, request_id: object) -> Request | None:
+    await restores.close_requests(run, run.services.journal)
+    return await rows.load(run, request_id)
+
+
 async def claimed(run: Run, proposed: ProposedCall) -> tuple[ProposedCall, Request | None]:
     """The request that an answered call refers to. The call takes its salt, so that equal actions match."""
-    request = await rows.load(run, proposed.handle) if proposed.handle else None
+    request = await load_for_use(run, proposed.handle) if proposed.handle else None
     if request is None:
         return proposed, None
     if request.state is State.AMBIGUOUS:

@@ -64,8 +64,8 @@ class Journal:
         self.key_source = KeySource(key_file, database.default_key_file)
         try:
             self.keys, head = self._open(store, create, may_be_down)
-            self.restores = restores.pending(store) if head else []
-            """Those whose open requests were not closed yet, when the log was opened."""
+            self.may_be_restored = head is None or bool(restores.pending(store))
+            """Whether it may hold requests open from before a restore. See `state.restores`."""
             self._writer = Writer(store, head, self.keys, self.key_source, checkpoint_interval)
         except BaseException:
             database.disconnect()

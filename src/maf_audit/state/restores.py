@@ -1,42 +1,58 @@
-"""After a restore, any request that the log has open may have been spent in the records that it lost."""
+"""After a restore, any request that the log has open may have been spent in the records that it lost.
 
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
+Each worker that finds a restore pending helps to revoke them, and so spends none before that is done.
+"""
+
+from itertools import islice
 
 from msgspec.structs import replace
 
 from maf_audit.evidence.record import RESTORED, Event
+from maf_audit.log import restores
+from maf_audit.log.journal import Journal
 from maf_audit.log.schema import Table
+from maf_audit.log.store import Store
 from maf_audit.state.approvals import rows
-from maf_audit.state.approvals.table import DamagedRow
-from maf_audit.state.commit import Attempt, commit_blocking
+from maf_audit.state.commit import Attempt, Log, commit, commit_blocking
 from maf_audit.state.logs import ThreadLog
 
 _BATCH = 200  # agents wait while a transaction holds the lock
 _CLOSED = b"closed"
 
 
-def close_requests(log: ThreadLog) -> None:
-    """Revoke what each restore left open. Every worker that starts meanwhile helps, and so waits for it."""
-    for restore_id in log.journal.restores:
-        keys = log.journal.query(lambda store: [key for key, _, _ in store.open_rows(Table.APPROVALS)])
-        for first in range(0, len(keys), _BATCH):
-            commit_blocking(log, partial(_revoke, restore_id=restore_id, keys=keys[first : first + _BATCH]))
-        commit_blocking(log, partial(_finish, restore_id=restore_id))
+def close_requests_at_start(log: ThreadLog) -> None:
+    """If the log is down, `close_requests` does it before the first use of a request."""
+    journal = log.journal
+    while journal.origin and journal.may_be_restored:
+        journal.may_be_restored = commit_blocking(log, _revoke_some)
 
 
-async def _revoke(attempt: Attempt, restore_id: str, keys: Sequence[str]) -> None:
-    if await attempt.row(Table.RESTORES, restore_id) == _CLOSED:  # what is open now was asked since
-        return
+async def close_requests(log: Log, journal: Journal) -> None:
+    while journal.may_be_restored:
+        journal.may_be_restored = await commit(log, _revoke_some)
+
+
+async def _revoke_some(attempt: Attempt) -> bool:
+    """Returns whether there may be more."""
+    pending, keys = await attempt.log.read(_what_is_open)
+    # Once another worker has finished, what is open was asked since.
+    pending = [each for each in pending if await attempt.row(Table.RESTORES, each) != _CLOSED]
+    if not pending:
+        return False
     await attempt.fetch(Table.APPROVALS, keys)
     for key in keys:
-        with suppress(DamagedRow):  # nobody can use it, and `verify` names it
-            request = await rows.stored(attempt, key)
-            if request and request.is_open:
-                rows.move(attempt, request, Event.APPROVAL_REVOKED, replace(request.facts(), reason=RESTORED))
+        request = await rows.stored(attempt, key)
+        if request and request.is_open:
+            rows.move(attempt, request, Event.APPROVAL_REVOKED, replace(request.facts(), reason=RESTORED))
+    if len(keys) == _BATCH:
+        return True
+    for each in pending:
+        attempt.put(Table.RESTORES, each, "closed", _CLOSED)
+    return False
 
 
-async def _finish(attempt: Attempt, restore_id: str) -> None:
-    if await attempt.row(Table.RESTORES, restore_id) != _CLOSED:
-        attempt.put(Table.RESTORES, restore_id, "closed", _CLOSED)
+def _what_is_open(store: Store) -> tuple[list[str], list[str]]:
+    """The pending restores, and the keys of some open requests. Nobody can use a damaged one."""
+    pending = restores.pending(store)
+    requests = rows.open_requests(store, damaged=lambda error: None) if pending else ()
+    return pending, [request.key for request in islice(requests, _BATCH)]

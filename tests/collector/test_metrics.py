@@ -112,6 +112,6 @@ def test_each_event_but_the_steps_of_a_judged_run_or_call_is_counted_on_a_panel(
 
     left = {event for event in Event if not any(re.fullmatch(pattern, event) for pattern in patterns)}
     assert left == {
-        *("run.started", "run.finished", "run.denied"),
+        *("run.started", "run.finished", "run.denied", "run.handed_off"),
         *("tool.started", "tool.completed", "tool.failed", "tool.denied", "tool.held"),
     }

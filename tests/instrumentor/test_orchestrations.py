@@ -90,12 +90,11 @@ async def test_a_workflow_that_poses_as_an_agent_adds_no_agents_run(team):
 
 
 @pytest.mark.parametrize("providers", [False, True])
-async def test_a_handoff_is_on_record_as_a_call_whose_tool_did_not_run(team, providers):
+async def test_a_handoff_is_an_event_that_names_its_target(team, providers):
     """MAF answers the call in middleware, which it puts elsewhere if the agent has context providers."""
     await handoff(team, context_providers=[ContextProvider("notes")] * providers).build().run("go")
-    found = [each for each in team.evidence.records("tool.") if each["data"]["tool"] == "handoff_to_b"]
-    endings = [(each["event"], each["data"].get("ran")) for each in found]
-    assert endings == [("tool.skipped", None)]
+    found = [each for each in team.evidence.records() if each["data"].get("tool") == "handoff_to_b"]
+    assert [(each["event"], each["data"]["handoff"]) for each in found] == [("run.handed_off", "b")]
 
 
 async def test_a_childs_run_names_the_call_that_started_it(team):

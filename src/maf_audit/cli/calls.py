@@ -167,6 +167,12 @@ def _row(row: CallRow) -> TextRow:
     return TextRow(cells, {0: "dim", _HEADINGS.index("OUTCOME"): OUTCOMES[row.outcome][1]})
 
 
+_COVERS = (
+    "That covers governed runs: agents with this log's Governance, its govern blocks, and its instrumentor's "
+    "agents and workflows. It does not cover what ran outside them, or as plain Python."
+)
+
+
 def _statement(found: CallList, verification: Verification) -> Iterator[tuple[str, str]]:
     gaps = list(found.gaps(verification))
     listed = f"{count_text(found.count, 'call')} from {count_text(verification.records, 'record')}"
@@ -175,7 +181,7 @@ def _statement(found: CallList, verification: Verification) -> Iterator[tuple[st
     elif gaps:
         yield "UNPROVEN", f"{listed}. The list may be incomplete:"
     else:
-        yield "COMPLETE", f"{listed}. Every call on record that matches is listed."
+        yield "COMPLETE", f"{listed}. Every call on record that matches is listed. {_COVERS}"
     yield from gaps
     size = vouched_for(verification)
     if verification.ok and verification.period:

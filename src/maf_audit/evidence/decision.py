@@ -92,6 +92,7 @@ class ToolCall(_Question):
     """Its name on its MCP server, as sent and as MAF respells it, where those differ from `tool`."""
     _defaults: tuple[Default, ...] = field(default=(), repr=False, compare=False)
     """The parts of `arguments` that nobody sent."""
+    _is_handoff: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

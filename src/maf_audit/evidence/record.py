@@ -32,6 +32,7 @@ class Event(StrEnum):
     RUN_FINISHED = "run.finished"
     RUN_DENIED = "run.denied"
     RUN_OBSERVED = "run.observed"
+    RUN_HANDED_OFF = "run.handed_off"
     TOOL_STARTED = "tool.started"
     TOOL_COMPLETED = "tool.completed"
     TOOL_FAILED = "tool.failed"
@@ -401,6 +402,8 @@ class Facts(_Value, frozen=True, kw_only=True):
     registered: bool = True
     """False if the agent has no tool of that name, which then stays out of span names and labels."""
     hosted: bool = False
+    handoff: str | None = None
+    """The agent to which the call hands the conversation."""
     mcp_names: tuple[str, ...] = ()
     """See `ToolCall.mcp_names`."""
     correlation: Correlation | None = None
@@ -636,10 +639,13 @@ class Site(_Value, frozen=True):
 def span_name(event: str, facts: Facts) -> str:
     """A timeline shows names alone, so the name starts with what was decided."""
     decision = facts.decision
-    if event.startswith("run."):
+    if event == Event.RUN_HANDED_OFF:
+        verb, subject = "handoff", facts.handoff
+    elif event.startswith("run."):
         # Not the agent's ID, which MAF makes up anew for each instance.
         # Nor a workflow's name, which is often that of one instance.
-        verb, subject = "run", facts.agent.name if facts.agent else facts.workflow and "workflow"
+        unnamed = "workflow" if facts.workflow else None
+        verb, subject = "run", facts.agent.name if facts.agent else unnamed
         if decision and decision.outcome == "deny":
             verb = "deny run" if decision.enforced else "would_deny run"
     else:

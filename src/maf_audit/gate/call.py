@@ -129,6 +129,8 @@ class Call:
     mcp_names: tuple[str, ...] = ()
     schema: Callable[[], Mapping[str, Any]] | None = None
     """Gives the JSON Schema of the tool's parameters."""
+    handoff: str | None = None
+    """The target, if the call is a handoff."""
 
     @staticmethod
     def of(
@@ -197,6 +199,7 @@ class Call:
             "tool": self.name,
             "registered": self.registered,
             "hosted": self.hosted,
+            "handoff": self.handoff,
             "mcp_names": self.mcp_names and tuple(filter(is_name, self.mcp_names)),
             "correlation": correlation,
             "salt_id": self.salt_id if seen else None,

@@ -56,6 +56,8 @@ async def _pass(
         if run.status == "abandoned" and proposed.call.parent is None:
             raise run.fail(AuditError("The run is over, so it can record no more calls"))
         policy = run.policy()
+        if proposed.call.handoff is not None:
+            policy = policy.for_handoff(proposed.call.tool)
 
         # 1. An answer only refers to a request. See in the log that it is open, and for this call.
         request = granted

@@ -263,6 +263,7 @@ def _question(
         occurrence_id=call.occurrence_id,
         mcp_names=call.mcp_names,
         _defaults=defaults,
+        _is_handoff=call.handoff is not None,
         **who,
     )
 

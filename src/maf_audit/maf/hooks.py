@@ -20,6 +20,7 @@ from maf_audit.maf import (
     ag_ui,
     batches,
     direct_calls,
+    handoffs,
     invocation,
     scoped_runs,
     steps,
@@ -56,6 +57,7 @@ def install() -> None:
         _wrap_once_loaded(f"{module}:{name}.{undocumented.WORKFLOW_EVENTS}", workflows.events)
     _wrap_once_loaded(undocumented.WORKFLOW_FUNCTION, workflows.execute_function)
     _wrap(undocumented.MCPTool, "call_tool", steps.mcp_call)
+    _wrap_once_loaded(undocumented.HANDOFFS, handoffs.process)
     _wrap_once_loaded(undocumented.FUNCTION_ACTION, steps.function)
     _once_loaded(undocumented.MCP_HANDLER, partial(_stand_in_for_handler, steps.McpHandler))
     _once_loaded(undocumented.HTTP_HANDLER, partial(_stand_in_for_handler, steps.HttpHandler))

@@ -76,6 +76,9 @@ class Dispatch:
     request: Content | None = None
     stopped_as: str | None = None
     """Why the gate stopped its last try, if it did."""
+    is_released: bool = False
+    hands_off: bool = False
+    """MAF has taken it as a handoff."""
 
 
 @dataclass(slots=True)
@@ -343,6 +346,8 @@ class _Invocation(ToolParameters):
     async def _run(
         self, arguments: Arguments, as_call: Parent, caller: Caller, screening: Screening | None
     ) -> object:
+        if self._dispatch:
+            self._dispatch.is_released = True
         passed = without(arguments.final, left_to_tool(arguments.defaults))
         self._release = release = Release(
             self._function,

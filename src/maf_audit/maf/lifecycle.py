@@ -34,7 +34,7 @@ from maf_audit.gate import host, workflow
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run, Services, error_type
-from maf_audit.maf import a2a, invocation, scoped_runs, setup, undocumented
+from maf_audit.maf import a2a, denied_input, invocation, scoped_runs, setup, undocumented
 from maf_audit.maf.answers import Answers
 from maf_audit.maf.middleware import ToolLoops, with_ours_first
 from maf_audit.maf.places import place_in_workflow
@@ -202,12 +202,16 @@ class Lifecycle:
             resumed_run_id = await answers.look_up()
             if resumed_run_id and (of_workflow := workflow.running()):
                 of_workflow.hear_of_request(run.caller)
+            context.messages = denied_input.without_denied(context.messages)
             text, said = partial(_text, context.messages), partial(_said, run, context.messages)
             if denial := await run.begin(text, resumed_run_id, said):
+                self._loops.unsent.keep_those_of(context.messages)
                 self.finish("failed")
                 await run.flush()
-                context.result = _reply(
-                    f"Denied by policy: {denial.reason or 'no reason was given'}", context.stream
+                context.result = denied_input.reply(
+                    f"Denied by policy: {denial.reason or 'no reason was given'}",
+                    context.messages,
+                    context.stream,
                 )
                 return
             await answers.record_votes()
@@ -263,7 +267,7 @@ class Lifecycle:
         if self._finalizer:
             self._finalizer.detach()
         self._run.status = status
-        self._loops.record_leftovers(ended_early=status in ("failed", "cancelled"))
+        self._loops.record_leftovers(ended_early=status in ("failed", "cancelled"), paused=self.paused)
         self._run.finish("paused" if self.paused and status == "completed" else status, error)
 
     async def _end(self, status: Status, error: str | None = None, raising: object = None) -> None:
@@ -384,14 +388,3 @@ def _ending(error: BaseException) -> tuple[Status, str | None]:
     if isinstance(error, StopAsyncIteration):
         return "completed", None
     return ("failed", error_type(error)) if isinstance(error, Exception) else ("cancelled", None)
-
-
-def _reply(
-    text: str, stream: bool
-) -> AgentResponse[Any] | ResponseStream[AgentResponseUpdate, AgentResponse[Any]]:
-    async def updates() -> AsyncIterator[AgentResponseUpdate]:
-        yield AgentResponseUpdate(contents=[Content.from_text(text)], role="assistant")
-
-    if stream:
-        return ResponseStream(updates(), finalizer=AgentResponse.from_updates)
-    return AgentResponse(messages=[Message("assistant", [text])])

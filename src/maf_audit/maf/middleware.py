@@ -56,6 +56,7 @@ class ToolLoops:
         """Whether a tool loop has called our middleware."""
         self.stopped: dict[str | None, str] = {}
         """Why the gate stopped each call that it did, by the call's occurrence ID."""
+        self.handoffs: list[Dispatch] = []
         self._watch: wrapper_clients.Watch | None = None
 
     def watch_client(self, context: AgentContext, here: Position) -> None:
@@ -79,10 +80,11 @@ class ToolLoops:
         """For one tool loop. A loop that starts inside a tool is a guest's: an agent with no `Governance`."""
         return [_Calls(self, here), _Turns(self, here)]
 
-    def record_leftovers(self, *, ended_early: bool) -> None:
+    def record_leftovers(self, *, ended_early: bool, paused: bool) -> None:
         for turns in list(self.open_turns):
             turns.record_interrupted_stream()
         self.calls.record_skipped()
+        self._record_handoffs(is_lost=ended_early or paused)
         self.answers.record_unused(waiting=not (ended_early or self.asked_model))
         if ended_early:
             self.answers.leave_unfinished()
@@ -92,6 +94,15 @@ class ToolLoops:
             self._watch.end()
             if self._watch.tools_ran and not self.reached_loop:
                 self._record_missed_tools()
+
+    def _record_handoffs(self, *, is_lost: bool) -> None:
+        """MAF follows only the first, and only if the run ends with it."""
+        for dispatch in self.handoffs:
+            if not is_lost:
+                self.run.note(Event.RUN_HANDED_OFF, dispatch.call.facts())
+            elif not dispatch.attempts:  # else the gate has recorded the call
+                self.calls.record_undispatched(dispatch.call, dispatch.content, dispatch.tool)
+            is_lost = True
 
     def _record_missed_tools(self) -> None:
         run = self.run
@@ -251,7 +262,9 @@ class _Calls(FunctionMiddleware, batches.MayWait):
             asks = _is_request(context.result) and (
                 raised is None or isinstance(raised, MiddlewareTermination)
             )
-            if dispatch.attempts == attempts and not (asks or dispatch.of_guest):
+            if dispatch.hands_off and not dispatch.of_guest:
+                self._loops.handoffs.append(dispatch)
+            elif dispatch.attempts == attempts and not (asks or dispatch.of_guest):
                 failure = error_type(raised) if isinstance(raised, Exception) else None
                 calls.record_blocked(dispatch.call, dispatch.content, dispatch.tool, context.result, failure)
 
@@ -291,7 +304,8 @@ class _Calls(FunctionMiddleware, batches.MayWait):
 
         calls = self._loops.calls
         try:
-            result = await invocation.ask_ahead(here, context)
+            is_handoff = undocumented.is_handoff(dispatch.tool)  # only MAF's middleware knows its target
+            result = None if is_handoff else await invocation.ask_ahead(here, context)
             if result is None:
                 await calls.record_held(dispatch.call, dispatch.content, dispatch.tool)
         except BaseException:

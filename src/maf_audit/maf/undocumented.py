@@ -318,6 +318,7 @@ WORKFLOW_FUNCTION = "agent_framework._workflows._functional:FunctionalWorkflow._
 _DECLARATIVE = "agent_framework_declarative._workflows"
 FUNCTION_ACTION = f"{_DECLARATIVE}._executors_tools:InvokeFunctionToolExecutor._invoke_tool"
 MCP_HANDLER = f"{_DECLARATIVE}._executors_mcp:InvokeMcpToolActionExecutor._mcp_tool_handler"
+HANDOFFS = "agent_framework_orchestrations._handoff:_AutoHandoffMiddleware.process"
 HTTP_HANDLER = f"{_DECLARATIVE}._executors_http:HttpRequestActionExecutor._http_request_handler"
 
 
@@ -328,6 +329,14 @@ def is_workflow(agent: object) -> bool:
 def runs_only_mafs_parts(agent: object) -> bool:
     """A workflow's agents are governed one by one. A RawAgent is MAF's way to opt out of all middleware."""
     return isinstance(agent, RawAgent) or is_workflow(agent)
+
+
+def is_handoff(tool: FunctionTool) -> bool:
+    return getattr(tool.func, "__qualname__", "").startswith("HandoffAgentExecutor.")
+
+
+def handoff_target(middleware: Any, tool: FunctionTool) -> object:
+    return middleware._handoff_functions.get(tool.name)
 
 
 def given_name(workflow: Any) -> object:

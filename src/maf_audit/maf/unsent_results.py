@@ -32,6 +32,13 @@ class UnsentResults:
             results, self._results = self._take() + [each.to_dict() for each in self._results], []
             session.state[_KEY] = {"conversation": session.service_session_id, "results": results}
 
+    def keep_those_of(self, denied: Sequence[Message]) -> None:
+        """A denied input goes no further. But the history waits for its results, such as a handoff's."""
+        results = [each for message in denied for each in message.contents if each.type == "function_result"]
+        if results and self.session and self._saved_as_sent:
+            kept = self._take() + [each.to_dict() for each in results]
+            self.session.state[_KEY] = {"conversation": self.session.service_session_id, "results": kept}
+
     def added_to(self, messages: Sequence[Message]) -> Sequence[Message]:
         """`messages` with the results that are due, after their calls if the history is among them."""
         if not (results := [Content.from_dict(each) for each in self._take()]):

@@ -12,9 +12,10 @@ from maf_audit.policy.asking import Asking, BadAnswer
 from maf_audit.policy.asking import Policy as Policy
 from maf_audit.policy.combine import Combined, Validate, judges_input, members, run_finished, version_of
 from maf_audit.policy.limits import Limit, limits_of
+from maf_audit.policy.parts import names_handoff
 from maf_audit.policy.recording import Recording
 from maf_audit.policy.remember import entries_of
-from maf_audit.policy.rules import RuleError, Rules, recording_of, variables_of
+from maf_audit.policy.rules import RuleError, Rules, recording_of, tool_rules, variables_of
 
 logger = logging.getLogger("maf_audit")
 
@@ -104,6 +105,12 @@ class Judge:
             self._timeout,
         )
 
+    def names_handoff(self, tool: str) -> bool:
+        """Whether a rule, a limit or an entry to remember does. A function cannot say what it names."""
+        patterns = [rule.tools for rules in self.rules for rule in tool_rules(rules)]
+        patterns += [limit.tools for limit in self.limits] + [entry.tools for entry in self.remember]
+        return any(names_handoff(tools, tool) for tools in patterns)
+
     def run_finished(self, run_id: str, *others: "Judge") -> None:
         """Tell this policy and those of `others`. One that they share is told once."""
         policies = (self._policy, *(each._policy for each in others))
@@ -132,6 +139,12 @@ class Snapshot:
     def denial(self, source: Source, reason: str) -> Ruling:
         """A check of our own says no, and the policy is not asked."""
         return Ruling(Decision.deny(FixedReason(reason)), source, self.version)
+
+    def for_handoff(self, tool: str) -> "Snapshot":
+        """Only its rules, and the limits that name this handoff."""
+        limits = tuple(limit for limit in self.limits if names_handoff(limit.tools, tool))
+        rules = Combined(self.judge.rules) if self.judge.rules else None
+        return replace(self, _policy=rules, limits=limits, may_wait=False)
 
     def validating(self, validate: Validate) -> "Snapshot":
         """See `Combined.validating`. A single policy has accepted its own transform."""

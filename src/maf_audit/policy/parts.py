@@ -113,3 +113,8 @@ def _check_seen(read: "Read", seen: Collection[str] | None) -> None:
         raise ValueError(f"seen.{name} has no field {read.path[2]!r}")
     if read.use == "has":
         raise ValueError(f"has(seen.{name}) is always true. Write seen.{name}, or its size() > 0")
+
+
+def names_handoff(tools: re.Pattern[str] | None, tool: str) -> bool:
+    """Whether `tools` has this handoff in mind. `"*"` would match it whatever it was called."""
+    return bool(tools and tools.match(tool) and not tools.match(tool.replace("handoff", "\0", 1)))

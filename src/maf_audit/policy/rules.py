@@ -14,7 +14,15 @@ from maf_audit.evidence.decision import Decision, FixedReason, Outcome, RunInput
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.policy import approvers
 from maf_audit.policy.limits import read_limits
-from maf_audit.policy.parts import DEFAULT, read_expression, read_id, read_reason, read_tools, tool_names
+from maf_audit.policy.parts import (
+    DEFAULT,
+    names_handoff,
+    read_expression,
+    read_id,
+    read_reason,
+    read_tools,
+    tool_names,
+)
 from maf_audit.policy.recording import Recording, read_recording
 from maf_audit.policy.remember import nothing_seen, read_remember
 from maf_audit.policy.results import ResultRule, read_result_rule
@@ -125,6 +133,8 @@ class Rules:
 
     def __call__(self, call: ToolCall) -> Decision:
         call = self._with_seen(call) if self.remember else call
+        if call._is_handoff:
+            return self._judge_handoff(call)
         for covers, rule in self._tool_rules:
             is_covered = rule.covers(call.tool, call.mcp_names) if call.mcp_names else covers(call.tool)
             if is_covered and (decision := rule.decide(call)):
@@ -135,6 +145,12 @@ class Rules:
         run = self._with_seen(run) if self.remember else run
         for rule in self._input_rules:
             if decision := rule.decide(run):
+                return decision
+        return Decision.allow()
+
+    def _judge_handoff(self, call: ToolCall) -> Decision:
+        for _, rule in self._tool_rules:
+            if names_handoff(rule.tools, call.tool) and (decision := rule.decide(call)):
                 return decision
         return Decision.allow()
 

@@ -351,6 +351,8 @@ def _happening(record: Record) -> str:
             return "sent to the provider"
         case Event.RUN_STARTED if facts.resumed_run_id:
             return f"resumes run {facts.resumed_run_id}"
+        case Event.RUN_HANDED_OFF:
+            return f"handed off to {facts.handoff or 'an agent whose name is not on record'}"
         case Event.RUN_FINISHED:
             return f"{facts.status}{raised}"
         case Event.POLICY_LOADED if facts.policy:

@@ -142,6 +142,7 @@ def test_an_auditor_gets_the_same_list_from_a_copy_and_a_public_key(log, form):
     ours, theirs = log.run("calls", *options), maf_audit("calls", "--log", log.copy_as(form), *options)
     assert (theirs, len(theirs.out.splitlines())) == (ours, 5)
     assert theirs.err.startswith("COMPLETE    4 calls from 16 records.")
+    assert "does not cover what ran outside them" in theirs.err
 
 
 def test_without_a_key_and_a_checkpoint_from_elsewhere_nothing_is_proven(log):

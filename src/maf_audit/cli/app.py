@@ -48,6 +48,9 @@ LogOption = Annotated[
 ]
 SessionOption = Annotated[str | None, typer.Option(metavar="ID", help="Only this session.")]
 ToolOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only calls of this tool.")]
+UserOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's.")]
+AgentOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only this agent's, by name or ID.")]
+TenantOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant's.")]
 SinceOption = Annotated[
     str | None,
     typer.Option(metavar="TIME", help="From this time: 2026-03-01, 2026-03-01T09:30 (UTC), or 2h or 7d ago."),
@@ -104,6 +107,14 @@ def query(since: str | None, until: str | None, session: str | None, **equal: st
     return Query(
         equal={k: value for k, value in columns.items() if value is not None}, since=start, until=end
     )
+
+
+def whose(user: str | None, agent: str | None, tenant: str | None) -> dict[str, str]:
+    given = {"user": user, "agent": agent, "tenant": tenant}
+    for field, name in given.items():
+        if name is not None and not name.strip():  # likely a variable that a script did not fill
+            fail(f"--{field} is empty.")
+    return {field: name for field, name in given.items() if name is not None}
 
 
 def _time(option: str, text: str | None) -> str | None:

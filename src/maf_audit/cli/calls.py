@@ -12,18 +12,22 @@ import typer
 
 from maf_audit.cli.app import (
     CHECK_FAILED,
+    AgentOption,
     KeyFileOption,
     LogOption,
     SessionOption,
     SinceOption,
+    TenantOption,
     ToolOption,
     UntilOption,
+    UserOption,
     app,
     fail,
     failing_on_contradiction,
     progress,
     query,
     warn,
+    whose,
 )
 from maf_audit.cli.output import OutputOption, printing_to, require_replaceable, write_lines
 from maf_audit.cli.table import MEASURED_ROWS, TextRow, TextTable
@@ -48,9 +52,9 @@ from maf_audit.review.verify import verify
 if TYPE_CHECKING:
     from maf_audit.policy.call_filter import CallFilter
 
-_MOVABLE = ("RECORD", "POLICY", "TENANT", "SESSION", "RULE", "APPROVERS", "USER", "RAN")
+_MOVABLE = ("RECORD", "SERVICE", "POLICY", "TENANT", "AGENT", "SESSION", "RULE", "APPROVERS", "USER", "RAN")
 _HEADINGS = (
-    *("ASKED (UTC)", "RAN", "SESSION", "USER", "TENANT", "TOOL"),
+    *("ASKED (UTC)", "RAN", "SESSION", "USER", "TENANT", "SERVICE", "AGENT", "TOOL"),
     *("RULE", "POLICY", "APPROVERS", "OUTCOME", "RECORD", "ARGUMENTS"),
 )
 
@@ -75,6 +79,9 @@ def calls(
     since: SinceOption = None,
     until: UntilOption = None,
     session: SessionOption = None,
+    user: UserOption = None,
+    agent: AgentOption = None,
+    tenant: TenantOption = None,
     unseal: Annotated[
         bool, typer.Option("--unseal", help="Also the sealed values. Needs the database and the secret keys.")
     ] = False,
@@ -90,6 +97,7 @@ def calls(
         fail("--undecided needs --where.")
     require_replaceable(output, log)
     period = query(since, until, session)
+    names = whose(user, agent, tenant)
     condition = _filter(where)
     checkpoints = [one for location in checkpoint or () for one in read_checkpoints(location)]
     verifier = read_key(key) if key else None
@@ -101,7 +109,7 @@ def calls(
         opener = unsealer(source, key_file) if unseal else None
         period = within_period(source, period)
         session_id = period.equal.get("session_id")
-        wanted = WantedCalls(tool, session_id, period.since, period.until, ran, condition, undecided)
+        wanted = WantedCalls(tool, session_id, period.since, period.until, ran, condition, undecided, names)
         found = CallList(wanted, opener)
         verification = verify(
             source,
@@ -161,7 +169,8 @@ def _row(row: CallRow) -> TextRow:
     version = row.policy_version and re.sub(r"(sha256:\w{8})\w+", r"\1", row.policy_version)
     rule = row.rule and row.rule + " (not enforced)" * (row.decision or "").startswith("would_")
     cells = (
-        *(clock(row.asked), clock(row.ran or ""), row.session, row.user, row.tenant, row.tool),
+        *(clock(row.asked), clock(row.ran or ""), row.session, row.user, row.tenant, row.service),
+        *(row.agent, row.tool),
         *(rule, version, ", ".join(row.approvers), row.outcome, row.record, " ".join(row.arguments.texts())),
     )
     return TextRow(cells, {0: "dim", _HEADINGS.index("OUTCOME"): OUTCOMES[row.outcome][1]})

@@ -28,12 +28,13 @@ from maf_audit.log.sealed import Unsealed, unseal_all
 from maf_audit.log.signing import load_keys
 from maf_audit.log.source import Query, Source, StoreSource
 from maf_audit.review.calls import LoggedCall
-from maf_audit.review.phrases import clock, count_text, identifiers, record_text, record_tone
+from maf_audit.review.phrases import clock, count_text, identifiers, kinds_of_id, record_text, record_tone
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
 from maf_audit.review.tell.recorded import reasons_text, unsealed_json, values_text
-from maf_audit.review.tell.story import LoggedRun, Story, TooLong, tell_of_halt, tell_with_subagents
+from maf_audit.review.tell.story import LoggedRun, Story, TooLong, tell_of_halt, tell_of_id
 
 _KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": "record"}
+_KINDS_OF_LABELS = {"part of": "conversation"}
 
 
 @app.command()
@@ -41,7 +42,8 @@ def explain(
     wanted: Annotated[
         str,
         typer.Argument(
-            metavar="ID", help="A call, occurrence, request, session, run, trace, halt or record ID."
+            metavar="ID",
+            help="Any ID that a story shows: of a call, request, session, run, workflow, halt or record.",
         ),
     ],
     log: LogOption = None,
@@ -64,11 +66,11 @@ def explain(
             # A run's own record stands for the run, as a call's does for the call.
             first = next(find_records(source, Query(equal={"id": key})), None)
             run_id = first.record.run_id if first and first.record.event.startswith("run.") else None
-            ids = (key, run_id) if run_id else (key,)
+            ids = (key, run_id or wanted)
             if first and first.record.event == Event.LOG_HALTED:
                 story = tell_of_halt(source, key, within.get("session_id"))
             else:
-                story = tell_with_subagents(source, Query(any_id=ids, equal=within))
+                story = tell_of_id(source, ids, within)
         except TooLong as error:
             fail(f"{error} Narrow them with --session, or take a run's or record's ID from `maf-audit list`.")
         unsealed = _unsealed(source, story, key_file) if unseal else {}
@@ -82,6 +84,9 @@ def explain(
     ]
     if first and first.record.event == Event.LOG_HALTED:
         kinds = ["halt"]
+    elif not kinds:
+        shown = (kind for step in story.matches for each in (key, wanted) for kind in kinds_of_id(step, each))
+        kinds = [_KINDS_OF_LABELS.get(label, label) for label in dict.fromkeys(shown)]
     if as_json:
         print(
             json_text(
@@ -89,7 +94,7 @@ def explain(
             )
         )
     else:
-        for line in _StoryPrinter(story, unsealed).lines(f"{' and '.join(kinds).capitalize()} {key}"):
+        for line in _StoryPrinter(story, unsealed).lines(f"{' and '.join(kinds).capitalize()} {plain(key)}"):
             print(line)
     end_on_problems(source)
 

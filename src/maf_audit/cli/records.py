@@ -14,11 +14,14 @@ import typer
 
 from maf_audit.cli.app import (
     CHECK_FAILED,
+    AgentOption,
     LogOption,
     SessionOption,
     SinceOption,
+    TenantOption,
     ToolOption,
     UntilOption,
+    UserOption,
     app,
     end_on_problems,
     fail,
@@ -26,6 +29,7 @@ from maf_audit.cli.app import (
     json_text,
     query,
     warn,
+    whose,
 )
 from maf_audit.cli.table import MEASURED_ROWS, TextRow, TextTable
 from maf_audit.evidence.record import TERMINALS, Event
@@ -47,6 +51,9 @@ def list_records(
     until: UntilOption = None,
     session: SessionOption = None,
     tool: ToolOption = None,
+    user: UserOption = None,
+    agent: AgentOption = None,
+    tenant: TenantOption = None,
     outcome: Annotated[
         str | None, typer.Option(metavar="DECISION", help=f"One of: {', '.join(_OUTCOMES)}.")
     ] = None,
@@ -67,6 +74,7 @@ def list_records(
         fail(f"--outcome takes one of: {', '.join(_OUTCOMES)}. For failures, use --event tool.failed.")
     transformed = outcome == "transform"
     wanted = query(since, until, session, tool=tool, event=event, outcome=None if transformed else outcome)
+    wanted = replace(wanted, whose=whose(user, agent, tenant))
     printer = _ListPrinter(as_json=as_json, growing=follow)
     if follow or cursor:
         if last or until:
@@ -74,7 +82,7 @@ def list_records(
         return _feed(log, wanted, cursor, printer, follow=follow, transformed=transformed)
 
     with open_source(log, snapshot=False) as source:
-        steps = find_records(source, wanted if transformed else replace(wanted, last=last))
+        steps = find_records(source, wanted if transformed or wanted.whose else replace(wanted, last=last))
         steps = _transformed(steps) if transformed else steps
         if last:
             steps = iter(deque(steps, last))

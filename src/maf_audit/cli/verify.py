@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,12 +11,15 @@ import typer
 
 from maf_audit.cli.app import (
     CHECK_FAILED,
+    AgentOption,
     KeyFileOption,
     LogOption,
     SessionOption,
     SinceOption,
+    TenantOption,
     ToolOption,
     UntilOption,
+    UserOption,
     app,
     fail,
     failing_on_contradiction,
@@ -23,6 +27,7 @@ from maf_audit.cli.app import (
     progress,
     query,
     warn,
+    whose,
 )
 from maf_audit.cli.output import OutputOption
 from maf_audit.evidence.record import RECORDED
@@ -198,6 +203,9 @@ def report(
     log: LogOption = None,
     session: SessionOption = None,
     tool: ToolOption = None,
+    user: UserOption = None,
+    agent: AgentOption = None,
+    tenant: TenantOption = None,
     since: SinceOption = None,
     until: UntilOption = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
@@ -208,10 +216,11 @@ def report(
     witnesses: WitnessesOption = None,
     approvers: _ApproversOption = None,
 ) -> None:
-    """Write an HTML page about a session, a tool or a time range."""
+    """Write an HTML page about a session, a tool, a user, an agent, a tenant or a time range."""
     if output.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot overwrite a log or a key
         fail("--output must end in .html.")
     template, wanted = load_template(), query(since, until, session, tool=tool)
+    wanted = replace(wanted, whose=whose(user, agent, tenant))
     checkpoints = [one for location in checkpoint or () for one in read_checkpoints(location)]
     verifier = read_key(key) if key else None
     policy = read_witnesses(witnesses) if witnesses else None

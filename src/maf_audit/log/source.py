@@ -37,6 +37,8 @@ class Query:
     since: str | None = None
     until: str | None = None
     """Exclusive."""
+    whose: dict[str, str] = field(default_factory=dict)
+    """See `review.whose`. A source leaves this to whoever decodes its entries."""
     near: tuple[tuple[int, int], ...] = ()
     """No condition, but a hint: a source may skip what is outside these ranges of indexes, in order."""
     last: int | None = None

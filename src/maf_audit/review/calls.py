@@ -60,6 +60,12 @@ class LoggedCall:
         return host.tenant if host else None
 
     @property
+    def agent(self) -> str | None:
+        """Its name, else its ID."""
+        agent = self.steps[0].record.data.agent
+        return (agent.name or agent.id) if agent else None
+
+    @property
     def origin_text(self) -> str | None:
         """Such as "asked by anna in session s1"."""
         words = []

@@ -403,6 +403,22 @@ def identifiers(steps: Sequence[LoggedRecord], agents: Mapping[str, str]) -> dic
     return {label: list(values) for label, values in found.items() if values}
 
 
+def kinds_of_id(step: LoggedRecord, wanted: str) -> Iterator[str]:
+    """The labels under which `identifiers` would show `wanted` for this record."""
+    facts = step.record.data
+    for label, value in _identifiers(step, {}):
+        if value and label in ("host says", "engine"):
+            name, _, value = value.partition(" ")
+            label = name.removesuffix("_id") if label == "host says" else label
+        if value == wanted:
+            yield label
+    if facts.agent and wanted in (facts.agent.name, facts.agent.id):
+        yield "agent"
+    if facts.setup:
+        yield from (name for name, value in asdict(facts.setup).items() if value == wanted)
+    yield from (name for name, gap in facts.gaps.items() if gap.sha256 and f"sha256:{gap.sha256}" == wanted)
+
+
 def _identifiers(step: LoggedRecord, agents: Mapping[str, str]) -> Iterator[tuple[str, str | None]]:
     record, facts = step.record, step.record.data
     yield "session", record.session_id
@@ -423,6 +439,8 @@ def _identifiers(step: LoggedRecord, agents: Mapping[str, str]) -> Iterator[tupl
     if facts.workflow:
         yield "workflow", facts.workflow.name
         yield "executor", facts.workflow.executor
+    if facts.workflow and facts.conversation:
+        yield "part of", facts.conversation.session_id or facts.conversation.run_id
     if facts.decision:
         yield "policy", facts.decision.policy_version
         yield "old policy", facts.decision.earlier_version

@@ -23,6 +23,7 @@ from maf_audit.log.source import Entry, Query, Source, StoreSource, note_problem
 from maf_audit.log.store import read_store
 from maf_audit.log.text import as_text, read_text
 from maf_audit.review.check.proof import Proof, is_proof
+from maf_audit.review.whose import is_of
 from maf_audit.tlog.merkle import leaf_hash
 from maf_audit.tlog.note import Checkpoint, Verifier
 from maf_audit.tlog.witnesses import WitnessPolicy
@@ -114,7 +115,7 @@ def decode_entries(
             continue
         if stored_hash not in (None, leaf_hash(body)) or stored_columns not in (None, columns):
             note_problem(problems, f"{place} was edited. Run `maf-audit verify`")
-        if query.matches(columns):
+        if query.matches(columns) and (not query.whose or is_of(record.data, query.whose)):
             yield LoggedRecord(position, record, columns, body)
 
 

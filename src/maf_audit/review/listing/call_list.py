@@ -17,6 +17,7 @@ from maf_audit.review.joining import IN_MEMORY, WITHOUT_EFFECT, CallJoiner
 from maf_audit.review.listing.call_rows import CallRow, RecordedArguments
 from maf_audit.review.phrases import clock, count_text, record_text, restore_text
 from maf_audit.review.sources import LoggedRecord
+from maf_audit.review.whose import Whose, is_of, may_be_of
 from maf_audit.tlog.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class WantedCalls:
     where: "CallFilter | None" = None
     undecided: bool = False
     """List the calls that `where` cannot decide, in place of those that it matches."""
+    whose: Whose = field(default_factory=dict)
 
     def overlaps(self, start: str, end: str) -> bool:
         return (self.since is None or end >= self.since) and (self.until is None or start < self.until)
@@ -95,6 +97,7 @@ class CallList:
         self._rows = SpillMap(CallRow, IN_MEMORY)
         self._undecided = Counter[str]()
         self._ungoverned = 0
+        self._unattributed = 0
         self._open_runs = 0
         self._best_effort_runs = 0
         self._restores = _Sightings()
@@ -147,6 +150,10 @@ class CallList:
             or (wanted.session and all(step.columns.session_id != wanted.session for step in call.steps))
         ):
             return
+        asked = call.steps[0].record.data  # an answer's record may name another user
+        if not is_of(asked, wanted.whose):
+            self._unattributed += may_be_of(asked, wanted.whose)
+            return
         arguments = RecordedArguments.of(proposal, self._unseal(proposal) if self._unseal else None)
         if wanted.where and not self._passes(wanted.where, call, arguments):
             return
@@ -188,6 +195,9 @@ class CallList:
             ("unseen", "dropped", "refused"), self._signs_of_loss.values(), strict=True
         ):
             yield from ((label, line) for line in sightings.lines())
+        if self._unattributed:
+            calls = count_text(self._unattributed, "more call")
+            yield "unnamed", f"{calls} had a user or a tenant that is not on record, and may belong here"
         if self._undecided and not self.wanted.undecided:
             yield from _undecided_lines(self._undecided)
 

@@ -68,6 +68,8 @@ class CallRow(msgspec.Struct, frozen=True, array_like=True):
     occurrence_id: str | None
     record: str
     index: int
+    agent: str | None
+    service: str | None
 
     @staticmethod
     def of(call: LoggedCall, arguments: RecordedArguments) -> "CallRow":
@@ -89,6 +91,8 @@ class CallRow(msgspec.Struct, frozen=True, array_like=True):
             occurrence_id=first.columns.occurrence_id,
             record=first.record.id,
             index=first.position,
+            agent=call.agent,
+            service=first.record.service,
         )
 
 

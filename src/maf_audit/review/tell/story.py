@@ -1,4 +1,4 @@
-"""Gathering the records that belong with those that were asked for. Every lookup is by an indexed ID."""
+"""Gathering the records that belong with those that were asked for."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -6,11 +6,11 @@ from functools import cached_property
 from itertools import chain, islice
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.record import Event
+from maf_audit.evidence.record import Event, Record
 from maf_audit.log.source import Query, Source
 from maf_audit.review.calls import LoggedCall, is_of_a_call, references
 from maf_audit.review.joining import whole_calls
-from maf_audit.review.phrases import Tone, decision_text
+from maf_audit.review.phrases import Tone, decision_text, kinds_of_id
 from maf_audit.review.sources import LoggedRecord, find_records
 from maf_audit.tlog.ranges import Ranges
 
@@ -92,7 +92,64 @@ def tell(source: Source, query: Query) -> Story:
 
 def tell_with_subagents(source: Source, query: Query) -> Story:
     """Also the calls and runs that began inside these calls. They have other IDs, but act for these."""
-    story = asked = _gather(source, _limited(find_records(source, query)), inner_calls=True)
+    matches = find_records(source, query)
+    if query.whose:  # an answer names its sender, who may be of another tenant than its call
+        matches = (step for step in matches if not _is_an_answer(step.record))
+    return _with_subagents(source, _limited(matches))
+
+
+def tell_of_id(source: Source, ids: tuple[str, ...], within: dict[str, str]) -> Story:
+    """What has one of these IDs, and the rest of each workflow that it began or resumed.
+
+    If no column has them, the whole log is read for any other ID that a story shows.
+    """
+    matches = _limited(find_records(source, Query(any_id=ids, equal=within)))
+    if not matches:
+        everything = find_records(source, Query(equal=within))
+        matches = _limited(step for step in everything if any(any(kinds_of_id(step, each)) for each in ids))
+    if not within and (run_ids := _runs_of_workflows(source, matches)):
+        matches = _distinct(chain(matches, _find_ids(source, sorted(run_ids))))
+    return _with_subagents(source, matches)
+
+
+def _runs_of_workflows(source: Source, matches: list[LoggedRecord]) -> set[str]:
+    """No column names a run's conversation, so this reads the first record of every run."""
+    begun_by = set(filter(None, (_workflow_led_by(step.record) for step in matches)))
+    if not begun_by:
+        return set()
+    firsts = (
+        step for event in _FIRST_OF_A_RUN for step in find_records(source, Query(equal={"event": event}))
+    )
+    return {record.run_id for _, record, _, _ in firsts if record.run_id and _first_run(record) in begun_by}
+
+
+def _workflow_led_by(record: Record) -> str | None:
+    """The first run of a workflow or a governed block, if `record` is of that run or of one with no agent."""
+    facts = record.data
+    if facts.parent or not record.event.startswith("run."):
+        return None
+    has_agent = bool(facts.agent and facts.agent.id) or "agent.id" in facts.gaps
+    if not has_agent or (facts.workflow and _first_run(record) == record.run_id):
+        return _first_run(record)
+    return None
+
+
+def _first_run(record: Record) -> str | None:
+    """Of its conversation."""
+    return record.data.conversation.run_id if record.data.conversation else record.run_id
+
+
+def _is_an_answer(record: Record) -> bool:
+    return record.event.startswith("approval.") and record.event != Event.APPROVAL_REQUESTED
+
+
+def _distinct(steps: Iterable[LoggedRecord]) -> list[LoggedRecord]:
+    found = {(step.position, step.body): step for step in islice(steps, 2 * MAX_RECORDS + 1)}
+    return _limited(found[key] for key in sorted(found))
+
+
+def _with_subagents(source: Source, matches: list[LoggedRecord]) -> Story:
+    story = asked = _gather(source, matches, inner_calls=True)
     searched: set[str] = set()
     while True:
         run_ids = _runs_inside(source, story.calls, searched) - {run.id for run in story.runs}

@@ -14,6 +14,7 @@ from agent_framework.exceptions import ToolException
 
 from maf_audit import ApprovalError, Decision, Governance, Rules
 from maf_audit.testing import ScriptedClient, call, capture
+from tests.inbox.office import Office
 from tests.support.bank import Bank, halve, review_all, yes
 from tests.support.cli import COMMAND, maf_audit
 from tests.support.stores import verified
@@ -69,11 +70,16 @@ def in_code(bank):
     return bank.run(call("settle"))
 
 
+async def in_a_step(bank):
+    async with bank.governance.govern("nightly"):
+        await bank.tools[0].invoke(amount=5)
+
+
 def with_no_session(bank):
     return bank.run(call("pay", amount=5), session=None)
 
 
-@pytest.mark.parametrize("start", [in_sub_agent, in_governed_sub_agent, in_code, with_no_session])
+@pytest.mark.parametrize("start", [in_sub_agent, in_governed_sub_agent, in_code, in_a_step, with_no_session])
 async def test_it_runs_once_it_is_approved(open_bank, start):
     bank = open_bank(review_payments, **WAITS)
     with bank.governance.scope(user="anna", tenant="acme"):
@@ -83,7 +89,7 @@ async def test_it_runs_once_it_is_approved(open_bank, start):
     assert bank.effects == []
 
     await bank.governance.approve(request.id, approver="mia")
-    assert not (await run).user_input_requests
+    await run
     assert bank.effects == [("pay", 5)]
     of_pay = [each for each in bank.evidence.records("tool.", "approval.") if each["data"]["tool"] == "pay"]
     assert [each["event"] for each in of_pay] == ASKED + GRANTED + RAN
@@ -215,6 +221,18 @@ async def test_terms_hold(open_bank_once):
     await bank.governance.approve(request.id, approver="max", roles=["manager"])
     await run
     assert bank.one("tool.started")["approval"]["voters"] == ["mia", "max"]
+
+
+async def test_so_does_a_passkey(open_bank_once):
+    bank = open_bank_once(lambda _: Decision.require_approval("Big", approvers={"passkey": True}))
+    with bank.governance.scope(tenant="acme"):
+        run, request = await waiting(bank)
+    with pytest.raises(ApprovalError, match="passkey"):
+        await bank.governance.approve(request.id, approver="mia")
+    async with Office(bank.governance).visitor("mia") as mia:
+        await mia.sign(await mia.enrol(), request.id)
+    await run
+    assert bank.effects == [("pay", 5)] and bank.one("approval.voted")["assertion"]
 
 
 async def test_the_policy_is_asked_again(open_bank_once):

@@ -100,11 +100,10 @@ class WorkflowRun:
     def join(self, caller: Caller, keys: Keys, *, has_resolver: bool) -> Caller:
         """`caller` as a part of this workflow."""
         carried = self._carried or self._read()
-        outermost = caller.outermost
+        outermost, own = caller.outermost, caller.conversation
         if _named_in_scope() == self._named_at_start:  # else a step works for someone else, and says so
             caller, whose = self._for_its_user(caller, carried, keys, has_resolver)
             carried = replace(carried, whose=whose)
-        own = caller.conversation
         if not carried.is_settled:
             run_id = carried.run_id or self._start.run_id or own.run_id
             session_id = carried.session_id or self._start.session_id or own.session_id or self._instance_id

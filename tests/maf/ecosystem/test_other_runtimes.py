@@ -1,5 +1,6 @@
 """Packages that run tools in their own way: Monty's code-act, and the agents of other SDKs."""
 
+import asyncio
 import subprocess
 import uuid
 
@@ -18,6 +19,7 @@ from maf_audit.instrumentor import MafAuditInstrumentor
 from maf_audit.testing import call, capture
 from tests.collector.otlp import stored
 from tests.export.logs import ship
+from tests.gate.test_waiting import WAITS, pending, review_payments
 from tests.maf.test_routes import DENY, UP_TO_100, outcomes, wrapped
 from tests.support.bank import Bank
 from tests.support.cli import maf_audit
@@ -59,6 +61,16 @@ async def test_code_act_is_governed(streamed):
         outer["id"],
         outer["span_id"],
     )
+
+
+async def test_a_call_in_code_act_can_wait_for_its_approval(streamed):
+    with capture(review_payments, **WAITS) as evidence:
+        bank = Bank(evidence, streamed)
+        run = asyncio.create_task(bank.run(*runs("await pay(amount=500)"), agent=code_act(bank)))
+        [request] = await pending(bank.governance)
+        await bank.governance.approve(request.id, approver="mia")
+        await run
+    assert bank.effects == [("pay", 500)]
 
 
 async def test_an_agent_of_another_sdk_is_refused_before_it_starts(kind, streamed):

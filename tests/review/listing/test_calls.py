@@ -96,6 +96,8 @@ def test_a_row_tells_a_call_from_its_request_to_its_end(log, history):
         "occurrence_id": request.data.correlation.occurrence_id,
         "record": request.id,
         "index": 1,
+        "agent": None,
+        "service": None,
         "before_transform": {},
         "missing": {},
     }

@@ -326,6 +326,17 @@ async def test_a_decision_leads_to_the_records_that_it_relied_on(worker):
     assert f"it read seen.customer_data, from a call of get_customer (record {read['id']})" in told
 
 
+async def test_it_leads_to_the_message_that_named_the_payee(worker):
+    bank = worker(
+        POLICY.replace("arguments.payee in seen.typed", "'seen.typed.exists(t, t.contains(arguments.payee))'")
+    )
+    for message in ("Pay Anna Berg", "one", "two", "three"):
+        await bank.run(message=message)
+    await bank.run(*paying("Anna Berg"))
+    [origin] = bank.one("tool.started")["recalled"][1]["origins"]
+    assert (origin["record"], origin["via"]) == (bank.evidence.records("run.started")[0]["id"], "input")
+
+
 async def test_the_file_of_a_period_verifies_and_has_what_its_decisions_relied_on(worker):
     bank = worker()
     await bank.run(listing("anna"), listing("ben"), *[call(MAIL)] * 3)

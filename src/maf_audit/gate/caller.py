@@ -15,14 +15,13 @@ from maf_audit.gate.host import facts_in_scope, in_scope
 from maf_audit.log.signing import Keys
 from maf_audit.state.approvals.table import UNKNOWN_TENANT, Request
 from maf_audit.state.approvals.votes import requester_of
-from maf_audit.state.memory import Seen
+from maf_audit.state.memory import NO_ENTRIES
 
 LOST = Gap("lost")
 """The work had this value before a pause, and the run that goes on with it was not given it."""
 
 ANY_FACT = "*"
 _NOTHING_DROPPED: frozenset[str] = frozenset()
-_NOTHING_KEPT = Seen((), None)
 _GAP_OF = {"user": "host.user", "tenant": "host.tenant", "agent": "agent.name"}
 
 
@@ -120,7 +119,7 @@ class Caller(NamedTuple):
             "user": facts.host and facts.host.user,
             "counters": kind(counters.calls, counters.denials, dict(counters.by_tool)),
             "facts": {name: detach(value) for name, value in self.host_facts.items()},
-            "seen": _NOTHING_KEPT,
+            "seen": NO_ENTRIES,
             "dropped": _dropped_in(facts) if facts.gaps else _NOTHING_DROPPED,
             "_lost_facts": None if "host" in facts.gaps else self.lost_facts,
         }

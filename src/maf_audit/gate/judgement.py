@@ -14,7 +14,7 @@ from maf_audit.evidence.identity import Gap, checked_name
 from maf_audit.evidence.record import Facts, Recalled, timestamp
 from maf_audit.gate import changed_calls, showing
 from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
-from maf_audit.gate.memory import Memory
+from maf_audit.gate.memory import Memory, seen_in
 from maf_audit.gate.recording import Recorder, with_engine
 from maf_audit.gate.run import Run
 from maf_audit.gate.shadow import Shadow, ask_shadow
@@ -23,7 +23,6 @@ from maf_audit.policy.remember import Moment
 from maf_audit.state.approvals import changes
 from maf_audit.state.approvals.table import Request
 from maf_audit.state.limits import charged, with_former_totals
-from maf_audit.state.memory import Seen
 
 
 class Judgement(NamedTuple):
@@ -188,14 +187,13 @@ async def _judge(
         outcome = ruling.decision.outcome if settings.enforcing else "allow"
         return outcome == "allow" or (request is not None and outcome == "require_approval")
 
-    seen: dict[bool, Seen] = {}
     for memory in memories:  # only rules can be asked twice with no harm, and no log checks a shadow
         may_guess = not (policy.may_wait or memory.is_shadow)
-        seen[memory.is_shadow] = await memory.seen(run.log_if_able(), may_guess=may_guess)
+        await memory.look(run.log_if_able(), may_guess=may_guess)
 
     def who(counters: Counters, kind: type[Counters], *, of_shadow: bool) -> dict[str, Any]:
         fields = call.caller.question(counters, kind)
-        return fields | {"seen": seen[of_shadow]} if of_shadow in seen else fields
+        return fields | {"seen": seen_in(memories, shadow=of_shadow)} if memories else fields
 
     context: tuple[Counters, datetime] | None = None
 

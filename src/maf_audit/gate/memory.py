@@ -16,7 +16,7 @@ from maf_audit.policy.remember import Entry, Found, Moment, find
 from maf_audit.policy.values import Unjudgeable
 from maf_audit.state import memory_rows
 from maf_audit.state.commit import Attempt, Log
-from maf_audit.state.memory import Seen, after_additions, encode, origin_of, sealed_name
+from maf_audit.state.memory import NO_ENTRIES, Seen, after_additions, encode, origin_of, sealed_name
 from maf_audit.state.memory_rows import Copies, Copy
 
 
@@ -39,7 +39,7 @@ class Memory:
             self.keys = {entry.id: f"{self._digest}/{entry.digest}" for entry in self.entries}
         self._version = judge.version
         self._shown: dict[str, Copy] = {}
-        self._seen = Seen(self.entries, None)
+        self.seen = Seen(self.entries, None)
 
     def name_of(self, entry_id: str) -> str:
         return sealed_name(entry_id, shadow=self.is_shadow)
@@ -53,26 +53,25 @@ class Memory:
         except Unreachable:  # nothing is enforced, and the run goes on with what this worker knows
             return {}
 
-    async def seen(self, log: Log, *, may_guess: bool) -> Seen:
-        """A guess is this worker's last copy. It spares a read, and `require_current` finds a wrong one."""
+    async def look(self, log: Log, *, may_guess: bool) -> None:
+        """Make `seen`. A guess is this worker's last copy, and `require_current` finds a wrong one."""
         fresh = {} if may_guess else await self.refresh(log)
         self._shown = {name: fresh.get(key) or self.copies.get(key) for name, key in self.keys.items()}
         if self.keys:
-            self._seen = Seen(self.entries, {name: copy.kept for name, copy in self._shown.items()})
-        return self._seen
+            self.seen = Seen(self.entries, {name: copy.kept for name, copy in self._shown.items()})
 
     def checked(self, ruling: Ruling) -> Ruling:
         """`ruling`, unless the policy has read what it could not be given."""
-        if self._seen.problem is None or ruling.source == "policy_error":
+        if self.seen.problem is None or ruling.source == "policy_error":
             return ruling
-        return ruling.overruled("policy_error", f"The policy could not be evaluated: {self._seen.problem}")
+        return ruling.overruled("policy_error", f"The policy could not be evaluated: {self.seen.problem}")
 
     def recalled(self, arguments: object) -> tuple[Recalled, ...]:
-        return self._seen.recalled(self.keys, arguments)
+        return self.seen.recalled(self.keys, arguments)
 
     async def require_current(self, attempt: Attempt) -> None:
         """Let `attempt` land only if what the policy has read still holds. Raises `Outdated`."""
-        for name in self._seen.read:
+        for name in self.seen.read:
             if not await memory_rows.is_current(attempt, self.keys[name], self._shown[name]):
                 raise Outdated
 
@@ -114,6 +113,15 @@ class Memory:
 
     def is_settled(self, call: str) -> bool:
         return (self._digest, self._version, call) in self.copies.settled
+
+
+def in_force(memories: Sequence[Memory]) -> Memory | None:
+    return next((memory for memory in memories if not memory.is_shadow), None)
+
+
+def seen_in(memories: Sequence[Memory], *, shadow: bool) -> Seen:
+    """For the policy in force, or for the shadow."""
+    return next((memory.seen for memory in memories if memory.is_shadow == shadow), NO_ENTRIES)
 
 
 class _Pending(NamedTuple):

@@ -1,14 +1,14 @@
 """One `agent.run`: whom it is for, what it has spent, and its way to the policy and the log."""
 
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
+from maf_audit.evidence.decision import Counters, RunInput, ToolCall
 from maf_audit.evidence.digest import Undigestible
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.identity import Gap, checked_name
@@ -20,14 +20,12 @@ from maf_audit.gate.host import Asserted
 from maf_audit.gate.memory import Additions, Memory, Outdated
 from maf_audit.gate.offers import Offers
 from maf_audit.gate.outage import BestEffortLog, Outage
-from maf_audit.gate.recording import Recorder, with_engine
+from maf_audit.gate.recording import Recorder
 from maf_audit.gate.settings import Settings
-from maf_audit.gate.shadow import ask_shadow
 from maf_audit.log.change import Change, HasRecord
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import Store
 from maf_audit.policy.judge import Judge, Ruling, Snapshot
-from maf_audit.policy.remember import Found
 from maf_audit.state.approvals.table import Request
 from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.expiry import Expiry
@@ -39,8 +37,6 @@ from maf_audit.state.watch import Watch
 from maf_audit.telemetry.live import Step, Telemetry, contained
 
 T = TypeVar("T")
-Words = Callable[[], Mapping[str, str] | None]
-"""Gives the texts of a `RunInput`, if there are any."""
 
 
 @dataclass(slots=True)
@@ -114,94 +110,8 @@ class Run:
 
     # Its first and last records.
 
-    async def begin(
-        self, text: Words, resumed_run_id: str | None = None, said: Words = lambda: None
-    ) -> Decision | None:
-        """Judge the input, if it has `text` to judge, and record the start. Returns the denial, if any.
-
-        `said` is the part of it that a person has just written, from which values may be remembered.
-        """
-        facts = self.caller.facts
-        if resumed_run_id:
-            facts = replace(facts, resumed_run_id=resumed_run_id)
-        policy, shadow = self.policy(), self.shadow()
-        shadow_reads = shadow is not None and shadow.reads_input
-        words = text() if policy.judge.reads_input or shadow_reads else None
-        if words is None:
-            self._record_start(facts)
-            return None
-        while True:
-            with suppress(Outdated):
-                return await self._judge_input(facts, policy, words, said)
-
-    async def _judge_input(
-        self, facts: Facts, policy: Snapshot, words: Mapping[str, str], said: Words
-    ) -> Decision | None:
-        shadow, memories = self.shadow(), self.memories(policy.judge, self.caller)
-        seen = {each.is_shadow: await each.seen(self.log_if_able(), may_guess=False) for each in memories}
-
-        def question(words: Mapping[str, str], *, of_shadow: bool = False) -> RunInput:
-            who = self.caller.question(self.budget.counters)
-            return RunInput(**{**words, **who, "seen": seen.get(of_shadow, who["seen"])})
-
-        second = (
-            await ask_shadow(shadow, question(words, of_shadow=True))
-            if shadow and shadow.judges_input
-            else None
-        )
-        ruling = None
-        if policy.judges_input:
-            with self.span.active():
-                ruling = await self.ask(policy, question(words))
-        found = {}
-        for memory in memories:
-            new_words = said()
-            found[memory] = memory.find_in_input(question(words), question(new_words) if new_words else None)
-            if memory.is_shadow:
-                continue
-            ruling = ruling and memory.checked(ruling)
-            facts = replace(facts, recalled=memory.recalled(None))
-            if (problem := found[memory].problem) and not (ruling and ruling.outcome == "deny"):
-                ruling = policy.denial("policy_error", problem)
-        ruling = ruling and ruling._replace(enforced=self.services.settings.enforcing)
-
-        gaps = dict(facts.gaps)
-        fields = self.recorder.verdicts(policy.recording, "", ruling, second, gaps)
-        correlation = with_engine(facts.correlation, ruling, gaps) if ruling else facts.correlation
-        facts = replace(facts, correlation=correlation, gaps=gaps, **fields)
-        denial = ruling.decision if ruling and ruling.outcome == "deny" else None
-        if memories:
-            await self._record_input(facts, found, is_denied=denial is not None)
-        elif denial:
-            self.note(Event.RUN_DENIED, facts, step=self.span)
-        else:
-            self._record_start(facts)
-        return denial
-
-    async def _record_input(self, facts: Facts, found: Mapping[Memory, Found], *, is_denied: bool) -> None:
-        """The first record, on condition that what its decision read still holds. Raises `Outdated`."""
-        first = self.span.site.record(Event.RUN_DENIED, facts) if is_denied else self._new_start(facts)
-
-        async def plan(attempt: Attempt, additions: Additions) -> Record:
-            for memory, its_own in found.items():
-                if not memory.is_shadow:
-                    await memory.require_current(attempt)
-                if is_denied or its_own.problem:
-                    continue
-                if await additions.prepare(memory, its_own, "input"):  # another run has filled the list
-                    raise Outdated
-            return first
-
-        try:
-            first = await self.record_with_additions(Change([first]), self.caller, plan)
-        except Outdated:
-            raise
-        except BaseException:
-            self._began_with(first)
-            raise
-        self._began_with(first)
-
-    def _began_with(self, first: Record) -> None:
+    def began_with(self, first: Record) -> None:
+        """`first` is on its way to the log. A denial of the input is the run's only record."""
         if first.event == Event.RUN_DENIED:
             self.span.end(first)
         else:
@@ -210,7 +120,7 @@ class Run:
     def finish(self, status: Status, error: str | None = None) -> None:
         self.status = status
         if not self.span.ended:  # as it has if the input was denied
-            start = self._start or self._record_start(
+            start = self._start or self.record_start(
                 self.caller.facts
             )  # cut short while its input was judged
             if self.fault:
@@ -222,12 +132,12 @@ class Run:
             self.span.end(start, end)
         self.services.judge.run_finished(self.id, *self._judges)
 
-    def _record_start(self, facts: Facts) -> Record:
-        self._start = self._new_start(facts)
+    def record_start(self, facts: Facts) -> Record:
+        self._start = self.new_start(facts)
         self.queue(Change([self._start]))
         return self._start
 
-    def _new_start(self, facts: Facts) -> Record:
+    def new_start(self, facts: Facts) -> Record:
         if self.budget.first_run != self.id:
             facts = replace(facts, counts_with=self.budget.first_run)
         facts = replace(facts, setup=self.setup, best_effort=bool(self.services.outage))

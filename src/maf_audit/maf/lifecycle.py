@@ -30,7 +30,7 @@ from msgspec.structs import replace
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name
 from maf_audit.evidence.record import FRAMEWORK, Agent, Correlation, Event, Facts, Status, Workflow, new_id
-from maf_audit.gate import host, workflow
+from maf_audit.gate import host, inputs, workflow
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run, Services, error_type
@@ -204,7 +204,7 @@ class Lifecycle:
                 of_workflow.hear_of_request(run.caller)
             context.messages = denied_input.without_denied(context.messages)
             text, said = partial(_text, context.messages), partial(_said, run, context.messages)
-            if denial := await run.begin(text, resumed_run_id, said):
+            if denial := await inputs.begin(run, text, said, resumed_run_id):
                 self._loops.unsent.keep_those_of(context.messages)
                 self.finish("failed")
                 await run.flush()
@@ -242,7 +242,7 @@ class Lifecycle:
     async def without_agent(self) -> AsyncIterator[None]:
         self._admit()
         try:
-            await self._run.begin(lambda: None)
+            await inputs.begin(self._run, lambda: None, lambda: None, None)
             yield
         except GeneratorExit:  # the reader of a workflow's stream has closed it
             await self._end("closed")

@@ -20,9 +20,12 @@ MAX_VALUES = 1000
 MAX_BYTES = 2**20
 """Of one list in one conversation, as JSON. Conditions read it on the event loop."""
 MAX_ORIGINS = 8
-"""How many of the records that added to a list one decision names."""
+"""How many of the records that added to a list one decision names. Each costs its span a link."""
+LATEST_ORIGINS = 3
 
 _MAX_ARGUMENTS = 1000
+_MAX_TEXT = 1000
+_FEW_BYTES = 5
 
 encode = msgspec.json.Encoder(order="sorted").encode
 
@@ -63,29 +66,38 @@ class Kept:
         return b"[" + b",".join(self.places) + b"]"
 
     def relied_on(self, arguments: object) -> tuple[Origin, ...]:
-        """The records that added a value which is among `arguments`. If none did, the latest."""
+        """The records that added a value which holds one of `arguments`. If none did, the latest."""
         places: Sequence[int] = range(len(self.origins))
         if len(places) > 1:
-            places = (
-                sorted({self.places[text] for text in _parts(arguments) if text in self.places}) or places
-            )
-        return tuple(filter(None, (self.origins[place] for place in places[-MAX_ORIGINS:])))
+            places = sorted(self._places_of(_parts(arguments)))[-MAX_ORIGINS:] or places[-LATEST_ORIGINS:]
+        return tuple(filter(None, (self.origins[place] for place in places)))
+
+    def _places_of(self, parts: set[bytes]) -> set[int]:
+        if equal := {self.places[part] for part in parts if part in self.places}:
+            return equal
+        # A rule may look for an argument within a value, such as a message. A number has no quotes.
+        texts = [part[1:-1] for part in parts if part.startswith(b'"') and len(part) > _FEW_BYTES]
+        texts = [text for text in sorted(texts)[:MAX_ORIGINS] if text in self.json]
+        return {place for text in texts for value, place in self.places.items() if text in value}
 
 
 NOTHING = Kept()
 
 
-def _parts(arguments: object) -> Iterator[bytes]:
+def _parts(arguments: object) -> set[bytes]:
     """The texts and numbers among `arguments`, as JSON. Rules often compare text in lower case."""
-    values = [arguments]
-    for value in map(opened, values):  # the list grows as it is read
-        if isinstance(value, Mapping | list | tuple) and len(values) + len(value) <= _MAX_ARGUMENTS:
-            values += value.values() if isinstance(value, Mapping) else value
-        elif type(value) is str and value.isprintable():
-            yield encode(value)
-            yield encode(value.lower())
+    values, parts = [arguments], set[object]()
+    for value in values:  # the list grows as it is read
+        if type(value) is str:
+            if len(value) <= _MAX_TEXT and value.isprintable():
+                parts |= {value, value.lower()}
         elif type(value) in (int, float):
-            yield encode(value)
+            parts.add(value)
+        else:
+            inner = opened(value)
+            if isinstance(inner, Mapping | list | tuple) and len(values) + len(inner) <= _MAX_ARGUMENTS:
+                values += inner.values() if isinstance(inner, Mapping) else inner
+    return set(map(encode, parts))
 
 
 class Seen(Mapping[str, Any]):
@@ -127,6 +139,9 @@ class Seen(Mapping[str, Any]):
             Recalled(name, keys[name], len(kept.origins), kept.relied_on(arguments))
             for name, kept in self.read.items()
         )
+
+
+NO_ENTRIES = Seen((), None)
 
 
 def after_additions(

@@ -1,4 +1,4 @@
-"""Milliseconds for the inbox's first page, with 100 requests open and with 10,000."""
+"""Milliseconds for the inbox's first page and for a search, with 100 requests open and with 10,000."""
 
 import asyncio
 from contextlib import ExitStack
@@ -20,27 +20,38 @@ def run(folder, *, tiny, alone):
         with ExitStack() as stack:
             loop = stack.enter_context(asyncio.Runner())
             postgres = stack.enter_context(Postgres()) if store == "PostgreSQL" else None
-            contenders = {}
+            pages, searches = {}, {}
             for size in sizes:
                 location = postgres.new_database() if postgres else folder / f"inbox-{size}.db"
                 audit = stack.enter_context(AuditLog(location, key_file=folder / f"inbox-{store}-{size}.key"))
                 office = Office(stack.enter_context(Governance(policy, audit, inbox=True)))
                 loop.run(_open(office, size))
-                contenders[size] = partial(_first_page, loop, office.visitor("mia"))
-            times = interleaved(contenders, 2 if tiny else 101)
-        small, large = (median(times[size]) for size in sizes)
-        rows.append([store, f"{small * 1e3:.1f}", f"{large * 1e3:.1f}", f"{large / small:.2f}"])
-    table(["Store", *(f"{size:,} open" for size in sizes), "Ratio"], rows)
+                pages[size] = partial(_first_page, loop, office.visitor("mia"))
+                searches[size] = partial(_search, loop, office.visitor("mia"), size)
+            for name, contenders, rounds in (("First page", pages, 101), ("Search", searches, 11)):
+                times = interleaved(contenders, 2 if tiny else rounds)
+                small, large = (median(times[size]) for size in sizes)
+                rows.append([store, name, f"{small * 1e3:.1f}", f"{large * 1e3:.1f}", f"{large / small:.2f}"])
+    table(["Store", "Page", *(f"{size:,} open" for size in sizes), "Ratio"], rows)
 
 
 async def _open(office, count):
-    for _ in range(count // _AT_ONCE):
-        await asyncio.gather(*(office.ask(900, note="Invoice 2291") for _ in range(_AT_ONCE)))
+    for first in range(0, count, _AT_ONCE):
+        notes = [f"Invoice 2291, claim C-{number:05}" for number in range(first, first + _AT_ONCE)]
+        await asyncio.gather(*(office.ask(900, note=note) for note in notes))
     require(len(await office.governance.requests()) == count, "not every request is open")
 
 
 def _first_page(loop, visitor):
     def load():
         require(loop.run(visitor.get("/")).text.count("Invoice 2291") == PAGE, "the page is not full")
+
+    return seconds(load)
+
+
+def _search(loop, visitor, size):
+    def load():
+        page = loop.run(visitor.get("/", params={"q": f"c-{size - 1:05}"})).text
+        require(f"Searched all {size:,}" in page and page.count("Invoice 2291") == 1, "the search went wrong")
 
     return seconds(load)

@@ -1,19 +1,15 @@
 """The variant for use off loopback lets in only clients that speak TLS and hold a token."""
 
-import ipaddress
 import uuid
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import grpc
 import pytest
 import requests
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.collector.otlp import post, send_grpc, span_ids, spans_in, stored_ids
+from tests.support.certificate import self_signed
 from tests.support.servers import Collector, wait_for
 
 CONFIGS = ["collector.yaml", "tls.yaml"]
@@ -23,29 +19,10 @@ TOKEN = uuid.uuid4().hex
 @pytest.fixture(scope="module")
 def env(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=collector")
-    now = datetime.now(UTC)
-    certificate = (
-        x509.CertificateBuilder(
-            name, name, key.public_key(), 1, now - timedelta(hours=1), now + timedelta(hours=1)
-        )
-        .add_extension(
-            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
-        )
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    files = {
-        "MAF_AUDIT_TLS_CERT": certificate.public_bytes(pem),
-        "MAF_AUDIT_TLS_KEY": key.private_bytes(
-            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        ),
-        "MAF_AUDIT_TOKEN_FILE": f"{uuid.uuid4().hex}\n\n{TOKEN}\n".encode(),
-    }
-    for setting, content in files.items():
-        (folder / setting).write_bytes(content)
-    return {setting: str(folder / setting) for setting in files}
+    certificate, key = self_signed(folder)
+    tokens = folder / "tokens"
+    tokens.write_text(f"{uuid.uuid4().hex}\n\n{TOKEN}\n")
+    return {"MAF_AUDIT_TLS_CERT": certificate, "MAF_AUDIT_TLS_KEY": key, "MAF_AUDIT_TOKEN_FILE": str(tokens)}
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,7 @@ class Office:
         self.paid, self.model, self._sessions = [], ScriptedClient(), {}
 
         @tool
-        def pay(amount: int, note: object = None) -> str:
+        def pay(amount: int | float, note: object = None) -> str:
             self.paid.append(amount)
             if note == "fail":
                 raise ConnectionError
@@ -101,6 +101,16 @@ def _change_page(request_id):
 
 def text_of(response):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", "", response.text)).split())
+
+
+def listed(response):
+    return re.findall(r'href="/inbox/requests/([^"?]*)', response.text)
+
+
+def link(response, name):
+    """Where the link with this ID leads, within the inbox."""
+    found = re.search(rf'id="{name}"[^>]* href="/inbox([^"]*)"', response.text)
+    return found and html.unescape(found[1])
 
 
 class Visitor(httpx2.AsyncClient):

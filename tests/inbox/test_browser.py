@@ -3,25 +3,20 @@
 import asyncio
 import re
 import signal
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
-import pytest_asyncio
-import uvicorn
 from playwright.async_api import expect
 
 from maf_audit.inbox import OIDC
-from maf_audit.inbox.server import listen
 from tests.export.receiver import Receiver
+from tests.inbox.desk import last_word, with_passkey
 from tests.inbox.office import SIGNED, TWO, page_of
-from tests.support.browser import chromium
-from tests.support.cli import COMMAND, maf_audit
+from tests.support.cli import maf_audit
 from tests.support.logs import verified
 from tests.support.servers.oidc import OpenIDProvider
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-expect.set_options(timeout=20_000)
 
 ACCOUNTS = [
     {"sub": "1", "preferred_username": "mia@acme.example", "roles": ["manager"], "tid": "acme"},
@@ -31,81 +26,10 @@ ACCOUNTS = [
 ]
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
-    async with chromium() as browser:
-        yield browser
-
-
 @pytest.fixture(scope="module")
 def provider():
     with OpenIDProvider(*ACCOUNTS) as server:
         yield server
-
-
-class Desk:
-    def __init__(self, browser, stack):
-        self._browser, self._stack = browser, stack
-        self.faults = []
-
-    async def serve(self, app):
-        listener = listen("127.0.0.1", 0)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-        task = asyncio.create_task(server.serve([listener]))
-        self._stack.push_async_callback(asyncio.wait_for, task, 20)
-        self._stack.callback(setattr, server, "should_exit", True)
-        return f"http://localhost:{listener.getsockname()[1]}/inbox"
-
-    async def command(self, *options):
-        """Starts `maf-audit inbox`, and returns it with its address."""
-        process = await asyncio.create_subprocess_exec(
-            *COMMAND, "inbox", "--port", "0", *options, stdout=asyncio.subprocess.PIPE
-        )
-        self._stack.push_async_callback(process.wait)
-        self._stack.callback(lambda: process.returncode is None and process.terminate())
-        return process, (await last_word(process, " until Ctrl-C.")).rstrip("/")
-
-    async def open(self, url, who=None, **options):
-        """One person's browser. A script error, or anything that the CSP blocks, fails the test."""
-        context = await self._stack.enter_async_context(await self._browser.new_context(**options))
-        if who:
-            await context.add_cookies([{"name": "who", "value": who, "domain": "localhost", "path": "/"}])
-        page = await context.new_page()
-        page.on("pageerror", lambda error: self.faults.append(error))
-        page.on(
-            "console", lambda line: "Content Security Policy" in line.text and self.faults.append(line.text)
-        )
-        await page.goto(url)
-        return page
-
-
-async def last_word(process, suffix=""):
-    line = await asyncio.wait_for(process.stdout.readline(), 60)
-    return line.decode().strip().removesuffix(suffix).split()[-1]
-
-
-@pytest_asyncio.fixture(loop_scope="module")
-async def desk(browser, office):
-    async with AsyncExitStack() as stack:
-        yield (desk := Desk(browser, stack))
-    assert desk.faults == []
-
-
-async def with_passkey(page, home):
-    """Gives the browser an authenticator, and enrols it. Returns a switch for its fingerprint reader."""
-    devtools = await page.context.new_cdp_session(page)
-    await devtools.send("WebAuthn.enable")
-    options = {
-        "protocol": "ctap2",
-        "transport": "internal",
-        "hasUserVerification": True,
-        "isUserVerified": True,
-    }
-    device = await devtools.send("WebAuthn.addVirtualAuthenticator", {"options": options})
-    await page.goto(home + "/passkeys")
-    await page.get_by_role("button", name="Add a passkey").click()
-    await expect(page.locator("#keys code")).to_have_count(1)
-    return lambda works: devtools.send("WebAuthn.setUserVerified", device | {"isUserVerified": works})
 
 
 async def tab_to(page, selector):

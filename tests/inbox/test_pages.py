@@ -1,16 +1,16 @@
 """The inbox's pages, in process, mounted under a path."""
 
-import html
+import asyncio
 import json
-import re
 
+import pytest
+
+from maf_audit import AuditLog, Governance, Rules
+from maf_audit.admin.revocation import revoke
 from maf_audit.inbox import lists
 from maf_audit.testing import capture
-from tests.inbox.office import TWO, Office, page_of, policy, text_of
-
-
-def listed(response):
-    return re.findall(r'href="/inbox/requests/([^"?]*)', response.text)
+from tests.inbox.office import SIGNED, TWO, Office, link, listed, page_of, policy, text_of
+from tests.support.stores import write_lock
 
 
 async def test_two_managers_approve_and_the_page_says_whether_the_call_ran(office):
@@ -118,8 +118,7 @@ async def test_the_list_is_oldest_first_with_filters_and_pages(office, monkeypat
         while address and len(found) < 5:
             response = await mia.get(address)
             found.append([requests.index(each) for each in listed(response)])
-            link = re.search(r'id="next" class="button" href="/inbox([^"]*)"', response.text)
-            address = link and html.unescape(link[1])
+            address = link(response, "next")
         return found
 
     assert await every_page("/") == [[0, 1], [2, 3], [4]]
@@ -167,3 +166,93 @@ async def test_another_worker_takes_the_form_and_a_closed_log_says_so(office):
             await mia.post(page_of(request), data={"csrf": token, "verdict": "approve"})
         ).status_code == 303
     assert (await mia.get("/")).status_code == 503
+
+
+@pytest.mark.parametrize(("amount", "verdict"), [(5, "approve"), (TWO, "approve"), (5, "reject")])
+async def test_an_answer_that_is_sent_twice_succeeds_twice_and_counts_once(office, amount, verdict):
+    request, mia = await office.ask(amount), office.visitor("mia")
+    at_once = await asyncio.gather(*(mia.answer(request, verdict, reason="Checked") for _ in range(2)))
+    before = office.events()
+    later = await mia.answer(request, verdict, reason="Checked")
+    assert [each.status_code for each in (*at_once, later)] == [303] * 3
+    assert len((await office.governance.request(request)).votes) == 1 and office.events() == before
+
+
+async def test_a_no_to_a_withdrawn_request_came_too_late_and_its_text_is_given_back(office):
+    request = await office.ask(5)
+    revoke("audit.db", request, "ops")
+    late = await office.visitor("mia").answer(request, "reject", reason="Wrong IBAN")
+    assert late.status_code == 409
+    assert "It came too late. The request was revoked.What you typedWrong IBAN" in text_of(late)
+
+
+async def test_an_answer_to_a_locked_log_gets_a_link_and_no_advice_to_reload(isolated):
+    with AuditLog("audit.db", timeout=0.2) as log, Governance(policy, log, inbox=True) as governance:
+        office = Office(governance)
+        request = await office.ask(5)
+        with write_lock("audit.db"):
+            failed = await office.visitor("mia").answer(request, reason="Invoice checked")
+    assert failed.status_code == 503 and f'href="/inbox{page_of(request)}">Open the request' in failed.text
+    assert "Invoice checked" in failed.text and "Reload" not in failed.text
+
+
+async def test_what_was_typed_outlasts_a_sign_in_but_another_site_cannot_put_text_on_the_page(office):
+    page, form = page_of(await office.ask(5)), {"verdict": "reject", "reason": "Wrong IBAN"}
+    ours = await office.visitor().post(page, data=form)
+    theirs = await office.visitor().post(page, data=form, headers={"origin": "https://other.example"})
+    assert (ours.status_code, theirs.status_code) == (401, 401)
+    assert "Wrong IBAN" in ours.text and "Wrong IBAN" not in theirs.text
+
+
+async def test_a_halt_is_named_before_and_after_a_yes(office):
+    request, mia = await office.ask(5), office.visitor("mia")
+    await office.governance.halt(tools="wire", actor="ops", reason="incident")
+    assert "halt" not in text_of(await mia.get(page_of(request)))
+    halt = await office.governance.halt(tools="pay", actor="ops", reason="incident")
+    assert "A halt stops this call" in text_of(await mia.get(page_of(request)))
+    await mia.answer(request)
+    shown = text_of(await mia.get(page_of(request)))
+    assert "1 of 1 A halt stops the call" in shown and "It will when" not in shown
+    await office.governance.lift(halt, actor="ops")
+    assert "It will when" in text_of(await mia.get(page_of(request)))
+
+
+async def test_a_new_policy_is_named_by_its_own_worker_and_by_another(isolated):
+    rules = "default: require_approval\n"
+    with Governance(Rules(rules), "audit.db", inbox=True) as own, Governance(audit="audit.db") as other:
+        office = Office(own)
+        request, desks = await office.ask(5), [office.visitor("mia"), Office(other).visitor("mia")]
+        for mia in desks:
+            assert "policy has" not in text_of(await mia.get(page_of(request)))
+        own.use(Rules(rules + "rules: [{id: never, tools: wipe, decision: deny}]"))
+        own.audit.checkpoint()
+        assert "An approval will not run the call" in text_of(await desks[0].get(page_of(request)))
+        assert "Another policy has been loaded" in text_of(await desks[1].get(page_of(request)))
+        await desks[0].answer(request)
+        for mia in desks:
+            assert "It will when" not in text_of(await mia.get(page_of(request)))
+        await office.resume(request)
+        assert office.paid == []
+
+
+async def test_my_own_request_is_shown_without_buttons_and_a_404_says_who_i_am(office):
+    mine, other, carl = await office.ask(5, user="Carl"), await office.ask(5), office.visitor("carl")
+    shown = await carl.get(page_of(mine))
+    assert "amount 5 number" in text_of(shown) and "<button" not in shown.text
+    assert (await carl.answer(mine)).status_code == 409
+    missing = await carl.get(page_of(other))
+    assert missing.status_code == 404 and "You are signed in as carl" in text_of(missing)
+    assert (await office.visitor("rival").get(page_of(await office.ask(5, user="mia")))).status_code == 404
+
+
+async def test_an_ip_address_is_named_as_the_reason_that_no_passkey_works(office):
+    mia = office.visitor("mia", site="http://127.0.0.1")
+    for page in (page_of(await office.ask(SIGNED)), "/passkeys"):
+        shown = await mia.get(page)
+        assert "put localhost in place of the numbers" in shown.text and "data-passkey=" not in shown.text
+
+
+async def test_the_whole_text_is_readable_in_any_script(office):
+    note = "Grüße, مرحبا می\u200cخواهم " * 1000
+    whole = await office.visitor("mia").get(page_of(await office.ask(5, note=note + "\u202e")) + "?whole")
+    assert note + "\\u202e" in whole.text

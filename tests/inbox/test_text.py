@@ -7,7 +7,7 @@ import unicodedata
 
 import pytest
 
-from maf_audit.inbox.text import visible
+from maf_audit.inbox.text import visible, warning
 from maf_audit.inbox.values import excerpt
 
 ROOMY = {"values": 100, "characters": 10_000, "each": 1000}
@@ -85,3 +85,42 @@ def test_hidden_and_right_to_left_text_come_with_a_warning():
         "invisible",
         "right-to-left",
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1\u00a0250,00\u202f€",
+        "Line one\r\nLine two",
+        "Thanks \u2764\ufe0f \U0001f469\U0001f3fd\u200d\U0001f4bb 1\ufe0f\u20e3",
+        "می\u200cخواهم ۲۵۰٬۰۰۰ ریال را تا ۱۴۰۳/۰۵/۱۲ بپردازم",
+        "क्\u200dष",
+        "שלמו 1,250.50 לחשבון 12345",
+    ],
+    ids=range(6),
+)
+def test_ordinary_writing_gets_neither_codes_nor_a_warning(text):
+    assert "U+" not in read(text) and warning(text) is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "pay\u200cee",
+        "1\u200d0",
+        "a\ufe0f",
+        "\u2764\ufe0f\ufe0f",
+        "acme\u00a0",
+        "a\rb",
+        "1\u200f2",
+        "שלום 10 20",
+    ],
+    ids=range(8),
+)
+def test_the_same_characters_get_a_warning_where_they_can_mislead(text):
+    assert warning(text)
+
+
+@pytest.mark.parametrize(("value", "text"), [(9999.90, "9999.90"), (0.125, "0.125"), (12, "12")])
+def test_a_sum_keeps_its_last_zero(value, text):
+    assert excerpt({"a": value}, **ROOMY).values[0].text == text

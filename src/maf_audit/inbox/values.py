@@ -105,7 +105,7 @@ def matcher(typed: str) -> Matcher:
 
 def _folded(text: str) -> str:
     """Without case, spaces or what is invisible, so that an IBAN is found however it is grouped."""
-    folded = text.lower() if text.isascii() else person(text)
+    folded = text.lower() if text.isascii() else "".join(filter(str.isprintable, person(text)))
     return "".join(folded.split())
 
 

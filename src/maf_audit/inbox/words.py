@@ -98,6 +98,12 @@ def needs_passkey(request: ApprovalRequest) -> bool:
     return request._row.tally.needs_passkey
 
 
+def _progress(request: ApprovalRequest) -> tuple[int, int]:
+    """How many people have approved it, and of how many."""
+    given = sum(vote.approved for vote in request.votes)
+    return given, max(1, given + request._row.tally.still_needed)
+
+
 def _known_arguments(request: ApprovalRequest) -> dict[str, object]:
     """All of them while they are kept, and after that those that the policy records in clear."""
     return (
@@ -144,6 +150,7 @@ def templates() -> jinja2.Environment:
         "needs_passkey": needs_passkey,
         "known_arguments": _known_arguments,
         "recalled": _recalled,
+        "progress": _progress,
         "clock": _clock,
         "from_now": from_now,
         "count": count_text,

@@ -1,5 +1,6 @@
 """`maf-audit report`, in Chromium."""
 
+import io
 import sys
 from datetime import timedelta
 
@@ -8,8 +9,11 @@ import pytest
 import pytest_asyncio
 from msgspec import Raw
 from msgspec.structs import replace
+from pypdf import PdfReader
 
+from maf_audit import Governance
 from maf_audit.evidence.record import Host, PolicyText, encode
+from tests.inbox.office import SIGNED, TWO, Office, policy
 from tests.review.stories import ALLOW, ASK, DENY, History
 from tests.support.browser import chromium
 from tests.support.cli import maf_audit
@@ -71,7 +75,7 @@ async def test_each_call_shows_its_chain_from_rule_to_approver_to_outcome(show, 
     assert await page.title() == "Audit report: Session s1"
     assert await texts(page, "#calls summary > span:nth-child(n+3)") == [
         "approval required by rule largeA person reviews it",
-        "approved by alice@example.com1 answer refused",
+        "approved by alice@example.com1 replay stopped: the approval was already used",
         "ran2026-03-01 09:06:00",
         *("denied by rule neverNot here", "none asked", "denied"),
     ]
@@ -101,7 +105,7 @@ async def test_a_real_agents_session(show, tmp_path):
         "Denied 1",
     ]
     assert await texts(page, "#calls summary .tag") == ["ran", "ran", "ran and failed", "denied", "ran"]
-    assert "approved by demo-approver1 answer refused" in (await texts(page, "#calls summary"))[-1]
+    assert "approved by demo-approver1 replay stopped" in (await texts(page, "#calls summary"))[-1]
     assert "id: large-refunds" in await page.text_content("#policies pre")
 
 
@@ -177,3 +181,34 @@ async def test_no_page_is_written_over_a_log_or_for_no_records_or_without_the_ex
     monkeypatch.setitem(sys.modules, "jinja2", None)
     assert '".[report]"' in maf_audit("report", "--log", log).err
     assert not (log.parent / "report.html").exists()
+
+
+async def test_a_row_tells_of_votes_that_fall_short_a_passkey_and_a_missing_checkpoint(show, isolated):
+    with Governance(policy, "audit.db", inbox=True) as governance:
+        office = Office(governance)
+        short, signed, mia = await office.ask(TWO), await office.ask(SIGNED), office.visitor("mia")
+        await mia.answer(short)
+        await office.visitor("anna").answer(short)
+        for person in (mia, office.visitor("omar")):
+            await person.sign(await person.enrol(), signed)
+        governance.audit.checkpoint()
+        await office.resume(signed)
+        page = await show("audit.db")
+    one_vote, two_keys = await texts(page, "#calls summary")
+    assert "1 of 2 votes, by mia1 answer refused: own_request" in one_vote and "no checkpoint" not in one_vote
+    assert "mia signed with a passkey" in two_keys and "omar signed with a passkey" in two_keys
+    assert "ranno checkpoint covers 2 of its 6 records" in two_keys
+
+
+async def test_on_paper_the_calls_are_one_table_with_whole_values_and_headings_on_each_page(
+    show, history, tmp_path
+):
+    values = {"recorded": {"settlement_amount": Raw(b"125000")}}
+    for _ in range(40):
+        history.execute(replace(history.call("pay"), **values))
+    page = await show(history.write(tmp_path / "audit.db"))
+    sheets = [sheet.extract_text() for sheet in PdfReader(io.BytesIO(await page.pdf(format="A4"))).pages]
+    with_calls = [text for text in sheets if "settlement" in text]
+    assert 2 <= len(with_calls) <= len(sheets) <= 4
+    assert all("Call Asked Decision Approval Outcome" in " ".join(text.split()) for text in with_calls)
+    assert "".join(sheets).count("settlement_amount=125000") == 40

@@ -3,18 +3,25 @@
 
 // A draft stays in this tab's storage, so it outlasts a new sign-in and a reload.
 function restoreDraft() {
-  const form = document.querySelector("form[data-draft]");
-  if (form) form.elements.reason.value ||= sessionStorage.getItem(form.dataset.draft) ?? "";
+  const card = document.getElementById("answer");
+  const draft = card && sessionStorage.getItem(card.dataset.draft);
+  if (!draft) return;
+  const field = document.getElementById("reason"), unsent = document.getElementById("unsent");
+  if (field) field.value ||= draft;
+  else if (!document.getElementById("problem")) { // the request has closed in the meantime
+    unsent.querySelector("blockquote").textContent = draft;
+    unsent.hidden = false;
+  }
 }
 
 document.addEventListener("input", ({ target: field }) => {
-  if (field.name === "reason" && field.form.dataset.draft) sessionStorage.setItem(field.form.dataset.draft, field.value);
+  if (field.id === "reason") sessionStorage.setItem(document.getElementById("answer").dataset.draft, field.value);
 });
 document.addEventListener("replaced", restoreDraft);
 
 document.addEventListener("submit", async (event) => {
   const { target: form, submitter: button } = event;
-  const isAnswer = "draft" in form.dataset;
+  const isAnswer = form.id === "verdict";
   if (!isAnswer && !button?.dataset.passkey) return;
   event.preventDefault();
   if (form.ariaBusy) return; // a second click
@@ -90,7 +97,4 @@ function complain(form, field, text, link) {
   return false;
 }
 
-// Once an answer is on record, the text that went with it is no draft any more.
-const answered = document.getElementById("answered");
-if (answered) sessionStorage.removeItem(answered.dataset.sent);
 restoreDraft();

@@ -1,5 +1,6 @@
 """The report: one HTML page for an auditor. It holds no script and fetches nothing."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +18,7 @@ from maf_audit.review.check.verification import Verification
 from maf_audit.review.listing.call_rows import RecordedArguments
 from maf_audit.review.phrases import kind_of, plain
 from maf_audit.review.sources import find_records
+from maf_audit.review.tell import remarks
 from maf_audit.review.tell.story import LoggedRun, Story
 
 if TYPE_CHECKING:
@@ -42,6 +44,11 @@ _WIDTHS = [
 def load_template() -> "jinja2.Template":
     with needs_extra("report"):
         import jinja2
+        from markupsafe import Markup
+
+    def breakable(text: str) -> Markup:
+        """A long email address may break at its punctuation, and so need not in mid-word."""
+        return Markup("<wbr>").join(re.split(r"(?<=@)|(?=\.\w)", plain(text)))
 
     files = resources.files("maf_audit.review.tell") / "page"
     environment = jinja2.Environment(
@@ -53,9 +60,10 @@ def load_template() -> "jinja2.Template":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"clock": phrases.clock, "number": "{:,}".format}
+    environment.filters |= {"clock": phrases.clock, "number": "{:,}".format, "breakable": breakable}
     environment.globals |= {
         "phrases": phrases,
+        "remarks": remarks,
         "RecordedArguments": RecordedArguments,
         "KINDS": KINDS,
         "decision_kind": decision_kind,

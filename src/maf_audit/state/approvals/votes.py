@@ -80,6 +80,13 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return tuple(missing)
 
     @property
+    def still_needed(self) -> int:
+        """The fewest votes that could meet the terms. One that names no role is met by the others' votes."""
+        missing = self.missing
+        for_anyone = (term.count for term in missing if term.role is None)
+        return max([len(_seats(missing)), *for_anyone])
+
+    @property
     def needs_passkey(self) -> bool:
         """If one term asks for a passkey, every answer needs one."""
         return any(each.passkey for each in self.terms)

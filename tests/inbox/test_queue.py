@@ -12,7 +12,9 @@ from maf_audit import Decision, Governance
 from maf_audit.admin.revocation import revoke
 from maf_audit.inbox import Approver, lists
 from maf_audit.state.approvals import browsing
+from maf_audit.testing import call
 from tests.inbox.office import TWO, Office, link, listed, page_of, policy, text_of
+from tests.support.bank import review_all
 from tests.support.cli import maf_audit
 from tests.support.stores import verified, write_lock
 
@@ -154,6 +156,14 @@ async def test_a_closed_requests_arguments_stay_for_thirty_days_unless_forgotten
     assert "Arguments kept until" in text_of(await mia.get(page_of(request)))
     assert maf_audit("forget", "--user", "anna", "--actor", "ops", "--log", any_store).code == 0
     assert sealed_calls(any_store, closed) == 0 and listed(await mia.get("/history?q=C-77")) == []
+
+
+async def test_so_do_those_of_a_request_that_its_session_dropped(open_bank):
+    bank = open_bank(review_all, inbox=True)
+    dropped = await bank.ask(call("pay", amount=1))
+    await bank.ask(call("pay", amount=2))
+    closed = await bank.governance.request(dropped.id)
+    assert (closed.state, closed.arguments) == ("voided", {"amount": 1})
 
 
 async def test_they_are_erased_when_the_time_that_the_asking_worker_set_is_up(any_store):

@@ -3,19 +3,19 @@
 
 // A draft stays in this tab's storage, so it outlasts a new sign-in and a reload.
 function restoreDraft() {
-  const card = document.getElementById("answer");
+  const card = document.querySelector("[data-draft]");
   const draft = card && sessionStorage.getItem(card.dataset.draft);
   if (!draft) return;
   const field = document.getElementById("reason"), unsent = document.getElementById("unsent");
   if (field) field.value ||= draft;
-  else if (!document.getElementById("problem")) { // the request has closed in the meantime
-    unsent.querySelector("blockquote").textContent = draft;
+  else if (unsent?.hidden && !document.getElementById("problem")) { // the request has closed in the meantime
+    unsent.append(Object.assign(document.createElement("blockquote"), { textContent: draft, dir: "auto" }));
     unsent.hidden = false;
   }
 }
 
 document.addEventListener("input", ({ target: field }) => {
-  if (field.id === "reason") sessionStorage.setItem(document.getElementById("answer").dataset.draft, field.value);
+  if (field.id === "reason") sessionStorage.setItem(field.closest("[data-draft]").dataset.draft, field.value);
 });
 document.addEventListener("replaced", restoreDraft);
 

@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
+from maf_audit.evidence.assertion import signing_key_text
 from maf_audit.evidence.record import Event, Record
-from maf_audit.review.calls import LoggedCall, references
+from maf_audit.review.calls import LoggedCall
 from maf_audit.review.check.verification import Verification
 from maf_audit.review.phrases import Tone, count_text, reason_text
 from maf_audit.state.approvals.refusals import Refusal
@@ -28,28 +29,39 @@ def on_signature(call: LoggedCall, verification: Verification) -> str | None:
 
 def on_approval(call: LoggedCall) -> list[Remark]:
     """The first says what lay behind the call, and the others how that came about."""
-    records = [step.record for step in call.steps]
-    votes, summary = _short_of_a_grant(records), call.approval_text
+    records, summary = [step.record for step in call.steps], call.approval_text
     if summary is None:
         return [Remark("none asked")]
+    asked, answers = _newest_request(records)
+    votes = asked and _short_of_a_grant(asked, answers)
     if votes and summary == "no grant on record":
         summary, votes = votes, None
     remarks = [Remark(text) for text in (summary, votes) if text]
-    signers = [
-        record.data.approval.approver
-        for record in records
-        if record.data.assertion and record.data.approval and record.event != Event.APPROVAL_REFUSED
-    ]
-    remarks += (Remark(f"{name} signed with a passkey") for name in dict.fromkeys(signers))
+    for answer in answers:
+        approval, assertion = answer.data.approval, answer.data.assertion
+        if approval and assertion:
+            remarks.append(
+                Remark(f"{approval.approver} signed with a passkey: {signing_key_text(assertion)}")
+            )
     return remarks + _refusals(records)
 
 
-def _short_of_a_grant(records: list[Record]) -> str | None:
-    """Such as "1 of 2 votes, by mia", if the newest request has votes and not enough."""
-    asked = next((each for each in reversed(records) if each.event == Event.APPROVAL_REQUESTED), None)
-    if asked is None:
-        return None
-    votes = [each for each in records if each.event == Event.APPROVAL_VOTED and asked.id in references(each)]
+def _newest_request(records: list[Record]) -> tuple[Record | None, list[Record]]:
+    """With the answers that stand. None from before a change does."""
+    asked, answers = None, list[Record]()
+    for record in records:
+        if record.event == Event.APPROVAL_REQUESTED:
+            asked, answers = record, []
+        elif record.event == Event.APPROVAL_CHANGED:
+            answers = []
+        elif record.event in (Event.APPROVAL_VOTED, Event.APPROVAL_REJECTED):
+            answers.append(record)
+    return asked, answers
+
+
+def _short_of_a_grant(asked: Record, answers: list[Record]) -> str | None:
+    """Such as "1 of 2 votes, by mia"."""
+    votes = [each for each in answers if each.event == Event.APPROVAL_VOTED]
     if not votes:
         return None
     tally = Tally.of(asked, votes).by_the_rules_of(votes[-1])

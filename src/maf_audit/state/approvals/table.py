@@ -271,7 +271,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         if record.event == Event.TOOL_DENIED and state is State.GRANTED and not record.data.halt_id:
             return replace(self, round=self.round + 1)  # the policy failed, and the run pauses again
         if record.event == Event.APPROVAL_VOIDED and record.data.reason == Refusal.DROPPED:
-            return replace(self, state=state, dropped=True)
+            return replace(self, state=state, dropped=True, closed=self._closed_at(record.time))
         is_answer = record.event in (Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
         # A session knows of what its own run or its own plain response did.
         from_outside = record.run_id is None and "approver" not in record.data.gaps

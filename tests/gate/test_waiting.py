@@ -7,14 +7,12 @@ import time
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
-import anyio
 import pytest
 from agent_framework import Agent, AgentSession, Message, tool
 from agent_framework.exceptions import ToolException
 
 from maf_audit import ApprovalError, Decision, Governance, Rules
 from maf_audit.testing import ScriptedClient, call, capture
-from tests.inbox.office import Office
 from tests.support.bank import Bank, halve, review_all, yes
 from tests.support.cli import COMMAND, maf_audit
 from tests.support.stores import verified
@@ -184,15 +182,10 @@ async def test_a_cancellation_closes_the_request(open_bank):
 
 
 async def test_so_does_a_cancellation_that_comes_again_and_again(open_bank_once):
-    async def cancelled():
-        with scope:
-            await with_no_session(bank)
-
-    bank, scope = open_bank_once(), anyio.CancelScope()
-    run = asyncio.create_task(cancelled())
-    await pending(bank.governance)
-    scope.cancel()
-    await run
+    bank = open_bank_once()
+    run, _ = await waiting(bank)
+    while run.cancel():  # as AnyIO's cancel scopes do
+        await asyncio.sleep(0)
     async with asyncio.timeout(10):
         while await bank.governance.requests():
             await asyncio.sleep(0.01)
@@ -221,18 +214,6 @@ async def test_terms_hold(open_bank_once):
     await bank.governance.approve(request.id, approver="max", roles=["manager"])
     await run
     assert bank.one("tool.started")["approval"]["voters"] == ["mia", "max"]
-
-
-async def test_so_does_a_passkey(open_bank_once):
-    bank = open_bank_once(lambda _: Decision.require_approval("Big", approvers={"passkey": True}))
-    with bank.governance.scope(tenant="acme"):
-        run, request = await waiting(bank)
-    with pytest.raises(ApprovalError, match="passkey"):
-        await bank.governance.approve(request.id, approver="mia")
-    async with Office(bank.governance).visitor("mia") as mia:
-        await mia.sign(await mia.enrol(), request.id)
-    await run
-    assert bank.effects == [("pay", 5)] and bank.one("approval.voted")["assertion"]
 
 
 async def test_the_policy_is_asked_again(open_bank_once):

@@ -113,6 +113,7 @@ MIDDLEWARE_TESTS = (
     *(f"gate/test_{name}.py" for name in ("caller", "decisions", "host", "recording", "resuming", "secrecy")),
     *(f"maf/test_{name}.py" for name in ("approval_batches", "approval_origins", "arguments", "endings")),
     *(f"maf/test_{name}.py" for name in ("every_call", "fides", "ids", "routes")),
+    *("gate/test_waiting.py", "maf/test_named_answers.py", "maf/test_result_marks.py"),
     *(f"state/approvals/test_{name}.py" for name in ("answering_later", "approvals", "votes")),
 )
 """Those that meet MAF's own loop, and need none of its optional packages."""

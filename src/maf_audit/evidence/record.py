@@ -624,8 +624,8 @@ class Site(_Value, frozen=True):
         return self._record(event, facts, span)
 
     def end_of(self, start: Record, event: Event, **changes: Any) -> Record:
-        """The record that ends `start`. It repeats the start's data and span, but adds nothing twice."""
-        changes.setdefault("remembered", ())
+        """The record that ends `start`. It repeats the start's data and span, but for what is remembered."""
+        changes["recalled"] = changes["remembered"] = ()
         return self._record(
             event, msgspec.structs.replace(start.data, start_id=start.id, **changes), start.span
         )

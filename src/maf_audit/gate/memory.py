@@ -24,22 +24,30 @@ class Outdated(Exception):
     """The policy was shown an old `seen`, so it must be asked again."""
 
 
+class EntryKeys(NamedTuple):
+    """How the log names one policy's entries in one conversation."""
+
+    conversation: str
+    by_id: dict[str, str]
+    """Empty if we cannot tell whose conversation it is."""
+
+    @staticmethod
+    def of(keys: Keys, judge: Judge, conversation: str | None, *, shadow: bool) -> "EntryKeys":
+        if conversation is None:
+            return EntryKeys("", {})
+        digest = keys.derive("shadow memory" if shadow else "memory", conversation)[:16].hex()
+        return EntryKeys(digest, {entry.id: f"{digest}/{entry.digest}" for entry in judge.remember})
+
+
 class Memory:
     """One policy's entries in one conversation, for one call or input."""
 
-    def __init__(
-        self, copies: Copies, keys: Keys, judge: Judge, conversation: str | None, *, shadow: bool
-    ) -> None:
-        """`conversation` is None if we cannot tell for whom the call is made."""
+    def __init__(self, copies: Copies, keys: EntryKeys, judge: Judge, *, shadow: bool) -> None:
         self.copies, self.entries, self.is_shadow = copies, judge.remember, shadow
-        self.keys: dict[str, str] = {}
-        """The entries' keys in the log, by their IDs. There are none if the conversation is not known."""
-        self._digest = keys.derive("shadow memory" if shadow else "memory", conversation or "")[:16].hex()
-        if conversation:
-            self.keys = {entry.id: f"{self._digest}/{entry.digest}" for entry in self.entries}
-        self._version = judge.version
+        self._conversation, self.keys = keys
+        self._judge = judge
         self._shown: dict[str, Copy] = {}
-        self.seen = Seen(self.entries, None)
+        self.seen = NO_ENTRIES
 
     def name_of(self, entry_id: str) -> str:
         return sealed_name(entry_id, shadow=self.is_shadow)
@@ -57,8 +65,8 @@ class Memory:
         """Make `seen`. A guess is this worker's last copy, and `require_current` finds a wrong one."""
         fresh = {} if may_guess else await self.refresh(log)
         self._shown = {name: fresh.get(key) or self.copies.get(key) for name, key in self.keys.items()}
-        if self.keys:
-            self.seen = Seen(self.entries, {name: copy.kept for name, copy in self._shown.items()})
+        kept = {name: copy.kept for name, copy in self._shown.items()}
+        self.seen = Seen(self.entries, kept if self.keys else None)
 
     def checked(self, ruling: Ruling) -> Ruling:
         """`ruling`, unless the policy has read what it could not be given."""
@@ -105,14 +113,15 @@ class Memory:
 
     def unset_flags(self) -> list[Entry]:
         """Of tools, as far as this worker knows."""
-        flags = (entry for entry in self.entries if entry.is_flag and entry.tools and entry.id in self.keys)
+        flags = self._judge.flags if self.keys else ()
         return [entry for entry in flags if not self.copies.get(self.keys[entry.id]).kept.origins]
 
     def settle(self, call: str) -> None:
-        self.copies.settle((self._digest, self._version, call))
+        if self._judge.flags:
+            self.copies.settle((self._conversation, self._judge.version, call))
 
     def is_settled(self, call: str) -> bool:
-        return (self._digest, self._version, call) in self.copies.settled
+        return (self._conversation, self._judge.version, call) in self.copies.settled
 
 
 def in_force(memories: Sequence[Memory]) -> Memory | None:

@@ -17,7 +17,7 @@ from maf_audit.gate.budget import Budget, WatchedCounters
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.host import Asserted
-from maf_audit.gate.memory import Additions, Memory, Outdated
+from maf_audit.gate.memory import Additions, EntryKeys, Memory, Outdated
 from maf_audit.gate.offers import Offers
 from maf_audit.gate.outage import BestEffortLog, Outage
 from maf_audit.gate.recording import Recorder
@@ -68,8 +68,8 @@ class Services:
         self.log = WorkerLog(self.journal, self.telemetry)
 
     @property
-    def remembers(self) -> bool:
-        return bool(self.judge.remember or (self.shadow and self.shadow.remember))
+    def has_flags(self) -> bool:
+        return bool(self.judge.flags or (self.shadow and self.shadow.flags))
 
 
 class Run:
@@ -103,6 +103,8 @@ class Run:
         """How it ended, once it has. A task that it started may still make calls."""
         self._start: Record | None = None
         self._cause = ""
+        self._entry_keys: tuple[Caller | None, dict[Judge, EntryKeys]] = None, {}
+        """Of the last caller that needed them. Most calls of a run have the same."""
         self._judges: set[Judge] = set()
 
     def step(self, about: Record | None = None, *, nested: bool = False) -> Step:
@@ -212,12 +214,19 @@ class Run:
         shadow = self.services.shadow
         if not (judge.remember or (shadow and shadow.remember)):
             return ()
-        name = caller.conversation_name if is_known else None
-        return tuple(
-            Memory(self.services.copies, self.keys, each, name, shadow=is_shadow)
-            for each, is_shadow in ((judge, False), (shadow, True))
-            if each and each.remember
-        )
+        last_caller, known = self._entry_keys  # in one step, since a sandbox calls from another thread
+        if last_caller is not caller or not is_known:
+            known = {}
+            self._entry_keys = (caller if is_known else None), known
+        memories = []
+        for each, is_shadow in ((judge, False), (shadow, True)):
+            if not (each and each.remember):
+                continue
+            if each not in known:
+                name = caller.conversation_name if is_known else None
+                known[each] = EntryKeys.of(self.keys, each, name, shadow=is_shadow)
+            memories.append(Memory(self.services.copies, known[each], each, shadow=is_shadow))
+        return tuple(memories)
 
     async def record_with_additions(
         self, plain: Change, caller: Caller, plan: Callable[[Attempt, Additions], Awaitable[Record]]

@@ -139,7 +139,7 @@ class _Turns(ChatMiddleware):
         self._guest_of = here.inside and here.inside.as_call
         self._here = here
         self._sent: ChatContext | None = None
-        """The turn that is under way, if a policy remembers anything."""
+        """The turn that is under way, if a policy has flags."""
         self._tools: Sequence[object] = ()
         self._updates: list[ChatResponseUpdate] = []
 
@@ -154,7 +154,7 @@ class _Turns(ChatMiddleware):
             if context.session is loops.unsent.session:
                 context.messages = loops.unsent.added_to(context.messages)
             await loops.answers.tell_why_rejected(context.messages)
-        self._sent = context if loops.run.services.remembers else None
+        self._sent = context if loops.run.services.has_flags else None
         if self._sent:
             await self._set_flags(context.messages)
         if loops.run.untold:

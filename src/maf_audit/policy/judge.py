@@ -79,6 +79,8 @@ class Judge:
         """The policy if it is `Rules`, or each `Rules` that it combines."""
         self.limits = limits_of(rules.limits for rules in self.rules)
         self.remember = entries_of(rules.remember for rules in self.rules)
+        self.flags = tuple(entry for entry in self.remember if entry.is_flag and entry.tools)
+        """Those of the entries that a tool's result in a history can set."""
         self.result_rules = tuple(rules.result_rules for rules in self.rules if rules.result_rules)
         """A list for each `Rules`, since an allow in one must not skip those of another."""
         self.reads_input = self.judges_input or any(entry.moment == "input" for entry in self.remember)

@@ -223,8 +223,7 @@ def record_text(record: Record) -> str:
         parts.append("the policy had changed since the request, and the new one judged the call again")
     if facts.shadow and not facts.start_id:
         parts.append(shadow_text(facts.shadow))
-    if not facts.start_id:
-        parts += map(recalled_text, facts.recalled)
+    parts += map(recalled_text, facts.recalled)
     parts += map(_remembered_text, facts.remembered)
     parts += map(_result_text, facts.result_rules)
     if facts.limits and record.event == Event.TOOL_STARTED:

@@ -83,8 +83,8 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
         found["maf_audit.run.model"] = setup.model
         found["maf_audit.run.instructions"] = setup.instructions
         found["maf_audit.run.tools"] = setup.tools
-    if facts.recalled:
-        found["maf_audit.memory.seen"] = ",".join(each.id for each in facts.recalled if each.count) or None
+    if recalled := records[0].data.recalled:
+        found["maf_audit.memory.seen"] = ",".join(each.id for each in recalled if each.count) or None
     if added := [each.id for record in records for each in record.data.remembered if not each.shadow]:
         found["maf_audit.memory.added"] = ",".join(added)
     if verdicts := facts.result_rules:

@@ -12,6 +12,7 @@ from agent_framework import Content, FunctionTool, tool
 
 from maf_audit import PolicyError, Rules, combine
 from maf_audit.testing import call
+from tests.support.cli import maf_audit
 
 CARD = "4111 1111 1111 1111"
 MASKS = r"""
@@ -221,3 +222,14 @@ def test_mafs_own_spans_never_have_the_text(isolated):
 def test_a_rule_that_could_not_work_is_refused_at_load(rule, problem):
     with pytest.raises(PolicyError, match=problem):
         Rules(f"default: allow\nrules: [{{id: a, tools: a, {rule}}}]")
+
+
+def test_a_case_with_a_result_tries_the_rules_on_results(isolated):
+    (isolated / "policy.yaml").write_text(DENIES + MASKS.split("rules:\n")[1])
+    (isolated / "cases.yaml").write_text(f"""
+- {{tool: look, result: "{CARD}", expect: deny, rule: secret}}
+- {{tool: look, result: [1], expect: error}}
+- {{tool: other, result: {{cards: ["{CARD}"]}}, expect: transform, rule: cards}}
+- {{tool: other, result: no card, expect: allow}}
+""")
+    assert maf_audit("policy", "test", "policy.yaml", "cases.yaml").out.endswith("4 of 4 cases passed.\n")

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from agent_framework import Agent, AgentSession, Content, Message, tool
+from agent_framework import Agent, AgentSession, Content, Message, tool, workflow
 from msgspec.structs import replace
 
 from maf_audit import Decision, PolicyError, Rules, ToolCall, combine
@@ -297,6 +297,18 @@ async def test_forget_erases_the_values_and_clears_no_flag(worker, subject):
         await bank.run(call(MAIL), *paying("dora"), session=AgentSession(session_id="session-1"))
     assert bank.effects == ["carl"]
     assert [each["decision"]["source"] for each in bank.data("tool.denied")] == ["policy", "policy_error"]
+
+
+async def test_forgetting_a_workflows_session_reaches_what_its_later_agents_added(worker):
+    bank = worker()
+
+    @workflow
+    async def flow(message: str):
+        await bank.run(message="first")
+        await bank.run(listing("anna"), message="second", session=None)
+
+    await flow.build().run("go")
+    assert "Erased 1 " in command("forget", "--session", "session-1", "--actor", "dpo")
 
 
 async def test_neither_pruning_nor_an_edit_clears_a_flag(worker):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from maf_audit.evidence.decision import RunInput, ToolResult
+from maf_audit.evidence.identity import fingerprint
 from maf_audit.evidence.record import Facts, Recalled, Record, Remembered, Via
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.outage import Unreachable
@@ -196,15 +197,19 @@ class Additions:
         )
 
     def put(self, record: Record) -> None:
-        """Whoever owns a run around this one owns its values too, so that `forget` finds them."""
         self._record = record
         for memory, remembered, _, _, opening in self._pending:
             memory_rows.put(self._attempt, record, remembered)
             if opening:
-                runs = (record.data, *self._caller.around)
-                owners = [owner for facts in runs for owner in Owner.all_of(facts)]
                 name = memory.name_of(remembered.id)
-                self._attempt.effects.append(row_of(self._keys, record, name, opening, owners))
+                self._attempt.effects.append(row_of(self._keys, record, name, opening, self._owners(record)))
+
+    def _owners(self, record: Record) -> list[Owner]:
+        """By whom `forget` finds the values: whoever has the call, a run around it, or the conversation."""
+        caller = self._caller
+        owners = [owner for facts in (record.data, *caller.around) for owner in Owner.all_of(facts)]
+        session_id = caller.conversation.session_id
+        return [*owners, Owner((caller.outermost or caller).user, session_id and fingerprint(session_id))]
 
     def landed(self) -> None:
         if self._record is None:

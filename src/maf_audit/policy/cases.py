@@ -22,7 +22,7 @@ NO_RESULT = object()
 
 _KIND = "file of cases"
 _CALL = ("tool", "arguments", "identity", "facts", "now")
-_CASE = ("name", *_CALL, "input", "earlier", "denials", "expect", "rule", "set")
+_CASE = ("name", *_CALL, "result", "approvers", "input", "earlier", "denials", "expect", "rule", "set")
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 # Text to JSON, but a number or a truth value to some YAML readers, and maybe to the writer.
@@ -82,7 +82,12 @@ def _read_case(document: Document, node: yaml.Node, now: datetime) -> Case:
             counters = counters.with_call(each.tool)
 
     question: ToolCall | RunInput
-    if "tool" in keys:
+    if "result" in keys or "approvers" in keys:
+        if "result" not in keys or "set" in keys:
+            document.refuse(node, "a case on a result has a tool and its result, and no set")
+        question = _happened(document, keys, around | {"counters": counters})
+        name = f"the result of {document.text(keys['tool'], 'tool')}"
+    elif "tool" in keys:
         question = _call(document, keys, around | {"counters": counters})
         name = question.tool
     else:
@@ -105,7 +110,7 @@ def _read_earlier(document: Document, node: yaml.Node, around: dict[str, Any]) -
         keys = document.mapping(item, "an earlier call", (*_CALL, "result", "approvers", "input", "times"))
         if "tool" not in keys and "input" not in keys:
             document.refuse(item, "this earlier call has no tool")
-        call = _earlier(document, keys, _surroundings(document, keys, around))
+        call = _happened(document, keys, _surroundings(document, keys, around))
         if call.now > around["now"]:
             document.refuse(keys["now"], "this earlier call is later than its case")
         calls += [call] * (_count(document, keys["times"], "times") if "times" in keys else 1)
@@ -114,12 +119,12 @@ def _read_earlier(document: Document, node: yaml.Node, around: dict[str, Any]) -
     return sorted(calls, key=lambda each: each.now)
 
 
-def _earlier(
+def _happened(
     document: Document, keys: Mapping[str, yaml.Node], around: Mapping[str, Any]
 ) -> ToolCall | RunInput:
     if "input" in keys:
         for key in keys.keys() & {"tool", "arguments", "result", "approvers"}:
-            document.refuse(keys[key], f"an earlier input has no {key}")
+            document.refuse(keys[key], f"an input has no {key}")
         return _input(document, keys, around)
     call = _call(document, keys, around)
     result = _value(document, keys["result"], "result") if "result" in keys else NO_RESULT

@@ -38,6 +38,8 @@ class ResultRule:
 class Withheld(NamedTuple):
     rule: str | None
     reason: str
+    is_error: bool = False
+    """Its condition failed."""
 
 
 def judge_result(lists: Iterable[Sequence[ResultRule]], call: ToolResult) -> Withheld | list[ResultRule]:
@@ -53,7 +55,9 @@ def judge_result(lists: Iterable[Sequence[ResultRule]], call: ToolResult) -> Wit
             try:
                 matches = rule.when is None or rule.when.holds(call)
             except Unjudgeable as error:
-                return Withheld(rule.id, f"Rule {rule.id} could not be evaluated, since {error}")
+                return Withheld(
+                    rule.id, f"Rule {rule.id} could not be evaluated, since {error}", is_error=True
+                )
             if not matches:
                 continue
             if rule.decision == "deny":

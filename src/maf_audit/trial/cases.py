@@ -13,7 +13,7 @@ from maf_audit.policy.cases import ERROR, NO_RESULT, Case
 from maf_audit.policy.judge import Ruling
 from maf_audit.policy.limits import Limit
 from maf_audit.policy.remember import Found, find
-from maf_audit.policy.results import Withheld, judge_result
+from maf_audit.policy.results import Redactor, ResultRule, Withheld, judge_result
 from maf_audit.policy.rules import RuleError, Rules, has_rule_for
 from maf_audit.policy.values import Unjudgeable
 from maf_audit.state.limits import Totals, amount_of, charged, window_of
@@ -34,6 +34,8 @@ class Answer(NamedTuple):
 def answer(
     policy: "Rules | AcsPolicy", question: ToolCall | RunInput, earlier: Sequence[ToolCall | RunInput] = ()
 ) -> Answer:
+    if isinstance(question, ToolResult):
+        return _answer_on_result(policy.result_rules if isinstance(policy, Rules) else (), question)
     if isinstance(policy, Rules) and policy.remember:
         try:
             question = replace(question, seen=_seen(policy, question, earlier))
@@ -53,6 +55,24 @@ def answer(
         reached |= {share.id for share, _ in ruling.charges if share.over}
     transforms = decision.outcome == "allow" and decision.arguments is not None
     return Answer("transform" if transforms else decision.outcome, decision, reached)
+
+
+def _answer_on_result(rules: Sequence[ResultRule], call: ToolResult) -> Answer:
+    verdict = judge_result([rules], call)
+    if isinstance(verdict, Withheld):
+        denial = Decision.deny(verdict.reason, rule=verdict.rule)
+        return _failed(denial) if verdict.is_error else Answer("deny", denial, {verdict.rule})
+    redactor = Redactor(verdict)
+    parts = [call.result]
+    for part in parts:  # the list grows as it is read. A case holds only JSON
+        if isinstance(part, dict | list):
+            parts += [*part, *part.values()] if isinstance(part, dict) else part
+        elif not isinstance(part, bool | None):
+            redactor(str(part))
+    masked: list[str | None] = [rule.id for rule, count in redactor.counts.items() if count]
+    if not masked:
+        return Answer("allow", Decision.allow(), set())
+    return Answer("transform", Decision.allow(rule=masked[0]), set(masked))
 
 
 def _seen(policy: Rules, question: ToolCall | RunInput, earlier: Sequence[ToolCall | RunInput]) -> Seen:

@@ -19,6 +19,7 @@ PARTS = (
     "memory",
     "verify",
     "calls",
+    "rollout",
     "growth",
     "listing",
     "recording",

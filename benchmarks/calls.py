@@ -30,7 +30,8 @@ def run(folder, *, tiny, alone):
     table(["Command", "Records a second", "Share of `verify`'s rate", "Peak MiB"], rows)
 
 
-def _command(arguments, rows):
+def command_output(arguments):
+    """The seconds that it takes, the start of its output, how many lines that has, and its errors."""
     from maf_audit.cli import main
 
     def command():
@@ -45,10 +46,16 @@ def _command(arguments, rows):
     ):
         taken = seconds(command)
         out.seek(0)
-        first, count = out.readline(), sum(1 for _ in out)
+        start = out.read(4096)
+        lines = start.count("\n") + sum(line.endswith("\n") for line in out)
+    return taken, start, lines, err.getvalue()
+
+
+def _command(arguments, rows):
+    taken, first, lines, errors = command_output(arguments)
     if rows is None:
         require(first.startswith("VERIFIED"), "the log does not verify")
     else:
-        decided = err.getvalue().startswith("UNPROVEN") and "undecided" not in err.getvalue()
-        require(decided and count == rows, f"it listed {count:,} calls: {err.getvalue()}")
+        decided = errors.startswith("UNPROVEN") and "undecided" not in errors
+        require(decided and lines - 1 == rows, f"it listed {lines - 1:,} calls: {errors}")
     return taken, peak_memory()

@@ -8,11 +8,15 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from benchmarks.workload import POLICY, Shop, governed
-from maf_audit.evidence.record import decode, new_id
+from maf_audit import Rules
+from maf_audit.evidence.record import PolicyText, decode, encode, new_id
 from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import read_store
+from maf_audit.state import policies
 
 RUN = 4
 """Records in a run of one call."""
@@ -29,7 +33,9 @@ def _original(recording):
         with governed(log := Path(folder) / "audit.db", policy=POLICY + RECORD * recording) as governance:
             asyncio.run(run(governance))
         with read_store(log) as store:
-            return b"\n".join(body for _, body in store.rows("body", start=1))
+            records = [decode(body) for _, body in store.rows("body", start=1)]
+    # Only a log's first run has the tools.
+    return b"\n".join(encode(replace(each, data=replace(each.data, offered=()))) for each in records)
 
 
 def new_run(recording=False):
@@ -51,6 +57,9 @@ def log_of(folder, records, recording=False):
     """The path of a log with that many records, and some of its call IDs."""
     path, call_ids = folder / f"log-{records}{'-recording' * recording}.db", []
     with closing(Journal(path, timeout=600)) as journal:
+        if recording:  # for a replay
+            rules = Rules(POLICY + RECORD)
+            journal.write_blocking(policies.loaded(PolicyText(rules.version, rules.text)))
         for done in range(0, records, 1000):
             batch = [record for _ in range(min(1000, records - done) // RUN) for record in new_run(recording)]
             call_ids.append(batch[1].data.correlation.call_id)

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WALKTHROUGH = ROOT / "docs/walkthrough.md"
 """It needs servers, and has a test of its own."""
+SLOW = ["rollout.md"]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -42,7 +43,13 @@ def after_the_demo(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code(page) and page != WALKTHROUGH], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.server] * (page.name in SLOW))
+        for page in PAGES
+        if code(page) and page != WALKTHROUGH
+    ],
+    ids=lambda page: page.name,
 )
 def test_the_code_runs_in_order_after_the_demo(page, after_the_demo, isolated, monkeypatch):
     """A `console` block needs a server or a checkout, and has its test elsewhere."""

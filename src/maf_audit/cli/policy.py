@@ -1,10 +1,11 @@
 """`maf-audit policy`: try a policy file, and see what a shadow policy made of real calls."""
 
 import json
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,11 +20,16 @@ from maf_audit.cli.app import (
     plain,
     progress,
     query,
+    warn,
 )
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
+from maf_audit.log.source import Query
 from maf_audit.review.listing.shadow import ShadowComparison, compare
 from maf_audit.review.phrases import count_text, terms_text
 from maf_audit.review.sources import find_records, open_source
+
+if TYPE_CHECKING:
+    from maf_audit.policy.rules import Rules
 
 policy = typer.Typer(
     help="Work with a rules file or an ACS manifest.", no_args_is_help=True, rich_markup_mode=None
@@ -51,12 +57,17 @@ def check(
     expect: Annotated[
         str | None, typer.Option(metavar="DECISION", help="Exit with 1 if the decision is another.")
     ] = None,
+    log: Annotated[
+        str | None, typer.Option(metavar="PATH_OR_URL", help="Check the rules against this log's tools.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any rule cannot work.")] = False,
 ) -> None:
-    """Validate a policy file, and try a call or an input against it."""
+    """Validate a policy file, name the rules that cannot work, and try a call or an input against it."""
     from maf_audit.policy.cases import ERROR, EXPECTED, IDENTITY
     from maf_audit.policy.loading import load_policy
     from maf_audit.policy.rules import Rules
     from maf_audit.trial.cases import answer
+    from maf_audit.trial.why_not import lines_for, passed_over
 
     if tool is not None and text is not None:
         fail("Give --tool or --input, not both.")
@@ -74,20 +85,46 @@ def check(
         count = len(rules.rule_ids) - 1
         kind = f"{count} {'rule' if count == 1 else 'rules'}"
     print(f"{plain(file)} is valid: {kind}, version {rules.version}")
+    problems = _print_findings(file, rules, log) if isinstance(rules, Rules) else 0
+    if log and not isinstance(rules, Rules):
+        fail("--log checks only a rules file.")
     if tool is not None:
         given = answer(rules, ToolCall(tool=tool, arguments=_object("--arguments", arguments), **context))
     elif text is not None:
         context = {key: value for key, value in context.items() if key not in IDENTITY[:2]}
         given = answer(rules, RunInput(text=text, user_message=text, **context))
     else:
-        return
+        raise typer.Exit(CHECK_FAILED if strict and problems else 0)
     outcome = given.outcome
     if outcome == ERROR:
         _show("deny (policy error)", given.decision)
         raise typer.Exit(CHECK_FAILED)
     _show(outcome, given.decision)
+    if tool is not None and isinstance(rules, Rules) and given.decision.rule == "default":
+        for line in lines_for(passed_over(rules, tool)):
+            print(f"why        {plain(line)}")
     if expect not in (None, outcome):
         fail(f"Expected {expect}, not {outcome}.", CHECK_FAILED)
+    if strict and problems:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _print_findings(file: Path, rules: "Rules", log: str | None) -> int:
+    from maf_audit.trial.check import findings
+    from maf_audit.trial.known_tools import known_tools
+
+    known = None
+    if log is not None:
+        with open_source(log, snapshot=False) as source:
+            steps = progress(find_records(source, Query()), "Reading")
+            known = known_tools(source, (step.record for step in steps))
+        end_on_problems(source)
+        if not known.has_all:
+            warn(f"{source.name} does not describe every agent's tools, so no tool's name was checked.")
+    found = findings(rules, known)
+    for line, message in found:
+        print(plain(f"{file}:{line}: {message}"))
+    return len(found)
 
 
 @policy.command()
@@ -144,19 +181,24 @@ def shadow(
 
 
 def _print_comparison(result: ShadowComparison) -> None:
-    rows = [
-        ["COUNT", "RULE", "DECISION", "SHADOW RULE", "SHADOW DECISION", "SHADOW VERSION", "LATEST RECORD"]
-    ]
+    rows = []
     for (*answers, version), count, latest in result.differences:
         short = version[:19] if version and version.startswith("sha256:") and "+" not in version else version
-        rows.append([f"{count:,}", *(plain(cell or "-") for cell in (*answers, short, latest))])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows if result.differences else ():
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        rows.append([f"{count:,}", *answers, short, latest])
+    if rows:
+        shadows = ("SHADOW RULE", "SHADOW DECISION", "SHADOW VERSION")
+        print_columns(("COUNT", "RULE", "DECISION", *shadows, "LATEST RECORD"), rows)
     differing = sum(count for _, count, _ in result.differences)
     print(f"The policies differ in {differing:,} of {count_text(result.compared, 'decision')}.")
     if result.overruled:
         print(f"Not compared: {result.overruled:,} that a limit or another check decided.")
+
+
+def print_columns(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> None:
+    lines = [headings, *([plain(cell or "-") for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def _show(outcome: str, decision: Decision) -> None:

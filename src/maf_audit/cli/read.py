@@ -35,6 +35,8 @@ from maf_audit.review.tell.story import LoggedRun, Story, TooLong, tell_of_halt,
 
 _KINDS = {column: column.removesuffix("_id") for column in ID_COLUMNS} | {"id": "record"}
 _KINDS_OF_LABELS = {"part of": "conversation"}
+_PassedOver = dict[int, dict[str, str] | None]
+"""By the index of a call's first record: the conditions that did not hold, by their rules."""
 
 
 @app.command()
@@ -74,6 +76,7 @@ def explain(
         except TooLong as error:
             fail(f"{error} Narrow them with --session, or take a run's or record's ID from `maf-audit list`.")
         unsealed = _unsealed(source, story, key_file) if unseal else {}
+        why_not = _why_not(source, story)
     if not story.matches:
         absent = f"No record in {source.name} has the ID {plain(wanted[:300])}. See `maf-audit list`."
         fail("\n".join([*source.problems, absent]), CHECK_FAILED)
@@ -90,11 +93,13 @@ def explain(
     if as_json:
         print(
             json_text(
-                {"id": key, "kinds": kinds, **_json(story, unsealed), "problems": source.problems}, indent=2
+                {"id": key, "kinds": kinds, **_json(story, unsealed, why_not), "problems": source.problems},
+                indent=2,
             )
         )
     else:
-        for line in _StoryPrinter(story, unsealed).lines(f"{' and '.join(kinds).capitalize()} {plain(key)}"):
+        title = f"{' and '.join(kinds).capitalize()} {plain(key)}"
+        for line in _StoryPrinter(story, unsealed, why_not).lines(title):
             print(line)
     end_on_problems(source)
 
@@ -108,8 +113,19 @@ def _unsealed(source: Source, story: Story, key_file: Path | None) -> dict[int, 
     return {step.position: each for step, each in zip(steps, values, strict=True)}
 
 
+def _why_not(source: Source, story: Story) -> _PassedOver:
+    fallen = [call for call in story.calls if call.decision and call.decision.rule == "default"]
+    if not fallen:
+        return {}
+    from maf_audit.trial.why_not import WhyNot
+
+    why_not = WhyNot(source)
+    return {call.steps[0].position: why_not.of(call.decided) for call in fallen}
+
+
 class _StoryPrinter:
-    def __init__(self, story: Story, unsealed: dict[int, Unsealed]) -> None:
+    def __init__(self, story: Story, unsealed: dict[int, Unsealed], why_not: _PassedOver) -> None:
+        self.why_not = why_not
         self.story = story
         self.unsealed = unsealed
         self.paint = painter()
@@ -161,6 +177,11 @@ class _StoryPrinter:
         if call.origin_text:
             yield "  " + plain(call.origin_text)
         yield from self.steps(call.steps)
+        passed_over = self.why_not.get(call.steps[0].position)
+        if passed_over is not None:
+            from maf_audit.trial.why_not import lines_for
+
+            yield from (f"  It fell to the default: {plain(line)}" for line in lines_for(passed_over))
         for note in call.notes:
             yield "  " + self.paint(note, "warning")
         yield from ("  " + plain(line) for line in self.story.began(call))
@@ -199,7 +220,7 @@ class _StoryPrinter:
             yield "  " + self.paint(f"{label:<11}{', '.join(values)}", "dim")
 
 
-def _json(story: Story, unsealed: dict[int, Unsealed]) -> dict[str, Any]:
+def _json(story: Story, unsealed: dict[int, Unsealed], why_not: _PassedOver) -> dict[str, Any]:
     return {
         "calls": [
             {
@@ -213,6 +234,7 @@ def _json(story: Story, unsealed: dict[int, Unsealed]) -> dict[str, Any]:
                 "approvers": call.approvers,
                 "approval": call.approval_text,
                 "notes": call.notes,
+                "did_not_hold": why_not.get(call.steps[0].position),
                 "records": list(map(LoggedRecord.as_json, call.steps)),
                 **unsealed_json(call.steps, unsealed),
             }

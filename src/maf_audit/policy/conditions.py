@@ -143,7 +143,8 @@ class Expression:
         if len(source) > MAX_LENGTH:
             raise ValueError(f"the expression is over {MAX_LENGTH:,} characters long")
         self.has_comment = any(token[0].startswith("//") for token in _TOKEN.finditer(source))
-        parsed = _parse(source)
+        self.source, self.stage = source, stage
+        parsed = self._parsed()
         self.path = syntax.field_path(parsed.expr)
         tokens = (token[0] for token in _TOKEN.finditer(source) if not token[0].startswith("//"))
         self.spelling = ("field", *self.path) if self.path else ("code", *map(_in_single_quotes, tokens))
@@ -197,6 +198,9 @@ class Expression:
             raise Unjudgeable("it gives neither true nor false")
         return result
 
+    def _parsed(self) -> Node:
+        return _parse(self.source)
+
     def _rewrite(self, calls: list[Node]) -> None:
         """Pass each argument that needs it through one of `_ADAPTERS`."""
         for node in calls:
@@ -227,6 +231,11 @@ class Amount(Expression):
 def pass_through(node: Node, adapter: str) -> None:
     """Change `node` to what the expression `adapter` makes of it, under the name `x`."""
     syntax.wrap(node, _parse(adapter).expr)
+
+
+def parse(source: str) -> Node:
+    """The syntax tree of valid source, as it was written."""
+    return _parse(source).expr
 
 
 def code_in(source: str) -> str:

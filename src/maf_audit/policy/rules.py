@@ -1,9 +1,10 @@
 """A policy written as ordered rules in YAML. The first rule that matches decides."""
 
+import copy
 import hashlib
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, cast
@@ -171,6 +172,18 @@ def recording_of(rules: Rules) -> Recording:
 def tool_rules(rules: Rules) -> list[_Rule]:
     """Those that judge a call before it runs, in order."""
     return [rule for _, rule in rules._tool_rules]
+
+
+def with_expressions(rules: Rules, change: "Callable[[Expression], Expression]") -> Rules:
+    """A copy whose rules on calls evaluate other expressions."""
+    changed = copy.copy(rules)
+    changed._tool_rules = []
+    for covers, rule in rules._tool_rules:
+        values = {name: change(value) for name, value in rule.changes.items()}
+        changed._tool_rules.append(
+            (covers, replace(rule, when=rule.when and change(rule.when), changes=values))
+        )
+    return changed
 
 
 def default_of(rules: Rules) -> Decision:

@@ -26,7 +26,15 @@ _SCHEMA = {
         8: "Map map",
         9: "Loop loop",
     },
-    "Constant": {1: "bool null", 2: "bool truth", 6: "string text"},
+    "Constant": {
+        1: "bool null",
+        2: "bool truth",
+        3: "int64 whole",
+        4: "uint64 unsigned",
+        5: "double fraction",
+        6: "string text",
+        7: "bytes binary",
+    },
     "Variable": {1: "string name"},
     "Select": {1: "Expr operand", 2: "string field", 3: "bool test_only"},
     "Call": {1: "Expr target", 2: "string function", 3: "repeated Expr args"},
@@ -49,7 +57,8 @@ _METHODS = ("contains", "endsWith", "matches", "size", "startsWith")
 
 def _parsed_class() -> Any:
     field_type = descriptor_pb2.FieldDescriptorProto
-    scalars = {"string": field_type.TYPE_STRING, "bool": field_type.TYPE_BOOL}
+    kinds = ("string", "bool", "int64", "uint64", "double", "bytes")
+    scalars = {kind: getattr(field_type, f"TYPE_{kind.upper()}") for kind in kinds}
     file = descriptor_pb2.FileDescriptorProto(name="syntax.proto")
     for name, fields in _SCHEMA.items():
         message = file.message_type.add(name=name)
@@ -80,14 +89,22 @@ class Read(NamedTuple):
 
 def reads(node: Node, local: frozenset[str] = frozenset(), use: Use = "value") -> Iterator[Read]:
     """Each use of a variable, except those in `local`, which a macro such as `all` brings."""
+    return (read for _, read in reading_nodes(node, local, use))
+
+
+def reading_nodes(
+    node: Node, local: frozenset[str] = frozenset(), use: Use = "value"
+) -> Iterator[tuple[Node, Read]]:
+    """`reads`, each with its node."""
     if read := _chain(node):
         if read.path[0] not in local:
-            yield read._replace(use="has" if node.select.test_only else use)
+            yield node, read._replace(use="has" if node.select.test_only else use)
         return
     inside = local | {node.loop.item, node.loop.accumulator}
     use = "equality" if node.call.function in ("_==_", "_!=_") else "value"
     for place, child in enumerate(_children(node)):
-        yield from reads(child, local if place < 2 else inside, use)  # a loop's first two run before it
+        # A loop's first two run before it.
+        yield from reading_nodes(child, local if place < 2 else inside, use)
 
 
 def field_path(node: Node) -> Path:
@@ -121,6 +138,14 @@ def only_tested(node: Node) -> set[str]:
         elif function in ("_==_", "_!=_") and any(arg.constant.HasField("null") for arg in args):
             compared.update(read.path[-1] for read in map(_chain, args) if read)
     return tested - compared - {""}
+
+
+def spelling(node: Node) -> bytes:
+    """The same for nodes that were written alike, wherever they stand."""
+    bare = type(node)()
+    bare.CopyFrom(node)
+    bare.DiscardUnknownFields()  # each node's own number among them
+    return bytes(bare.SerializeToString(deterministic=True))
 
 
 def function_name(call: Node) -> str:

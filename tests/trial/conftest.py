@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def streamed():
+    """The log is the same for a stream."""
+    return False

@@ -22,13 +22,14 @@ from maf_audit.cli.app import (
     warn,
 )
 from maf_audit.cli.policy import policy, print_columns
+from maf_audit.cli.verify import CheckpointsOption, KeyOption
 from maf_audit.log.sealed import unseal as unseal_record
 from maf_audit.log.signing import load_keys
-from maf_audit.log.source import Source, StoreSource
+from maf_audit.log.source import Query, Source, StoreSource
 from maf_audit.review.check.proof import Proof
-from maf_audit.review.check.verification import Verification, gone
+from maf_audit.review.check.verification import Verification, gone, records_text
 from maf_audit.review.phrases import count_text
-from maf_audit.review.sources import open_source, within_period
+from maf_audit.review.sources import open_source, read_checkpoints, read_key, within_period
 from maf_audit.review.verify import verify
 
 if TYPE_CHECKING:
@@ -78,6 +79,8 @@ def replay(
     unseal: UnsealOption = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     key_file: KeyFileOption = None,
+    checkpoint: CheckpointsOption = None,
+    key: KeyOption = None,
 ) -> None:
     """Show what FILE would have changed. With no FILE, exit with 1 if a decision is not its policy's."""
     from maf_audit.trial.recheck import Recheck
@@ -85,17 +88,27 @@ def replay(
 
     period = query(since, until, None)
     rules = _rules(file) if file else None
+    checkpoints = [one for location in checkpoint or () for one in read_checkpoints(location)]
+    trusted = read_key(key) if key else None
     with failing_on_contradiction(), open_source(log) as source:
         opener = _opener(source, unseal, key_file)
         period = within_period(source, period)
         replayer = Replay(rules, period, opener) if rules else Recheck(period, opener)
-        verification = verify(source, watch=partial(progress, label="Replaying"), reader=replayer.read)
+        verification = verify(
+            source,
+            checkpoints=checkpoints,
+            key=trusted,
+            watch=partial(progress, label="Replaying"),
+            reader=replayer.read,
+        )
 
     tally = replayer.tally
     problems = [finding.message for finding in verification.findings]
     problems += (f"the text of the policy {each} is another's" for each in replayer.policies.forged)
     never_fired = _never_fired(rules, tally) if rules else []
     notes = list(_notes(rules, tally, verification, period.since))
+    if verification.ok and (verification.period or key or checkpoint):
+        notes += _what_is_proven(verification, period)
     if as_json:
         print(json.dumps(_as_json(tally, never_fired, notes, problems), indent=2))
     else:
@@ -157,6 +170,16 @@ def _notes(
         yield f"Not checked: {count_text(tally.inputs, 'decision')} on a run's input, which is not on record."
     if pruned := gone(verification).since(since):
         yield f"{count_text(len(pruned), 'record')} had been pruned. Their calls are not counted."
+
+
+def _what_is_proven(verification: Verification, wanted: Query) -> Iterator[str]:
+    if period := verification.period:
+        yield from (f"{label.capitalize()}: {text}." for label, text in period.statement())
+        if not period.includes(wanted.since, wanted.until):
+            yield "The replay reaches beyond the period, where calls are missing."
+    if verification.unsigned:
+        yield f"No checkpoint covers {records_text(verification.signed, verification.reach)}."
+    yield from verification.caveats
 
 
 def _as_json(

@@ -11,6 +11,7 @@ from maf_audit.evidence.record import Facts, new_id, now, untraced
 from maf_audit.testing import call, capture
 from tests.inbox.office import SIGNED, Office, policy
 from tests.review.check.test_period import export, listed
+from tests.support.cli import maf_audit
 from tests.support.logs import Log, verified
 from tests.support.records import calls, dated
 
@@ -48,6 +49,13 @@ rules: [{id: no-leak, tools: pay, when: seen.read, decision: deny}]
         *("tool.started", "tool.completed", "tool.denied")
     ]
     assert file.read_text().count('"offered"') == 1 and '"policy.loaded"' in file.read_text()
+
+    replay = ["policy", "replay", "--json", "--log", file, *log.pin()]
+    replayed = json.loads(maf_audit(*replay).out)
+    assert (replayed["calls"], replayed["changed"], replayed["undecided"]) == (1, 0, 0)
+    assert any("with none left out" in note for note in replayed["notes"])
+    file.write_text(file.read_text().replace('"service":', '"service": '))
+    assert maf_audit(*replay).code == 1
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,8 @@ class Governance(AgentMiddleware):
         if not isinstance(session_id, str | None):
             raise TypeError("session_id must be text")
         async with self._runs.without_agent(name, session_id, Adopter(self._runs)) as lifecycle:
+            run = lifecycle.position.run
+            run.record_start(run.caller.facts)
             with lifecycle.inside():
                 yield
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from maf_audit.evidence.identity import Gaps
 from maf_audit.evidence.record import Conversation, Facts, Host, Workflow
 from maf_audit.gate.caller import ANY_FACT, LOST, Caller, LostFacts
+from maf_audit.gate.run import Run
 from maf_audit.log.signing import Keys
 
 _CARRIED_GAPS = ("host", "host.user", "host.tenant", "session_id")
@@ -64,6 +65,9 @@ class Resume(NamedTuple):
     says_something: bool
     """It brings a user's next message."""
 
+    def takes_over(self, caller: Caller) -> bool:
+        return self.says_something and caller.user is not None
+
 
 class WorkflowRun:
     """One `workflow.run`."""
@@ -80,6 +84,7 @@ class WorkflowRun:
         self._start = _Carried()
         self._instance_id: str | None = None
         self._has_guessed = False
+        self._when_loaded: Callable[[], object] | None = None
 
     def starts(self, caller: Caller, *, run_id: str | None, session_id: str | None, is_settled: bool) -> None:
         """Say whom a new workflow is for, and what is known of its conversation."""
@@ -97,10 +102,21 @@ class WorkflowRun:
             start = replace(start, session_id=self._read().session_id)
         self._save(start)
 
+    def record_start_of(self, run: Run) -> None:
+        """`run` is round this workflow alone. After a resume, its start waits until the state is loaded."""
+        self._when_loaded = lambda: run.record_start(self._as_resumed(run.caller, run.keys))
+        if self._resume is None:
+            self._has_loaded()
+
+    def end(self) -> None:
+        self._has_loaded()
+        self.has_ended = True
+
     def join(self, caller: Caller, keys: Keys, *, has_resolver: bool) -> Caller:
         """`caller` as a part of this workflow."""
+        self._has_loaded()
         carried = self._carried or self._read()
-        outermost, own = caller.outermost, caller.conversation
+        outermost, outer_name, own = caller.outermost, caller.outer_name, caller.conversation
         if _named_in_scope() == self._named_at_start:  # else a step works for someone else, and says so
             caller, whose = self._for_its_user(caller, carried, keys, has_resolver)
             carried = replace(carried, whose=whose)
@@ -117,7 +133,8 @@ class WorkflowRun:
         facts = replace(caller.facts, conversation=conversation, workflow=place)
         assert carried.owner is not None
         is_stranger = facts.gaps.get("host") == LOST  # it may not read what the conversation remembers
-        return caller._replace(facts=facts, outermost=None if is_stranger else carried.owner.as_caller())
+        owner = None if is_stranger else carried.owner.as_caller()
+        return caller._replace(facts=facts, outermost=owner, outer_name=outer_name)
 
     def hear_of_request(self, caller: Caller) -> None:
         """`caller` goes on from a request. If the state did not say whose the workflow is, the log does."""
@@ -125,6 +142,20 @@ class WorkflowRun:
             self._has_guessed, conversation = False, caller.conversation
             whose = _Whose.of(caller)
             self._save(_Carried(whose, conversation.run_id, conversation.session_id, True, _owner_of(caller)))
+
+    def _has_loaded(self) -> None:
+        waiting, self._when_loaded = self._when_loaded, None
+        if waiting:
+            waiting()
+
+    def _as_resumed(self, caller: Caller, keys: Keys) -> Facts:
+        if self._resume is None or self._state is None:
+            return caller.facts
+        carried = self._read()
+        if carried.whose and not self._resume.takes_over(caller):
+            caller = _going_on_for(carried.whose, caller, self._resume, keys)
+        conversation = Conversation(carried.run_id, carried.session_id) if carried.run_id else None
+        return replace(caller.facts, conversation=conversation)
 
     def _for_its_user(
         self, caller: Caller, carried: _Carried, keys: Keys, has_resolver: bool
@@ -140,7 +171,7 @@ class WorkflowRun:
             self._has_guessed = True
             caller = _dropping_what_it_lacks(caller)
             return caller, _Whose.of(caller)
-        if resume.says_something and caller.user is not None:
+        if resume.takes_over(caller):
             return caller, _Whose.of(caller)
         return _going_on_for(whose, caller, resume, keys), whose
 

@@ -56,6 +56,8 @@ def install() -> None:
         _wrap_once_loaded(f"{module}:{name}.run", scoped_runs.run)
         _wrap_once_loaded(f"{module}:{name}.{undocumented.WORKFLOW_EVENTS}", workflows.events)
     _wrap_once_loaded(undocumented.WORKFLOW_FUNCTION, workflows.execute_function)
+    _wrap_once_loaded(undocumented.WORKFLOW_STEP, workflows.lone_step)
+    undocumented.wrap_durable_responses(workflows.lone_step)
     _wrap(undocumented.MCPTool, "call_tool", steps.mcp_call)
     _wrap_once_loaded(undocumented.HANDOFFS, handoffs.process)
     _wrap_once_loaded(undocumented.FUNCTION_ACTION, steps.function)

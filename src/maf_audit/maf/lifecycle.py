@@ -240,9 +240,9 @@ class Lifecycle:
 
     @asynccontextmanager
     async def without_agent(self) -> AsyncIterator[None]:
+        """The caller records its start: a resumed workflow must first load whose it is."""
         self._admit()
         try:
-            await inputs.begin(self._run, lambda: None, lambda: None, None)
             yield
         except GeneratorExit:  # the reader of a workflow's stream has closed it
             await self._end("closed")

@@ -36,11 +36,17 @@ async def function(original: Action, executor: object, args: Any, kwargs: dict[s
         return await original(*args, **kwargs)
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     tool = given["tool"]
+    is_tool = isinstance(tool, FunctionTool)
 
     async def action(**arguments: Any) -> Any:
-        return await original(**given | {"arguments": arguments})
+        count = tool.invocation_count if is_tool else None
+        try:
+            return await original(**given | {"arguments": arguments})
+        except Exception:
+            if (is_tool and tool.invocation_count == count) or not undocumented.fits(tool, arguments):
+                _was_not_entered()
+            raise
 
-    is_tool = isinstance(tool, FunctionTool)
     defaults = _parameters_with_defaults(tool.func if is_tool else tool)
     action.__signature__ = inspect.Signature(defaults)  # type: ignore[attr-defined]
     name = tool.name if is_tool else given["function_name"]
@@ -148,6 +154,13 @@ async def _through_gate(
         name=name, func=action, input_model={**schema, "type": "object"}, additional_properties=properties
     )
     return await tool.invoke(arguments=dict(arguments), skip_parsing=True)
+
+
+def _was_not_entered() -> None:
+    """The tool that stands in has run, and the function that it stands for has not."""
+    here = invocation.position.get()
+    assert here and here.inside
+    here.inside.ran = "no"
 
 
 def _parameters_with_defaults(function: Any) -> list[inspect.Parameter]:

@@ -155,11 +155,13 @@ def improve_tokens(is_governed: Callable[[], bool]) -> None:
     _tools._argument_comparison_token = comparison_token
 
 
-def fits(tool: FunctionTool, keywords: Mapping[str, Any]) -> bool:
-    """Whether Python would let `keywords` into the tool's function."""
-    bound = () if tool._instance is None else (tool._instance,)
+def fits(tool: Callable[..., Any], keywords: Mapping[str, Any]) -> bool:
+    """Whether Python would let `keywords` into a function, or into a tool's."""
+    function = (tool.func or print) if isinstance(tool, FunctionTool) else tool
+    instance = tool._instance if isinstance(tool, FunctionTool) else None
+    bound = () if instance is None else (instance,)
     try:
-        inspect.signature(tool.func or print, follow_wrapped=False).bind(*bound, **keywords)
+        inspect.signature(function, follow_wrapped=False).bind(*bound, **keywords)
     except TypeError:
         return False
     except ValueError:  # a builtin with no signature
@@ -315,6 +317,8 @@ def change_host_payload(context: FunctionInvocationContext, change: Callable[[An
 WORKFLOW_EVENTS = "_run_core"
 """Of each kind of workflow, the generator that does its work."""
 WORKFLOW_FUNCTION = "agent_framework._workflows._functional:FunctionalWorkflow._execute"
+WORKFLOW_STEP = "agent_framework._workflows._executor:Executor.execute"
+DURABLE_RESPONSE_STEP = ("agent_framework_durabletask._workflows.activity", "execute_hitl_response_handler")
 _DECLARATIVE = "agent_framework_declarative._workflows"
 FUNCTION_ACTION = f"{_DECLARATIVE}._executors_tools:InvokeFunctionToolExecutor._invoke_tool"
 MCP_HANDLER = f"{_DECLARATIVE}._executors_mcp:InvokeMcpToolActionExecutor._mcp_tool_handler"
@@ -347,6 +351,17 @@ def given_name(workflow: Any) -> object:
 def graph_state(workflow: Any) -> Any:
     """None for a functional workflow."""
     return workflow._runner.state if hasattr(workflow, "executors") else None
+
+
+def state_of_step(step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    given = inspect.signature(step).bind(*args, **kwargs).arguments
+    return given["state"] if "state" in given else given["shared_state"]
+
+
+def wrap_durable_responses(wrapper: Callable[..., Any]) -> None:
+    """Durable Task hands a step the response to its request without `Executor.execute`."""
+    module, name = DURABLE_RESPONSE_STEP
+    register_post_import_hook(lambda loaded: wrap_function_wrapper(loaded, name, wrapper), module)
 
 
 def functional_state(run_context: Any) -> dict[str, Any]:

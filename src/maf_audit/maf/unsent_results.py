@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from agent_framework import AgentSession, Content, Message
 
 _KEY = "maf_audit.unsent"
+_AFTER_DENIAL = "after_denial"
 
 
 class UnsentResults:
@@ -37,10 +38,16 @@ class UnsentResults:
         results = [each for message in denied for each in message.contents if each.type == "function_result"]
         if results and self.session and self._saved_as_sent:
             kept = self._take() + [each.to_dict() for each in results]
-            self.session.state[_KEY] = {"conversation": self.session.service_session_id, "results": kept}
+            self.session.state[_KEY] = {
+                "conversation": self.session.service_session_id,
+                "results": kept,
+                _AFTER_DENIAL: True,
+            }
 
     def added_to(self, messages: Sequence[Message]) -> Sequence[Message]:
         """`messages` with the results that are due, after their calls if the history is among them."""
+        kept = self.session.state.get(_KEY) if self.session else None
+        follows_denial = isinstance(kept, dict) and _AFTER_DENIAL in kept  # the history ends with their calls
         if not (results := [Content.from_dict(each) for each in self._take()]):
             return messages
         ids = {result.call_id for result in results}
@@ -48,7 +55,7 @@ class UnsentResults:
             n for n, message in enumerate(messages, 1) if ids & _call_ids(message, "function_call").keys()
         )
         after = max(turns, default=0)
-        if not after and not self._history_comes_later(messages):
+        if not (after or follows_denial or self._history_comes_later(messages)):
             return messages  # the history has been cut, and a result without its call would be refused
         sent = sum(
             (_call_ids(message, "function_result") for message in messages[after:]), Counter[str | None]()

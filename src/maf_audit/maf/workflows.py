@@ -42,6 +42,22 @@ def execute_function(original: Callable[..., Any], instance: object, args: Any, 
     return original(*args, **kwargs)
 
 
+async def lone_step(original: Callable[..., Any], _: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Stands round one step. Durable Task runs each on any worker, with no `workflow.run` round it."""
+    if not for_every_workflow or invocation.position.get() is not None:
+        return await original(*args, **kwargs)
+    state = undocumented.state_of_step(original, args, kwargs)
+    run = WorkflowRun(Workflow(), Resume(answers_requests=False, says_something=False), frozenset())
+    run.keep_in(_in_graph(state))
+    async with for_every_workflow[0](Workflow()) as lifecycle:
+        run.record_start_of(lifecycle.position.run)
+        try:
+            with lifecycle.inside(), workflow.inside(run):
+                return await original(*args, **kwargs)
+        finally:
+            run.end()
+
+
 def as_agent(running: Any, session: object) -> Any:
     """`running` is a run of a workflow that poses as an agent. Its session is the workflow's."""
     if not isinstance(session, AgentSession):
@@ -67,12 +83,14 @@ async def _governed(
             here = lifecycle.position
 
         run = workflow.running()
-        if run is None or options.get("checkpoint_id") is not None:  # else it is a part of that one
+        if run is None or lifecycle or options.get("checkpoint_id") is not None:  # else it is a part of that
             run = _begin(instance, options, here, is_own_run=lifecycle is not None)
-            stack.callback(setattr, run, "has_ended", True)
+            stack.callback(run.end)
             starting = instance, run
         else:
             starting = None
+        if lifecycle:
+            run.record_start_of(lifecycle.position.run)
 
         await stack.enter_async_context(aclosing(events))
         while True:
@@ -101,9 +119,12 @@ def _begin(
         around = here.caller.conversation
         run.starts(here.caller, run_id=around.run_id, session_id=around.session_id, is_settled=True)
     if state := undocumented.graph_state(instance):
-        kept = State(partial(state.get, STATE_KEY), partial(state.set, STATE_KEY))
-        run.keep_in(kept, checked_id("workflow_id", instance.id, {}))
+        run.keep_in(_in_graph(state), checked_id("workflow_id", instance.id, {}))
     return run
+
+
+def _in_graph(state: Any) -> State:
+    return State(partial(state.get, STATE_KEY), partial(state.set, STATE_KEY))
 
 
 def _name_of(instance: Any) -> Workflow:

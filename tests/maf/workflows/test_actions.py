@@ -94,6 +94,18 @@ async def test_a_tool_is_judged_once_under_its_own_name_and_runs_as_transformed(
     assert (bank.effects, bank.evidence.decisions) == ([("pay", 5)], [("pay", "allow")])
 
 
+async def test_a_function_that_was_never_entered_is_not_said_to_have_run(open_bank):
+    def breaks():
+        raise TypeError("inside")
+
+    bank = open_bank()
+    bank.tools[0].max_invocations = 1
+    tools = {"pay": bank.tools[0], "plain": bank.tools[0].func, "breaks": breaks}
+    actions = (function("plain", sum=5), function(amount=5), function(amount=6), function("breaks"))
+    await governed(bank, declared(*actions, tools=tools))
+    assert [data["ran"] for data in bank.data("tool.failed")] == ["no", "no", "yes"]
+
+
 async def test_a_rule_sees_a_functions_defaults(open_bank):
     bank = open_bank(UP_TO_100)
     await governed(bank, declared(function(), tools={"pay": lambda amount=900: bank.effects.append(amount)}))

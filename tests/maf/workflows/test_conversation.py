@@ -270,6 +270,11 @@ async def test_a_step_has_the_workflows_user_after_a_resume(open_bank, instrumen
     await shop.resume(shop.chain(Asks(id="asks"), Pays(id="pays")))
     assert users(shop.bank) == ["anna"]
     assert [data["status"] for data in shop.bank.data("run.finished")] == ["paused", "completed"]
+    first, resumed = shop.bank.evidence.records("run.started")
+    assert (users(shop.bank, "run."), resumed["data"]["conversation"]["run_id"]) == (
+        ["anna"] * 4,
+        first["run_id"],
+    )
 
 
 async def test_the_next_message_to_one_instance_is_in_the_same_conversation(open_bank, instrumentor):

@@ -83,6 +83,9 @@ async def test_the_changed_call_runs_once_and_the_evidence_has_both(open_bank, a
     assert "approved by mia, as changed by mia" in told
     assert '{"from": {"amount": 900}, "to": {"amount": 500}}' in told
     bank.governance.audit.checkpoint()
+    [start] = bank.evidence.records("tool.started")
+    assert log.run("export", "--since", start["time"], "--output", "period.jsonl").code == 0
+    assert verified("period.jsonl")
     assert verified(log.save("proof.json", "prove", request.id, "--arguments", '{"amount": 500}'))
 
 
@@ -116,8 +119,9 @@ async def test_earlier_votes_lapse_and_a_yes_to_the_old_call_is_refused(open_ban
     assert (changed.arguments, changed.changed_from) == ({"amount": 90000}, {"amount": 5000})
     for seen in (request, request.id):
         assert await refusal(approve(seen, approver="omar", **MANAGER)) == "changed"
-    await bank.send(yes(request))
-    assert bank.effects == []
+    with bank.governance.scope(approver="olga", **MANAGER):  # a host's page shows the old call too
+        await bank.send(yes(request))
+    assert (bank.effects, bank.refusals) == ([], ["changed"] * 3)
 
     await approve(changed.id, approver="omar", arguments={"amount": 80000}, **MANAGER)
     assert await refusal(approve(changed.id, approver="mia", **MANAGER)) == "stale"
@@ -257,6 +261,19 @@ async def test_a_value_that_the_tool_makes_another_of_is_shown_again(open_bank):
     await bank.governance.approve(again.id, approver="mia")
     await resume(bank)
     assert bank.effects == ["BOB"]
+
+
+async def test_a_transform_of_the_changed_call_is_shown_again(open_bank):
+    def cap(asked):
+        return Decision.transform({"amount": min(asked.arguments["amount"], 100)})
+
+    bank = open_bank(combine(cap, review_editable))
+    for amount in (50, 700):
+        request = await bank.ask(call("pay", amount=900))
+        await bank.governance.approve(request.id, approver="mia", arguments={"amount": amount})
+        await resume(bank)
+    [again] = await bank.governance.requests()
+    assert (bank.effects, again.arguments) == ([("pay", 50)], {"amount": 100})
 
 
 async def test_the_model_hears_of_the_change_when_the_tool_fails(open_bank):

@@ -22,7 +22,8 @@ from maf_audit.evidence.identity import fingerprint, require_name
 from maf_audit.inbox.guards import LOOPBACK, origin_of
 from maf_audit.state import sign_outs
 from maf_audit.state.approvals.votes import Voter
-from maf_audit.state.commit import Log, commit
+from maf_audit.state.commit import commit
+from maf_audit.state.logs import WorkerLog
 
 logger = logging.getLogger("maf_audit")
 
@@ -128,7 +129,7 @@ class SignIn:
 class Sessions:
     """Who is signed in. A signed cookie says so, unless the log says that they have signed out since."""
 
-    def __init__(self, sign_in: SignIn, cookies: Cookies, log: Log) -> None:
+    def __init__(self, sign_in: SignIn, cookies: Cookies, log: WorkerLog) -> None:
         self._sign_in, self._cookies, self._log = sign_in, cookies, log
 
     async def begin(self, request: Request) -> Response:
@@ -152,7 +153,7 @@ class Sessions:
             return None
         approver = Approver(*session["approver"])
         ended = partial(sign_outs.has_ended, person=_row_key(approver), sign_in=session["id"])
-        return None if await commit(self._log, ended) else approver
+        return None if await run_in_threadpool(self._log.journal.query, ended) else approver
 
     async def end(self, request: Request, approver: Approver, response: Response) -> None:
         keep_until = time.time() + 2 * self._sign_in.seconds  # workers' clocks differ

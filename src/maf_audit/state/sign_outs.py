@@ -8,19 +8,17 @@ import time
 import msgspec
 
 from maf_audit.log.schema import Table
+from maf_audit.log.store import Store
 from maf_audit.state.commit import Attempt
 
 _decode = msgspec.json.Decoder(dict[str, float]).decode
 
 
-async def has_ended(attempt: Attempt, person: str, sign_in: str) -> bool:
-    return sign_in in await _ended(attempt, person)
+def has_ended(store: Store, person: str, sign_in: str) -> bool:
+    return sign_in in _decode(store.row(Table.SIGN_OUTS, person) or b"{}")
 
 
 async def end(attempt: Attempt, person: str, sign_in: str, keep_until: float) -> None:
-    kept = {each: until for each, until in (await _ended(attempt, person)).items() if until > time.time()}
+    ended = _decode(await attempt.row(Table.SIGN_OUTS, person) or b"{}")
+    kept = {each: until for each, until in ended.items() if until > time.time()}
     attempt.put(Table.SIGN_OUTS, person, "ended", msgspec.json.encode(kept | {sign_in: keep_until}))
-
-
-async def _ended(attempt: Attempt, person: str) -> dict[str, float]:
-    return _decode(await attempt.row(Table.SIGN_OUTS, person) or b"{}")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from maf_audit.evidence.record import Event, Facts, Forgetting, Subject, untraced
 from maf_audit.log import sealed, signing
 from maf_audit.log.change import Change, Effect, Erase
+from maf_audit.log.database import NotScrubbed
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import encoded, make_current, transaction
@@ -14,8 +15,8 @@ from maf_audit.state.memory_rows import after_erasure
 
 class Forgotten(NamedTuple):
     values: int
-    scrubbed: bool
-    """False if a reader's snapshot still keeps the old bytes in the database's files."""
+    unfinished: str | None = None
+    """Why the old bytes may still be in the database's files."""
 
 
 def forget(
@@ -30,4 +31,8 @@ def forget(
         effects: list[Effect] = [*map(Erase, values), after_erasure()]
         txn.apply(encoded(Change([untraced(Event.LOG_FORGOTTEN, facts)], effects)))
         signing.add_checkpoint(txn, signing.load_signer(store, key_file))
-    return Forgotten(len(values), store.database.scrub(Table.SEALED))
+    try:
+        store.database.scrub(Table.SEALED)
+    except NotScrubbed as error:
+        return Forgotten(len(values), str(error))
+    return Forgotten(len(values))

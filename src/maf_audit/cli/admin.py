@@ -216,5 +216,5 @@ def forget(
     print(f"Erased {count_text(done.values, 'sealed value')}. Clear values, IDs and backups stay.")
     if not done.values:
         _say(f"The log has none of this {kind}. The spelling must be exact: see `maf-audit calls`.")
-    if not done.scrubbed:
-        fail("A long reader keeps the old bytes in the database's files. Once it ends, run this again.")
+    if done.unfinished:
+        fail(done.unfinished)

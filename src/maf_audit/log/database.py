@@ -30,6 +30,14 @@ class Rejected(StoreError):
     """The database will never take these values, though it may take others."""
 
 
+class NotScrubbed(StoreError):
+    def __init__(self, keeper: str) -> None:
+        super().__init__(
+            f"The old bytes may still be in the database's files, because of {keeper}. "
+            "Once that ends, run this again."
+        )
+
+
 class Diverged(StoreError):
     """The log is no longer the one that this process knew, so it may have forgotten what was spent."""
 
@@ -73,10 +81,10 @@ class Database(Protocol):
     def tidy(self) -> None:
         """Do any upkeep that commits have made due. It is called when nobody waits for them any more."""
 
-    def scrub(self, table: str) -> bool:
+    def scrub(self, table: str) -> None:
         """Rid the database's files of the rows that were deleted from `table`.
 
-        Returns False if a reader's older snapshot outlasted the timeout, and still keeps them.
+        Raises `NotScrubbed` if something that keeps them, such as an older snapshot, outlasts the timeout.
         """
 
     def repack(self, table: str, where: str, parameters: Sequence[Any]) -> None:

@@ -12,13 +12,24 @@ import struct
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import psycopg
 from psycopg.adapt import Dumper, Transformer
 from psycopg.conninfo import conninfo_to_dict
 
-from maf_audit.log.database import DEFAULT_LOG, Access, Password, Rejected, Rows, Statement, StoreError
+from maf_audit.log.database import (
+    DEFAULT_LOG,
+    Access,
+    NotScrubbed,
+    Password,
+    Rejected,
+    Rows,
+    Statement,
+    StoreError,
+)
+from maf_audit.log.postgres_scrub import Scrubber
 from maf_audit.log.schema import Table
 
 # An advisory lock for each schema. It works before any table exists.
@@ -107,6 +118,7 @@ class Postgres:
         self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         self.default_key_file = DEFAULT_LOG.with_name("postgres.key")
         self._timeout, self._password = timeout, password
+        self._another = partial(Postgres, url, access, timeout, password)
         self._connection: _Connection | None = None
         self._quoting = Transformer()
         self._deferred: list[Statement] = []
@@ -182,28 +194,13 @@ class Postgres:
     def tidy(self) -> None:
         """The server does its own."""
 
-    def scrub(self, table: str) -> bool:
-        # A rewrite would copy the deleted rows along while any snapshot can still see them.
-        [(now,)] = self.execute("SELECT pg_current_xact_id()::xid::text")
-        older = (
-            "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
-            " AND usesysid IS NOT NULL AND greatest(age(backend_xmin), age(backend_xid)) > age(?::xid)"
-        )
-        deadline = time.monotonic() + self._timeout
-        while self.execute(older, (now,)):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.1)
+    def scrub(self, table: str) -> None:
         try:
-            with self.writing():
-                self.defer("SET LOCAL lock_timeout = 1000")  # a newer reader must not stop the fleet
-                # Like VACUUM FULL, which would skip a table that is not ours, with only a warning.
-                self.execute(f"CLUSTER {table} USING {table}_pkey")
+            Scrubber(self, table, self._timeout).scrub(self._another())
         except StoreError as error:
-            if not error.transient:
-                raise
-            return False
-        return True
+            if error.transient:  # most likely the wait for the table's lock
+                raise NotScrubbed(f"a reader or an outage ({error})") from None
+            raise
 
     def repack(self, table: str, where: str, parameters: Sequence[Any]) -> None:
         """An update writes a new row, and the server's vacuum frees the old one."""

@@ -17,7 +17,7 @@ from typing import Any
 
 import apsw
 
-from maf_audit.log.database import Access, Diverged, Rejected, Rows, Statement, StoreError
+from maf_audit.log.database import Access, Diverged, NotScrubbed, Rejected, Rows, Statement, StoreError
 from maf_audit.log.files import make_folder, sync_folder
 from maf_audit.log.sqlite_locks import InUse, WriterLock, create_database, former_name
 
@@ -133,12 +133,13 @@ class SQLite:
             with suppress(_Busy), self._impatient(), self._turn():
                 pass
 
-    def scrub(self, table: str) -> bool:
+    def scrub(self, table: str) -> None:
         """Every connection zeroes what it frees, so only the WAL and the pages behind it are left."""
         deadline = time.monotonic() + self._timeout
-        while not (emptied := self._empty_wal()) and time.monotonic() < deadline:
+        while not self._empty_wal():
+            if time.monotonic() > deadline:
+                raise NotScrubbed("a long reader")
             time.sleep(0.1)
-        return emptied
 
     def _empty_wal(self) -> bool:
         """One try, since to wait for readers with the lock in hand would stop the writers."""

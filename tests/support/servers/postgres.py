@@ -28,7 +28,8 @@ def _ps(*columns):
 
 
 class Postgres(Server):
-    def __init__(self):
+    def __init__(self, *settings):
+        self._settings = settings
         self._bin = programs.postgres_bindir()
         super().__init__()
         self.port = free_port()
@@ -106,8 +107,30 @@ class Postgres(Server):
         if not self._data.exists():
             self._initialise()
         settings = [f"--listen_addresses={HOST}", f"--port={self.port}", "--unix_socket_directories="]
-        self._spawn([self._bin / "postgres", "-D", self._data, *settings], **self._account)
+        self._spawn([self._bin / "postgres", "-D", self._data, *settings, *self._settings], **self._account)
 
     def _ready(self):
         command = [self._bin / "pg_isready", "-q", "-d", self.url("postgres")]
         return subprocess.run(command, check=False).returncode == 0
+
+
+class Standby(Postgres):
+    """A streaming replica that tells its primary what its readers need."""
+
+    def __init__(self, primary, *settings):
+        super().__init__("--hot_standby_feedback=on", "--wal_receiver_status_interval=1", *settings)
+        self._primary, self.password = primary, primary.password
+
+    def _initialise(self):
+        if self._account:
+            os.chown(self.folder, self._account["user"], self._account["group"])
+        options = [
+            "--write-recovery-conf",
+            "--no-sync",
+            "--checkpoint=fast",
+            "-d",
+            self._primary.url("postgres"),
+        ]
+        self._spawn([self._bin / "pg_basebackup", "-D", self._data, *options], **self._account)
+        if self.process.wait(120):
+            raise RuntimeError(f"pg_basebackup failed:\n{self.output}")

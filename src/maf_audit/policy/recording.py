@@ -16,7 +16,9 @@ _NAME = re.compile(r"[\w-]+(\.[\w-]+)*")
 _KINDS = ("clear", "sealed")
 
 
-class Entry(NamedTuple):
+class ToRecord(NamedTuple):
+    """One item of `record:`."""
+
     tools: re.Pattern[str]
     clear: tuple[str, ...]
     sealed: tuple[str, ...]
@@ -25,12 +27,12 @@ class Entry(NamedTuple):
     facts: tuple[str, ...] = ()
 
 
-Recording = Sequence[Entry]
+Recording = Sequence[ToRecord]
 
 
 def read_recording(
     document: Document, node: yaml.Node, read_tools: Callable[[Document, yaml.Node], re.Pattern[str]]
-) -> tuple[Entry, ...]:
+) -> tuple[ToRecord, ...]:
     entries = []
     for item in document.items(node, "record"):
         keys = document.mapping(item, "an entry of record", ("tools", *_KINDS, "facts", "reason"))
@@ -45,7 +47,7 @@ def read_recording(
         for name in clear:
             if secret := _disclosed_by(name, sealed):
                 document.refuse(keys["clear"], f"{name} in clear would disclose {secret}, which is sealed")
-        entries.append(Entry(read_tools(document, keys["tools"]), clear, sealed, reason, facts))
+        entries.append(ToRecord(read_tools(document, keys["tools"]), clear, sealed, reason, facts))
     return tuple(entries)
 
 

@@ -132,3 +132,22 @@ def test_earlier_calls_count_against_limits_by_key_and_window(run):
     assert (code, out) == (0, "No case reached: idle\n8 of 8 cases passed.\n")
     checked = maf_audit("policy", "check", "policy.yaml", "--tool", "pay", "--arguments", '{"amount": 1}')
     assert "decision   deny\nrule       daily" in checked.out
+
+
+def test_a_case_and_a_check_can_give_a_tools_name_on_its_mcp_server(run):
+    policy = """
+default: allow
+rules: [{id: keep, tools: clear_stock, decision: deny}]
+limits: [{id: once, tools: order, window: 1h, max: 1}]
+"""
+    order = "tool: shop_order, mcp_name: order"
+    code, out, _ = run(
+        "tool: shop_clear_stock, expect: allow",
+        "tool: shop_clear_stock, mcp_name: clear_stock, expect: deny, rule: keep",
+        f"{order}, earlier: [{{{order}}}], expect: deny, rule: once",
+        policy=policy,
+    )
+    assert (code, out) == (0, "3 of 3 cases passed.\n")
+    names = ("--tool", "shop_clear_stock", "--mcp-name", "clear_stock")
+    assert maf_audit("policy", "check", "policy.yaml", *names, "--expect", "deny").code == 0
+    assert "only with a tool" in run("input: hi, mcp_name: order, expect: allow").err

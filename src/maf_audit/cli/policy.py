@@ -41,6 +41,7 @@ app.add_typer(policy, name="policy")
 def check(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Rules, or an ACS manifest.")],
     tool: Annotated[str | None, typer.Option(metavar="NAME", help="Try a call of this tool.")] = None,
+    mcp_name: Annotated[str | None, typer.Option(metavar="NAME", help="Its name on its MCP server.")] = None,
     arguments: Annotated[str | None, typer.Option(metavar="JSON", help="The call's arguments.")] = None,
     text: Annotated[str | None, typer.Option("--input", metavar="TEXT", help="Try a run's input.")] = None,
     identity: Annotated[
@@ -73,6 +74,9 @@ def check(
         fail("Give --tool or --input, not both.")
     if tool is None and arguments is not None:
         fail("--arguments needs --tool.")
+    if tool is None and mcp_name is not None:
+        fail("--mcp-name needs --tool.")
+    mcp_names = (mcp_name,) if mcp_name else ()
     if tool is None and text is None and (identity or called or denials or facts or now or expect):
         fail("Give --tool or --input, to say what to try.")
     if expect not in (None, *EXPECTED):
@@ -89,7 +93,8 @@ def check(
     if log and not isinstance(rules, Rules):
         fail("--log checks only a rules file.")
     if tool is not None:
-        given = answer(rules, ToolCall(tool=tool, arguments=_object("--arguments", arguments), **context))
+        sent = _object("--arguments", arguments)
+        given = answer(rules, ToolCall(tool=tool, mcp_names=mcp_names, arguments=sent, **context))
     elif text is not None:
         context = {key: value for key, value in context.items() if key not in IDENTITY[:2]}
         given = answer(rules, RunInput(text=text, user_message=text, **context))
@@ -101,7 +106,7 @@ def check(
         raise typer.Exit(CHECK_FAILED)
     _show(outcome, given.decision)
     if tool is not None and isinstance(rules, Rules) and given.decision.rule == "default":
-        for line in lines_for(passed_over(rules, tool)):
+        for line in lines_for(passed_over(rules, tool, mcp_names)):
             print(f"why        {plain(line)}")
     if expect not in (None, outcome):
         fail(f"Expected {expect}, not {outcome}.", CHECK_FAILED)

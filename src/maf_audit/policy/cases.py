@@ -21,7 +21,7 @@ NO_RESULT = object()
 """The result of an earlier call that gives none."""
 
 _KIND = "file of cases"
-_CALL = ("tool", "arguments", "identity", "facts", "now")
+_CALL = ("tool", "mcp_name", "arguments", "identity", "facts", "now")
 _CASE = ("name", *_CALL, "result", "approvers", "input", "earlier", "denials", "expect", "rule", "set")
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -71,6 +71,8 @@ def _read_case(document: Document, node: yaml.Node, now: datetime) -> Case:
         document.refuse(node, "a case has either a tool or an input")
     if "arguments" in keys and "input" in keys:
         document.refuse(keys["arguments"], "arguments go only with a tool")
+    if "mcp_name" in keys and "input" in keys:
+        document.refuse(keys["mcp_name"], "mcp_name goes only with a tool")
     if "set" in keys and expect != "transform":
         document.refuse(keys["set"], "set goes only with expect: transform")
 
@@ -123,14 +125,21 @@ def _happened(
     document: Document, keys: Mapping[str, yaml.Node], around: Mapping[str, Any]
 ) -> ToolCall | RunInput:
     if "input" in keys:
-        for key in keys.keys() & {"tool", "arguments", "result", "approvers"}:
+        for key in keys.keys() & {"tool", "mcp_name", "arguments", "result", "approvers"}:
             document.refuse(keys[key], f"an input has no {key}")
         return _input(document, keys, around)
     call = _call(document, keys, around)
     result = _value(document, keys["result"], "result") if "result" in keys else NO_RESULT
     names = document.items(keys["approvers"], "approvers") if "approvers" in keys else ()
     approvers = tuple(document.text(name, "an approver") for name in names)
-    return ToolResult(tool=call.tool, arguments=call.arguments, result=result, approvers=approvers, **around)
+    return ToolResult(
+        tool=call.tool,
+        mcp_names=call.mcp_names,
+        arguments=call.arguments,
+        result=result,
+        approvers=approvers,
+        **around,
+    )
 
 
 def _input(document: Document, keys: Mapping[str, yaml.Node], around: Mapping[str, Any]) -> RunInput:
@@ -142,7 +151,10 @@ def _input(document: Document, keys: Mapping[str, yaml.Node], around: Mapping[st
 
 def _call(document: Document, keys: Mapping[str, yaml.Node], around: Mapping[str, Any]) -> ToolCall:
     arguments = _values(document, keys["arguments"], "arguments") if "arguments" in keys else {}
-    return ToolCall(tool=document.text(keys["tool"], "tool"), arguments=arguments, **around)
+    mcp_names = (document.text(keys["mcp_name"], "mcp_name"),) if "mcp_name" in keys else ()
+    return ToolCall(
+        tool=document.text(keys["tool"], "tool"), mcp_names=mcp_names, arguments=arguments, **around
+    )
 
 
 def _surroundings(document: Document, keys: Mapping[str, yaml.Node], usual: dict[str, Any]) -> dict[str, Any]:

@@ -131,7 +131,7 @@ def miss(policy: "Rules | AcsPolicy", case: Case, given: Answer) -> str | None:
     decision, call = given.decision, case.question
     if given.outcome != case.expect or case.rule not in (None, decision.rule):
         got = f"an error: {decision.reason}" if given.outcome == ERROR else _by(given.outcome, decision.rule)
-        if isinstance(call, ToolCall) and isinstance(policy, Rules) and not has_rule_for(policy, call.tool):
+        if isinstance(call, ToolCall) and isinstance(policy, Rules) and not _is_named(policy, call):
             got += f". No rule names the tool {call.tool!r}"
         return f"expected {_by(case.expect, case.rule)}, got {got}"
     arguments = decision.arguments or {}
@@ -140,6 +140,10 @@ def miss(policy: "Rules | AcsPolicy", case: Case, given: Answer) -> str | None:
             got = _shown(arguments[name]) if name in arguments else "none"
             return f"expected {name} to be {_shown(wanted)}, got {got}"
     return None
+
+
+def _is_named(rules: Rules, call: ToolCall) -> bool:
+    return any(has_rule_for(rules, name) for name in (call.tool, *call.mcp_names))
 
 
 def _failed(denial: Decision) -> Answer:

@@ -3,7 +3,7 @@
 import pytest
 from agent_framework import ToolApprovalMiddleware
 
-from maf_audit import Decision
+from maf_audit import ApprovalError, Decision
 from maf_audit.testing import call
 from tests.support.bank import halve, no, review_all, yes
 
@@ -90,4 +90,7 @@ class TestAutomaticApprovals:
     async def test_they_do_not_satisfy_the_policy_and_do_not_loop(self, open_bank, order):
         bank = open_bank(review_all)
         await bank.run(call("pay", amount=5), agent=self.agent(bank, order))
-        assert (bank.effects, bank.events()) == ([], ["approval.requested", *["approval.refused"] * 2])
+        assert (bank.effects, bank.refusals) == ([], ["approver_required"] * 2)
+        assert bank.events()[-1] == "approval.voided"
+        with pytest.raises(ApprovalError, match="went on"):  # no session could run the grant
+            await bank.approve(bank.one("approval.requested")["approval"]["request_id"])

@@ -222,9 +222,11 @@ class Admission:
             facts = replace(facts, approval=request.reference(), reason=refusal.value)
             attempt.note(Event.APPROVAL_DEFERRED, facts, request.links, self._step)
             return
+        await requests.refuse(attempt, request, refusal, facts, self._step)
         if refusal in (Refusal.VOTES_MISSING, Refusal.APPROVER_REQUIRED):  # the application must change
             logger.warning("An approval was refused: %s", REFUSALS[refusal])
-        await requests.refuse(attempt, request, refusal, facts, self._step)
+            if not pauses:
+                await requests.close_unpaused(self._run, attempt, request)
 
     def _paused(self) -> Paused:
         shown, request_id = self._judgement.proposed.shown, self._claimed and self._claimed.terms.request_id

@@ -378,6 +378,14 @@ async def close_dropped(run: Run, request_id: str, session_id: str) -> None:
     await commit(run, plan)
 
 
+async def close_unpaused(run: Run, attempt: Attempt, request: Request) -> None:
+    """Void a request whose session goes on without it, since a later grant could never run."""
+    correlation = run.caller.facts.correlation
+    current = await rows.read_again(attempt, request)
+    if current and current.is_open and correlation and current.was_asked_in(correlation.session_id):
+        rows.move(attempt, current, Event.APPROVAL_VOIDED, current.facts(reason=Refusal.DROPPED))
+
+
 async def reject_plainly(attempt: Attempt, request: Request) -> Request | None:
     """Close `request` with a no that names nobody. If it is no longer pending, returns what it is now."""
     current = await rows.read_again(attempt, request)

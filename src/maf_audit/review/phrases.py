@@ -71,7 +71,7 @@ _REASONS = {
     "wrong_tenant": "the request is another tenant's",
     "unknown_tenant": "the tenant could not be resolved",
     "policy_changed": "the policy had changed since the request",
-    "dropped": "the conversation had gone on to other requests",
+    "dropped": "the conversation had gone on without it",
     "conflict": "the request already had another answer",
     "duplicate": "someone else had given the same answer",
     "halted": "an operator had halted the tool",
@@ -318,7 +318,7 @@ def _happening(record: Record) -> str:
         case Event.APPROVAL_EXPIRED:
             return "the request expired, and is closed"
         case Event.APPROVAL_VOIDED if facts.reason == Refusal.DROPPED:
-            return "the conversation went on to other requests, so this one is closed"
+            return "the conversation went on without it, so the request is closed"
         case Event.APPROVAL_VOIDED:
             return "the policy had changed, so the request is closed"
         case Event.TOOL_HELD:

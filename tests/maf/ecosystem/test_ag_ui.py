@@ -87,7 +87,7 @@ async def test_a_yes_runs_the_tool_once_and_names_nobody(open_bank):
     ("policy", "payload", "events"),
     [
         (lambda question: Decision.deny("no"), YES, ["tool.denied"]),
-        (review_all, YES, ["approval.refused"]),
+        (review_all, YES, ["approval.refused", "approval.voided"]),
         (None, EDITED, ["approval.refused"]),
         (None, NO, ["approval.rejected"]),
         (None, CANCEL, ["approval.rejected"]),

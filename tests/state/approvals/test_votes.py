@@ -162,5 +162,5 @@ async def test_middleware_that_approves_everything_neither_runs_it_nor_loops(ope
     agent = bank.agent(**{side: [ToolApprovalMiddleware(auto_approval_rules=[lambda _: True])]})
     with bank.governance.scope(user="anna"):
         await bank.run(call("pay", amount=900), agent=agent)
-    assert bank.events() == ["approval.requested", "approval.deferred", "approval.refused"]
+    assert bank.events() == ["approval.requested", "approval.deferred", "approval.refused", "approval.voided"]
     assert (bank.effects, bank.refusals) == ([], ["votes_missing"])

@@ -51,7 +51,7 @@ REFUSALS = {
     Refusal.WRONG_TENANT: "the request belongs to another tenant",
     Refusal.UNKNOWN_TENANT: "the tenant could not be resolved",
     Refusal.POLICY_CHANGED: "the policy has changed since the request was made",
-    Refusal.DROPPED: "the conversation went on without an answer, and now waits for other requests",
+    Refusal.DROPPED: "the conversation went on without an answer that counts, and no longer waits for one",
     Refusal.CONFLICT: "the request already has a different answer",
     Refusal.DUPLICATE: "someone else had already given the same answer",
     Refusal.HALTED: "an operator has halted the tool",

@@ -1,12 +1,14 @@
 """IDs reach the policy and the record verbatim, or are named as gaps."""
 
 import hashlib
+import json
 
 import pytest
 from agent_framework import AgentSession
 
 from maf_audit import Decision
 from tests.support.bank import raw_call
+from tests.support.cli import maf_audit
 
 pytestmark = pytest.mark.filterwarnings("ignore:An actionable function_call had an empty call_id")
 
@@ -81,3 +83,13 @@ async def test_an_occurrence_id_from_the_client_is_checked_too(open_bank, policy
     assert [each.occurrence_id for each in questions] == ["one", None, None]
     gaps = [start["gaps"].get("occurrence_id", {}).get("reason") for start in bank.data("tool.started")]
     assert gaps == [None, "reused", "not_printable_ascii"]
+
+
+async def test_requests_that_share_an_id_are_told_as_ambiguous_and_not_as_open(open_bank):
+    bank = open_bank()
+    for call_id in "ab":
+        await bank.ask(raw_call(call_id, "wire", id="one"), session=AgentSession(session_id=call_id))
+    for session_id in "ab":
+        [told] = json.loads(maf_audit("explain", session_id, "--json", "--log", "audit.db").out)["calls"]
+        assert told["outcome"] == "ambiguous"
+    assert "second call took its ID" in maf_audit("explain", "a", "--log", "audit.db").out

@@ -75,6 +75,8 @@ async def _record(attempt: Attempt, run: Run, drafts: Sequence[Draft]) -> None:
         if taken is None:
             await _open(run, attempt, attempt.new_step(), draft, None)
             continue
+        if taken.is_open:
+            taken = rows.move(attempt, taken, Event.APPROVAL_VOIDED, taken.facts(reason=Refusal.AMBIGUOUS))
         await _open(run, attempt, attempt.new_step(), _without_its_id(draft), None, reuses_id=True)
         rows.put(attempt, replace(taken, state=State.AMBIGUOUS), taken)
 

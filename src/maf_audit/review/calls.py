@@ -24,6 +24,7 @@ OUTCOMES: dict[str, tuple[str, Tone]] = {
     "rejected": ("rejected", "bad"),
     "revoked": ("revoked", "bad"),
     "voided": ("voided by a new policy", "neutral"),
+    "ambiguous": ("cannot be answered: two calls used its ID", "neutral"),
     "forwarded": ("sent to the provider", "neutral"),
     "observed": ("run by the provider", "neutral"),
     "refused": ("answer refused", "bad"),
@@ -251,6 +252,8 @@ class LoggedCall:
     def _request_state(self) -> State | None:
         """Where the records have taken the newest request, by the table that workers follow."""
         request = self._request
+        if request and _approval(request).reuses_id:
+            return State.AMBIGUOUS
         state = State.PENDING if request else None
         is_held = request is not None and request.event == Event.TOOL_HELD
         for step in self.steps:
@@ -261,6 +264,8 @@ class LoggedCall:
             after = next_state(state or State.PENDING, step.record, held=is_held)
             if after not in (None, State.PENDING):
                 state = after
+            if after is State.VOIDED and step.record.data.reason == Refusal.AMBIGUOUS:
+                state = State.AMBIGUOUS
         if request and state in TRANSITIONS and _is_overdue(request):
             return State.EXPIRED  # its record will follow
         return state

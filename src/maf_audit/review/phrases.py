@@ -319,6 +319,8 @@ def _happening(record: Record) -> str:
             return "the request expired, and is closed"
         case Event.APPROVAL_VOIDED if facts.reason == Refusal.DROPPED:
             return "the conversation went on without it, so the request is closed"
+        case Event.APPROVAL_VOIDED if facts.reason == Refusal.AMBIGUOUS:
+            return "a second call took its ID, so the request is closed"
         case Event.APPROVAL_VOIDED:
             return "the policy had changed, so the request is closed"
         case Event.TOOL_HELD:

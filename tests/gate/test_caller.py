@@ -1,9 +1,9 @@
 """All that follows from a request or a call goes on for its user, tenant, facts and conversation."""
 
 import pytest
-from agent_framework import Agent, AgentSession, Message
+from agent_framework import Agent, AgentSession, Message, tool
 
-from maf_audit import ApprovalError, Rules
+from maf_audit import ApprovalError, Decision, Rules
 from maf_audit.testing import ScriptedClient, call
 from tests.support.bank import no
 from tests.support.cli import maf_audit
@@ -156,3 +156,44 @@ async def test_a_sub_agent_for_another_user_is_theirs(open_bank):
     add_child(bank, call("pay", amount=2))
     await bank.run(call("child", task="a"))
     assert bank.data("tool.started")[-1]["host"] == {"asserted_by": "host", "tenant": "north", "user": "ben"}
+
+
+@pytest.mark.parametrize("streamed", [False])
+@pytest.mark.parametrize(
+    ("stops", "runs"),
+    [
+        (lambda facts: facts.get("frozen"), False),
+        (lambda facts: "frozen" in facts, False),
+        (lambda facts: dict(facts).get("frozen"), False),
+        (lambda facts: facts["plan"] != "gold" or facts.get("never_given"), True),
+    ],
+)
+async def test_a_function_may_read_only_the_facts_that_a_resume_has_not_lost(open_bank, stops, runs):
+    bank = open_bank(lambda call: Decision.deny("no") if stops(call.facts) else Decision.allow())
+    with bank.governance.scope(facts={"frozen": True, "plan": "gold"}):
+        request = await bank.ask(call("wire", amount=5))
+    with bank.governance.scope(facts={"plan": "gold"}):
+        await bank.send(await bank.approve(request))
+    assert bool(bank.effects) == runs
+
+
+@pytest.mark.parametrize("streamed", [False])
+@pytest.mark.parametrize(
+    ("asked", "when"),
+    [({"facts": {"frozen": True}}, "has(facts.frozen)"), ({"tenant": "north"}, "identity.tenant == 'north'")],
+)
+async def test_what_a_resume_lost_is_dropped_in_a_sub_agent_for_another_user(open_bank, asked, when):
+    bank = open_bank(Rules(f'default: allow\nrules: [{{id: r, tools: pay, when: "{when}", decision: deny}}]'))
+    child = Agent(ScriptedClient([call("pay", amount=2)]), tools=bank.tools[:1], middleware=[bank.governance])
+
+    async def for_ben() -> None:
+        with bank.governance.scope(user="ben"):
+            await child.run("go")
+
+    bank.tools = [*bank.tools, tool(for_ben)]
+    with bank.governance.scope(user="anna", **asked):
+        answer = await bank.approve(await bank.ask(call("wire", amount=5)))
+    bank.model.turns.append(call("for_ben"))
+    await bank.send(answer)
+    assert ("pay", 2) not in bank.effects
+    assert bank.one("tool.denied")["decision"]["source"] == "policy_error"

@@ -138,21 +138,20 @@ class Caller(NamedTuple):
         facts = replace(self.facts, conversation=outer.conversation)
         inner = self._replace(facts=facts, around=(outer.facts, *outer.around))
         inner = inner._replace(outermost=outer.outermost or outer, outer_name=outer.outer_name)
+        # A scope's facts would have reached it, whoever it works for.
+        inner = inner._replace(facts=_with_gap_of(outer.facts, "facts", facts), lost_facts=outer.lost_facts)
         if self.tenant not in (None, outer.tenant):
             return inner
         if self.tenant is None:
-            inner = inner._replace(
-                facts=_with_field_of(outer.facts, "tenant", inner.facts), tenant=outer.tenant
-            )
+            facts = _with_field_of(outer.facts, "tenant", inner.facts)
+            inner = inner._replace(facts=_with_gap_of(outer.facts, "host", facts), tenant=outer.tenant)
         if self.user not in (None, outer.user, outer.resumer):
             return inner
 
         facts = _with_field_of(outer.facts, "user", inner.facts)
-        gaps = {field: gap for field, gap in outer.facts.gaps.items() if field in ("host", "facts")}
         return inner._replace(
-            facts=replace(facts, gaps=gaps | facts.gaps),
+            facts=_with_gap_of(outer.facts, "host", facts),
             host_facts={**outer.host_facts, **self.host_facts},
-            lost_facts=outer.lost_facts,
             resumer=outer.resumer,
         )
 
@@ -196,6 +195,12 @@ class Caller(NamedTuple):
 
 def _digest(keys: Keys, fact: str) -> str:
     return keys.derive("fact", fingerprint(fact))[:8].hex()
+
+
+def _with_gap_of(source: Facts, field: str, facts: Facts) -> Facts:
+    if field not in source.gaps:
+        return facts
+    return replace(facts, gaps={field: source.gaps[field]} | facts.gaps)
 
 
 def _with_field_of(source: Facts, field: str, facts: Facts) -> Facts:

@@ -6,10 +6,10 @@ import inspect
 import threading
 import time
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import fields
-from typing import Any
+from typing import Any, NoReturn
 
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall
 from maf_audit.policy.rules import Rules
@@ -143,6 +143,8 @@ def _guarded(question: Any, read: list[str]) -> Any:
 
     class Guarded(type(question)):  # type: ignore[misc]
         def __getattribute__(self, name: str) -> Any:
+            if name == "facts" and name in dropped and question._lost_facts is not None:
+                return _RemainingFacts(question, read)
             if name in dropped:
                 read.append(name)
                 raise _read_dropped(name)
@@ -152,6 +154,28 @@ def _guarded(question: Any, read: list[str]) -> Any:
             return repr(question)
 
     return Guarded(**{field.name: getattr(question, field.name) for field in fields(question)})
+
+
+class _RemainingFacts(Mapping[str, Any]):
+    """For when we know which facts were lost. To ask for one of those raises, as does a listing."""
+
+    def __init__(self, question: ToolCall | RunInput, read: list[str]) -> None:
+        self._question, self._read = question, read
+
+    def __getitem__(self, name: str) -> Any:
+        if self._question._lacks_fact(name):
+            self._refuse()
+        return self._question.facts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        self._refuse()
+
+    def __len__(self) -> int:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        self._read.append("facts")
+        raise _read_dropped("facts")
 
 
 def _read_dropped(name: str) -> BadAnswer:

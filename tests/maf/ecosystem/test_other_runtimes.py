@@ -78,6 +78,12 @@ async def test_an_agent_of_another_sdk_is_refused_before_it_starts(kind, streame
         await Bank(evidence, streamed).run(agent=kind(middleware=[evidence.governance]))
 
 
+async def test_in_a_block_with_a_policy_it_is_refused_too(kind):
+    with capture(DENY) as evidence, pytest.raises(MafAuditError, match="cannot govern the tools"):
+        async with evidence.governance.govern("nightly"):
+            await kind().run("go")
+
+
 async def test_under_the_instrumentor_it_runs_with_a_gap(kind, isolated, caplog):
     with capture(DENY) as evidence:
         MafAuditInstrumentor().instrument(governance=evidence.governance)

@@ -7,18 +7,19 @@ import uuid
 from datetime import timedelta
 
 import pytest
-from agent_framework import MCPStreamableHTTPTool
+from agent_framework import InMemoryCheckpointStorage, MCPStreamableHTTPTool
 from agent_framework.exceptions import ToolExecutionException
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
-from maf_audit import Governance, Rules
+from maf_audit import AuditError, Governance, Rules
 from tests.export.logs import ship
 from tests.gate.test_waiting import pending
 from tests.maf.workflows.parts import UP_TO_100, payer, run
 from tests.maf.workflows.services import services
+from tests.maf.workflows.test_govern import NOT_MALLORY
 from tests.support.bank import halve, review_all
 from tests.support.cli import maf_audit
 from tests.support.servers import wait_for
@@ -166,6 +167,35 @@ rules:
     await governed(bank, flow)
     assert list(variables(flow)["read"].values()) == [3] and "orders" not in variables(flow)["read"]
     assert "withheld its result" in variables(flow)["cleared"]
+
+
+async def test_an_action_is_judged_for_the_workflows_user_after_its_own_approval(open_bank, instrumentor):
+    from agent_framework.declarative import ToolApprovalResponse
+
+    bank, storage = open_bank(NOT_MALLORY), InMemoryCheckpointStorage()
+    instrumentor.instrument(governance=bank.governance)
+    action, tools = function(amount=5) | {"requireApproval": True}, {"pay": bank.tools[0]}
+    with bank.governance.scope(user="mallory"):
+        paused = await run(bank, declared(action, tools=tools), "go", checkpoint_storage=storage)
+    [asked] = paused.get_request_info_events()
+    latest = await storage.get_latest(workflow_name="cleanup")
+    options = {"checkpoint_id": latest.checkpoint_id, "checkpoint_storage": storage}
+    await run(
+        bank,
+        declared(action, tools=tools),
+        responses={asked.request_id: ToolApprovalResponse(True)},
+        **options,
+    )
+    assert (bank.effects, bank.one("tool.denied")["host"]["user"]) == ([], "mallory")
+
+
+async def test_a_failure_of_the_log_reaches_the_caller_though_a_function_action_hides_errors(open_bank):
+    bank = open_bank()
+    with Governance(audit="other.db") as governance, pytest.raises(AuditError):
+        async with governance.govern("nightly"):
+            governance.audit.close()
+            await run(bank, declared(function(amount=5), tools={"pay": bank.tools[0]}), "go")
+    assert bank.effects == []
 
 
 async def test_an_agent_in_a_declarative_step_is_governed(open_bank):

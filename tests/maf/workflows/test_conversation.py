@@ -12,6 +12,7 @@ from agent_framework import (
     RunContext,
     WorkflowBuilder,
     WorkflowContext,
+    WorkflowExecutor,
     handler,
     response_handler,
     step,
@@ -22,6 +23,8 @@ from maf_audit import Decision, Rules
 from tests.maf.workflows.parts import graph, payer, run, users
 from tests.maf.workflows.test_govern import NOT_MALLORY, ONE_A_SESSION
 from tests.support.bank import review_all
+
+SLOW = pytest.mark.server
 
 
 class Asks(Executor):
@@ -80,7 +83,7 @@ class Shop:
         await self.storage.save(checkpoint)
 
 
-@pytest.fixture(params=["middleware", "block", "instrumentor"])
+@pytest.fixture(params=["middleware", *(pytest.param(way, marks=SLOW) for way in ("block", "instrumentor"))])
 def open_shop(request, open_bank, instrumentor):
     def open_shop(policy=None, **settings):
         bank = open_bank(policy, **settings)
@@ -188,6 +191,21 @@ async def test_it_keeps_its_user_through_a_pause_that_comes_before_any_agent(ope
     shop = open_shop(NOT_MALLORY)
     await shop.run(shop.chain(Asks(id="asks"), payer(shop.bank, "b", 2)), "go", scope={"user": "mallory"})
     await shop.resume(shop.chain(Asks(id="asks"), payer(shop.bank, "b", 2)))
+    assert users(shop.bank, "tool.denied") == ["mallory"]
+
+
+async def test_a_workflow_inside_another_keeps_its_user_too(open_shop):
+    def outer():
+        inner = WorkflowBuilder(start_executor=(asks := Asks(id="asks"))).add_edge(
+            asks, payer(shop.bank, "b", 2)
+        )
+        return shop.chain(
+            payer(shop.bank, "a"), WorkflowExecutor(inner.build(), id="inner", propagate_request=True)
+        )
+
+    shop = open_shop(NOT_MALLORY)
+    await shop.run(outer(), "go", scope={"user": "mallory"})
+    await shop.resume(outer(), user="mia")
     assert users(shop.bank, "tool.denied") == ["mallory"]
 
 

@@ -7,7 +7,8 @@ import pytest
 from agent_framework import Agent, BaseAgent, Message, RawAgent, WorkflowBuilder, WorkflowExecutor
 from agent_framework.exceptions import ToolException
 
-from maf_audit import PolicyError, Rules
+from maf_audit import MafAuditError, PolicyError, Rules
+from maf_audit.maf import hooks
 from maf_audit.testing import ScriptedClient, call, capture
 from tests.gate.test_waiting import pending
 from tests.maf.workflows.parts import UP_TO_100, functional, graph, payer, run, users
@@ -206,6 +207,21 @@ async def test_with_a_bad_policy_file_no_step_runs(open_bank, instrumentor, monk
     monkeypatch.delenv("MAF_AUDIT_POLICY")
     await run(bank, flow, 5)
     assert (bank.effects, kept.type) == ([("pay", 5)], PolicyError)
+
+
+@pytest.mark.parametrize("build", [graph, functional])
+async def test_on_a_maf_that_we_cannot_hook_no_step_runs(open_bank, instrumentor, monkeypatch, build):
+    def install():
+        raise MafAuditError("it has no such name")
+
+    bank = open_bank()
+    monkeypatch.setattr(hooks, "install", install)
+    instrumentor.instrument()
+    with pytest.raises(MafAuditError, match="no such name"):
+        await run(bank, build(bank), 5)
+    instrumentor.uninstrument()
+    await run(bank, build(bank), 6)
+    assert bank.effects == [("pay", 6)]
 
 
 async def test_a_step_is_denied_an_approval_that_nothing_waits_for(open_bank):

@@ -13,7 +13,9 @@ from benchmarks.logs import new_run
 from benchmarks.measure import interleaved, require, table
 from benchmarks.overhead import sample
 from benchmarks.workload import POLICY, Shop, governed
-from maf_audit.evidence.record import Event, decode, now
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import decode
+from maf_audit.evidence.stamps import now
 from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import read_store

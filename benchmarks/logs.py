@@ -12,7 +12,9 @@ from msgspec.structs import replace
 
 from benchmarks.workload import POLICY, Shop, governed
 from maf_audit import Rules
-from maf_audit.evidence.record import PolicyText, decode, encode, new_id
+from maf_audit.evidence.facts import PolicyText
+from maf_audit.evidence.record import decode, encode
+from maf_audit.evidence.stamps import new_id
 from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import read_store

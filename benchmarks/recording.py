@@ -9,7 +9,9 @@ from statistics import median
 from benchmarks.measure import interleaved, require, seconds, table
 from benchmarks.workload import POLICY, Shop, tracing
 from maf_audit import Governance, Rules
-from maf_audit.evidence.record import Event, Facts, Host, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Host
+from maf_audit.evidence.site import untraced
 from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from maf_audit.log.sealed import seal

@@ -14,7 +14,7 @@ from benchmarks.logs import new_run
 from benchmarks.measure import interleaved, require, table
 from benchmarks.overhead import sample
 from benchmarks.workload import POLICY, Shop, governed
-from maf_audit.evidence.record import Remembered
+from maf_audit.evidence.facts import Remembered
 from maf_audit.log.change import Change, PutRow
 from maf_audit.log.journal import Journal
 from maf_audit.log.schema import Table

@@ -15,7 +15,7 @@ from opentelemetry.trace import TracerProvider
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.evidence.identity import MAX_ID, is_name, require_name
-from maf_audit.evidence.record import now
+from maf_audit.evidence.stamps import now
 from maf_audit.gate import host
 from maf_audit.gate.in_force import PolicyKeeper, judges
 from maf_audit.gate.outage import Outage

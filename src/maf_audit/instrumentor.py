@@ -19,7 +19,7 @@ from maf_audit.evidence.errors import MafAuditError, PolicyError
 # `opentelemetry-instrument` skips an instrumentor whose import fails, which would leave agents ungoverned.
 # So the rest of the package is imported later, where a failure stops the run.
 if TYPE_CHECKING:
-    from maf_audit.evidence.record import Workflow
+    from maf_audit.evidence.facts import Workflow
     from maf_audit.gate.settings import Mode, OnLogFailure
     from maf_audit.governance import Governance
     from maf_audit.maf.ag_ui import Rejection

@@ -7,7 +7,9 @@ import psycopg
 import pytest
 
 from maf_audit.cli import admin
-from maf_audit.evidence.record import Event, Facts, Host, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Host
+from maf_audit.evidence.site import untraced
 from maf_audit.log import postgres_scrub, sealed
 from maf_audit.log.change import Change, Erase
 from maf_audit.log.journal import Journal

@@ -6,7 +6,8 @@ import stat
 import pytest
 
 from maf_audit import AuditError, AuditLog
-from maf_audit.evidence.record import Facts, Rotation, untraced
+from maf_audit.evidence.facts import Facts, Rotation
+from maf_audit.evidence.site import untraced
 from maf_audit.log import signing
 from maf_audit.log.signing import append_endorsed
 from maf_audit.tlog.note import Checkpoint, Signer

@@ -8,7 +8,9 @@ import pytest
 
 from maf_audit import AuditLog
 from maf_audit.admin import prune as pruner
-from maf_audit.evidence.record import Facts, Lookup, PolicyText, Pruning, untraced
+from maf_audit.evidence.facts import Facts, PolicyText, Pruning
+from maf_audit.evidence.record import Lookup
+from maf_audit.evidence.site import untraced
 from maf_audit.export.formats import export_line
 from maf_audit.log import scratch, signing
 from maf_audit.log.source import Entry

@@ -12,7 +12,9 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from maf_audit import AuditLog
 from maf_audit.evidence.decision import Counters
-from maf_audit.evidence.record import Approval, Facts, Recalled, Remembered, ResultVerdict, encode, untraced
+from maf_audit.evidence.facts import Approval, Facts, Recalled, Remembered, ResultVerdict
+from maf_audit.evidence.record import encode
+from maf_audit.evidence.site import untraced
 from maf_audit.export.destinations import Endpoint
 from maf_audit.export.otlp import read_settings
 from maf_audit.export.ship import Shipper, add_gauges

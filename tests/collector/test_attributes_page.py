@@ -5,7 +5,8 @@ from itertools import product
 
 from opentelemetry.sdk.metrics.export import Gauge, Histogram, Sum
 
-from maf_audit.evidence.record import Agent, Approval, Facts, Verdict, span_name
+from maf_audit.evidence.facts import Agent, Approval, Facts, Verdict
+from maf_audit.evidence.site import span_name
 from maf_audit.telemetry import UNRECORDED
 from tests.collector import contract, manual
 

@@ -9,7 +9,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.resources import Resource
 
 import maf_audit
-from maf_audit.evidence.record import Event
+from maf_audit.evidence.events import Event
 from tests.collector import contract, manual
 from tests.collector.otlp import post
 from tests.support.servers import Prometheus, wait_for

@@ -7,7 +7,8 @@ from typing import get_args
 
 import pytest
 
-from maf_audit.evidence.record import Event, Source
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Source
 from tests.collector import contract, manual
 from tests.support import programs
 

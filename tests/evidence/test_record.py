@@ -7,19 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from maf_audit.evidence.facts import Correlation, Facts
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import (
-    MAX_RECORD_BYTES,
-    Correlation,
-    Facts,
-    decode,
-    encode,
-    lookup,
-    nanoseconds,
-    new_id,
-    timestamp,
-    untraced,
-)
+from maf_audit.evidence.record import MAX_RECORD_BYTES, decode, encode, lookup
+from maf_audit.evidence.site import untraced
+from maf_audit.evidence.stamps import nanoseconds, new_id, timestamp
 from tests.evidence.strategies import seeded
 
 

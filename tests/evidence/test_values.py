@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
+from maf_audit.evidence.facts import python_value
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import python_value
 from maf_audit.evidence.values import MAX_CLEAR_BYTES, double_or_text, value_at
 from tests.evidence.strategies import seeded
 

@@ -6,7 +6,9 @@ from contextlib import closing
 import apsw
 
 from maf_audit import AuditLog
-from maf_audit.evidence.record import FRAMEWORK, Correlation, Event, Facts, Verdict, new_id
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import FRAMEWORK, Correlation, Facts, Verdict
+from maf_audit.evidence.stamps import new_id
 from maf_audit.log.change import Change
 from maf_audit.log.store import read_store
 from maf_audit.telemetry.live import Step, Telemetry

@@ -9,7 +9,9 @@ from agentmesh.governance import FileAuditSink, HashChainVerifier
 from msgspec.structs import replace
 
 from maf_audit import AuditError, AuditLog
-from maf_audit.evidence.record import Event, Facts, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.site import untraced
 from maf_audit.export import agt
 from maf_audit.export.agt import AgtMirror, SessionSink
 from maf_audit.log import follow
@@ -186,11 +188,15 @@ def test_pruned_records_are_passed_over(log, copy):
 
 
 def test_only_what_went_well_is_mirrored_as_a_success():
-    """A new event is a success unless it is given another outcome, so each must be judged here."""
     successes = {event for event in Event if agt._outcome(untraced(event, Facts(gaps={}))) == "success"}
 
     assert successes <= {
         *("run.started", "tool.started", "tool.completed", "approval.granted", "approval.forwarded"),
         *("policy.loaded", "log.migrated", "log.pruned", "key.rotated", "key.enrolled"),
         *("log.halted", "log.lifted", "log.forgotten", "policy.remembered", "key.withdrawn"),
+        "run.handed_off",
     }
+
+
+def test_an_event_of_a_later_release_is_not_mirrored_as_a_success():
+    assert agt._outcome(untraced("tool.quarantined", Facts(gaps={}))) == "unknown"

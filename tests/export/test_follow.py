@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from maf_audit.evidence.record import Event
+from maf_audit.evidence.events import Event
 from tests.export.logs import Log, bodies, reconcile
 from tests.support.cli import COMMAND, maf_audit
 from tests.support.process import free_address

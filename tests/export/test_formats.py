@@ -12,7 +12,9 @@ import pytest
 from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
 
-from maf_audit.evidence.record import Event, Facts, Verdict, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Verdict
+from maf_audit.evidence.site import untraced
 from tests.export.logs import bodies
 from tests.support import programs
 from tests.support.cli import COMMAND, maf_audit

@@ -17,7 +17,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from maf_audit import Rules
-from maf_audit.evidence.record import Host
+from maf_audit.evidence.facts import Host
 from maf_audit.export import webhook
 from maf_audit.export.gauges import add_request_gauges
 from maf_audit.review.tell.notices import MessageFormat, message

@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from maf_audit import AuditLog
-from maf_audit.evidence.record import Facts, encode, untraced
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.record import encode
+from maf_audit.evidence.site import untraced
 from maf_audit.export import sink as reading
 from maf_audit.log.signing import open_existing
 from maf_audit.log.transaction import transaction

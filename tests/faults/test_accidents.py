@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from maf_audit import AuditError, AuditLog
-from maf_audit.evidence.record import Facts, untraced
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.site import untraced
 from maf_audit.log.change import Change
 from maf_audit.log.sqlite import SQLite
 from maf_audit.log.store import read_store

@@ -10,7 +10,9 @@ from agent_framework import AgentSession, Content
 
 from maf_audit import Decision
 from maf_audit.evidence.digest import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
-from maf_audit.evidence.record import MAX_RECORD_BYTES, Facts, untraced
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.record import MAX_RECORD_BYTES
+from maf_audit.evidence.site import untraced
 from maf_audit.log.change import Change
 from maf_audit.log.journal import MAX_BACKLOG
 from tests.faults.ledger import check_promises, orders

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from maf_audit import ApprovalError, Decision, Rules
-from maf_audit.evidence.record import Event, Facts, Halt, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Halt
 from maf_audit.evidence.share import Share
+from maf_audit.evidence.site import untraced
 from maf_audit.gate.decide import Ask, Candidate, Deny, Known, Start, decide
 from maf_audit.policy.judge import Charge, Ruling
 from maf_audit.state.halts import Halts

@@ -10,7 +10,8 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule, 
 
 from maf_audit import ApprovalError, AuditLog, Decision, Rules
 from maf_audit.admin.revocation import revoke
-from maf_audit.evidence.record import FRAMEWORK, Correlation, Facts, new_id, now
+from maf_audit.evidence.facts import FRAMEWORK, Correlation, Facts
+from maf_audit.evidence.stamps import new_id, now
 from maf_audit.gate import gate
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.call import Arguments, Call, Denied, Paused, ProposedCall, Refused, Returned

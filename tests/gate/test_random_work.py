@@ -12,7 +12,8 @@ import pytest
 from agent_framework import Agent, AgentSession, Content, Message
 
 from maf_audit import ApprovalError, Governance, Rules
-from maf_audit.evidence.record import decode, now
+from maf_audit.evidence.record import decode
+from maf_audit.evidence.stamps import now
 from maf_audit.testing import ScriptedClient, call
 from tests.release.test_stored import log, stored  # noqa: F401
 from tests.support.cli import maf_audit

@@ -9,7 +9,7 @@ from agent_framework import Agent, AgentSession, Content, chat_middleware, tool
 from pydantic import BaseModel, PydanticInvalidForJsonSchema, SecretStr
 
 from maf_audit import Decision, Rules, combine
-from maf_audit.evidence.record import python_values
+from maf_audit.evidence.facts import python_values
 from maf_audit.log.sealed import subject_digest, unseal
 from maf_audit.log.store import read_store
 from maf_audit.testing import ScriptedClient, call

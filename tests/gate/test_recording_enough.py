@@ -9,7 +9,7 @@ from agent_framework import FunctionTool, tool
 from pydantic import BaseModel, Field
 
 from maf_audit import Rules
-from maf_audit.evidence.record import python_value
+from maf_audit.evidence.facts import python_value
 from maf_audit.evidence.value_types import Ambiguous, restored, types_in
 from maf_audit.evidence.values import value_at
 from maf_audit.testing import call

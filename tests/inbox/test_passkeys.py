@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from maf_audit import ApprovalError
 from maf_audit.evidence.assertion import from_base64url
-from maf_audit.evidence.record import new_id
+from maf_audit.evidence.stamps import new_id
 from maf_audit.state import passkeys as enrolment
 from maf_audit.testing import capture
 from tests.inbox.office import SIGNED, Office, page_of, policy

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from maf_audit import ApprovalError
 from maf_audit.evidence.assertion import base64url, from_base64url, key_fingerprint
-from maf_audit.evidence.record import new_id
+from maf_audit.evidence.stamps import new_id
 from maf_audit.inbox.sign_in import Links
 from maf_audit.state.approvals.votes import Voter
 from maf_audit.testing import capture

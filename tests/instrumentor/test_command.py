@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from maf_audit.evidence.record import Workflow
+from maf_audit.evidence.facts import Workflow
 from tests.support.stores import records, verified
 
 RULES = "default: deny\nrules:\n  - {id: small, tools: pay, when: arguments.amount < 100, decision: allow}\n"

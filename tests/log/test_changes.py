@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 from maf_audit import AuditError
-from maf_audit.evidence.record import Facts, untraced
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.site import untraced
 from maf_audit.log.change import Change, PutRow, RowIs
 from maf_audit.log.journal import Journal
 from maf_audit.log.schema import Table

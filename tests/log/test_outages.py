@@ -12,7 +12,8 @@ import psycopg
 import pytest
 
 from maf_audit import AuditError, AuditLog
-from maf_audit.evidence.record import Facts, untraced
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.site import untraced
 from maf_audit.log import journal
 from maf_audit.log.change import Change
 from maf_audit.log.schema import FORMAT

@@ -6,8 +6,11 @@ from decimal import Decimal
 import msgspec
 import pytest
 
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Host, python_values
 from maf_audit.evidence.identity import Gap, fingerprint
-from maf_audit.evidence.record import Event, Facts, Host, decode, encode, python_values, untraced
+from maf_audit.evidence.record import decode, encode
+from maf_audit.evidence.site import untraced
 from maf_audit.log import sealed
 from maf_audit.log.change import Change, Erase, HasRecord
 from maf_audit.log.journal import Journal

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from maf_audit import AuditError, AuditLog
-from maf_audit.evidence.record import Facts, PolicyText, untraced
+from maf_audit.evidence.facts import Facts, PolicyText
+from maf_audit.evidence.site import untraced
 from maf_audit.log.change import Change, PutRow
 from maf_audit.log.schema import Table
 from maf_audit.log.store import read_store
@@ -177,7 +178,8 @@ def test_a_busy_log_is_signed_too(any_store):
 
 def test_exit_flushes_and_signs(any_store):
     code = (
-        "import sys; from maf_audit import AuditLog; from maf_audit.evidence.record import *;"
+        "import sys; from maf_audit import AuditLog; from maf_audit.evidence.facts import Facts;"
+        "from maf_audit.evidence.site import untraced;"
         "from maf_audit.log.change import Change;"
         "AuditLog(sys.argv[1])._journal.queue(Change([untraced('app.note', Facts(gaps={}))]))"
     )

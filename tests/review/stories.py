@@ -7,20 +7,10 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import replace
 
 from maf_audit import AuditLog
+from maf_audit.evidence.facts import FRAMEWORK, Agent, Approval, Correlation, Facts, Verdict
 from maf_audit.evidence.identity import checked_id
-from maf_audit.evidence.record import (
-    FORMAT,
-    FRAMEWORK,
-    Agent,
-    Approval,
-    Correlation,
-    Facts,
-    Record,
-    Span,
-    Verdict,
-    new_id,
-    timestamp,
-)
+from maf_audit.evidence.record import FORMAT, Record, Span
+from maf_audit.evidence.stamps import new_id, timestamp
 from maf_audit.log.change import Change, PutRow
 from maf_audit.log.schema import Table
 from tests.support.cli import maf_audit

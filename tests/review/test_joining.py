@@ -8,7 +8,8 @@ from agent_framework import Agent, AgentSession, Message
 from msgspec.structs import replace
 
 from maf_audit import Decision, Governance
-from maf_audit.evidence.record import Approval, Event
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Approval
 from maf_audit.review.calls import OUTCOMES
 from maf_audit.state.approvals.table import TRANSITIONS, State
 from maf_audit.testing import ScriptedClient, call

@@ -11,9 +11,9 @@ from agent_framework import Agent, Message, agent_middleware, tool
 
 from maf_audit import MafAuditError
 from maf_audit.admin import halting
-from maf_audit.evidence import record
+from maf_audit.evidence import facts
+from maf_audit.evidence.facts import Facts, Halt, Host
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import Facts, Halt, Host
 from maf_audit.gate.decide import MAX_ROUNDS
 from maf_audit.log import writer
 from maf_audit.log.change import Change
@@ -84,7 +84,7 @@ async def test_a_start_that_no_halt_covers_still_takes_one_statement(open_bank, 
     assert (len(bank.effects), long_way.call_count) == (2, 0)
 
 
-CALL = Facts(tool="pay_claim", agent=record.Agent("id-1", "claims"), host=Host("host", "acme"), gaps={})
+CALL = Facts(tool="pay_claim", agent=facts.Agent("id-1", "claims"), host=Host("host", "acme"), gaps={})
 
 
 @pytest.mark.parametrize(

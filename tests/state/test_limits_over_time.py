@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from maf_audit import Rules
-from maf_audit.evidence import record
+from maf_audit.evidence import stamps
 from maf_audit.evidence.share import Share, microseconds
 from maf_audit.log.change import Change, NoteClock, TotalAtMost
 from maf_audit.log.journal import Journal
@@ -32,7 +32,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(days=0)
     noon = datetime.now(UTC).replace(hour=12).timestamp() - time.time()
     shifted = SimpleNamespace(time_ns=lambda: time.time_ns() + int((noon + clock.days * 86400) * 1e9))
-    monkeypatch.setattr(record, "time", shifted)
+    monkeypatch.setattr(stamps, "time", shifted)
     return clock
 
 

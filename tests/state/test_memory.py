@@ -9,7 +9,7 @@ from agent_framework import Agent, AgentSession, Content, Message, tool, workflo
 from msgspec.structs import replace
 
 from maf_audit import Decision, PolicyError, Rules, ToolCall, combine
-from maf_audit.evidence.record import now
+from maf_audit.evidence.stamps import now
 from maf_audit.state import memory, memory_rows
 from maf_audit.testing import ScriptedClient, call
 from tests.inbox.office import Office, page_of, text_of

@@ -9,8 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from maf_audit import PolicyError, Rules, combine
-from maf_audit.evidence.record import timestamp
 from maf_audit.evidence.share import Share, digits, exact, microseconds, window_start
+from maf_audit.evidence.stamps import timestamp
 from maf_audit.log.change import CancelAmount, Change, TotalAtMost
 from maf_audit.log.journal import Journal
 from maf_audit.log.signing import open_existing

@@ -3,7 +3,7 @@
 import itertools
 from types import SimpleNamespace
 
-from maf_audit.evidence import record
+from maf_audit.evidence import stamps
 
 
 def pace_ids(monkeypatch):
@@ -12,4 +12,4 @@ def pace_ids(monkeypatch):
     A lookup reads each block with a record of the same 16 ms. Unpaced, its work varies from run to run.
     """
     clock = itertools.count(1_700_000_000 * 10**9, 10**6)  # in the past, so that no approval has expired
-    monkeypatch.setattr(record, "time", SimpleNamespace(time_ns=clock.__next__))
+    monkeypatch.setattr(stamps, "time", SimpleNamespace(time_ns=clock.__next__))

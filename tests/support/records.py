@@ -5,16 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import (
-    FRAMEWORK,
-    Approval,
-    Correlation,
-    Facts,
-    Verdict,
-    new_id,
-    timestamp,
-    untraced,
-)
+from maf_audit.evidence.facts import FRAMEWORK, Approval, Correlation, Facts, Verdict
+from maf_audit.evidence.site import untraced
+from maf_audit.evidence.stamps import new_id, timestamp
 
 
 def days_ago(days):

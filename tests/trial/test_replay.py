@@ -6,7 +6,7 @@ import pytest
 from agent_framework import AgentSession
 
 from maf_audit import Rules
-from maf_audit.evidence.record import now
+from maf_audit.evidence.stamps import now
 from maf_audit.testing import call
 from tests.maf.workflows.test_handoffs import Desk, to_billing
 from tests.support.bank import yes

@@ -3,7 +3,9 @@
 import os
 from typing import NamedTuple
 
-from maf_audit.evidence.record import Event, Facts, Forgetting, Subject, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Forgetting, Subject
+from maf_audit.evidence.site import untraced
 from maf_audit.log import sealed, signing
 from maf_audit.log.change import Change, Effect, Erase
 from maf_audit.log.database import NotScrubbed

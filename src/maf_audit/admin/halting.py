@@ -8,7 +8,9 @@ from functools import partial
 from typing import NamedTuple
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import TERMINALS, Event, Halt, Record
+from maf_audit.evidence.events import TERMINALS, Event
+from maf_audit.evidence.facts import Halt
+from maf_audit.evidence.record import Record
 from maf_audit.log.database import Location
 from maf_audit.log.journal import Journal
 from maf_audit.log.signing import open_existing

@@ -12,8 +12,11 @@ from functools import partial
 from itertools import islice
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Event, Facts, Pruning, Record, decode, timestamp
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Pruning
+from maf_audit.evidence.record import Record, decode
 from maf_audit.evidence.share import LONGEST_WINDOW, microseconds
+from maf_audit.evidence.stamps import timestamp
 from maf_audit.log import signing
 from maf_audit.log.change import Change
 from maf_audit.log.schema import Table

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import Event, now
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.stamps import now
 from maf_audit.log import request_index
 from maf_audit.log.database import Location
 from maf_audit.log.schema import Table

@@ -7,7 +7,7 @@ at worst a spare seed, which the next rotation uses. Old seeds stay: a restored 
 import os
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Facts, Rotation
+from maf_audit.evidence.facts import Facts, Rotation
 from maf_audit.log import signing
 from maf_audit.log.signing import Keys, KeySource, append_endorsed
 from maf_audit.log.store import Store

@@ -3,7 +3,7 @@
 from functools import partial
 
 from maf_audit.evidence.assertion import key_fingerprint
-from maf_audit.evidence.record import Passkey
+from maf_audit.evidence.facts import Passkey
 from maf_audit.log.database import Location
 from maf_audit.log.signing import open_existing
 from maf_audit.state import passkeys

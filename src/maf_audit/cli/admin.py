@@ -27,13 +27,15 @@ from maf_audit.cli.app import (
 )
 from maf_audit.cli.output import OutputOption, printing_to, require_replaceable
 from maf_audit.evidence.assertion import key_fingerprint, key_text
-from maf_audit.evidence.record import Event, Subject, timestamp
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Subject
+from maf_audit.evidence.stamps import timestamp
+from maf_audit.evidence.words import count_text
 from maf_audit.log.database import is_postgres, resolve
 from maf_audit.log.signing import Keys, KeySource, load_keys, open_existing
 from maf_audit.log.source import Query
 from maf_audit.log.store import read_store
 from maf_audit.review.check.passkeys import list_line
-from maf_audit.review.phrases import count_text
 from maf_audit.review.sources import find_records, open_source, read_witnesses
 
 key = typer.Typer(rich_markup_mode=None)

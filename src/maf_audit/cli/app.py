@@ -14,10 +14,10 @@ import typer
 
 from maf_audit.evidence.durations import duration
 from maf_audit.evidence.identity import require_name
-from maf_audit.evidence.record import timestamp
+from maf_audit.evidence.stamps import timestamp
+from maf_audit.evidence.words import plain as plain
 from maf_audit.log.signing import Contradiction
 from maf_audit.log.source import Query, Source
-from maf_audit.review.phrases import plain as plain
 from maf_audit.review.sources import lookup_value
 
 T = TypeVar("T")

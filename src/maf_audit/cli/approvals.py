@@ -15,8 +15,9 @@ from maf_audit.admin.revocation import revoke as revoke_in
 from maf_audit.cli.app import CHECK_FAILED, KeyFileOption, LogOption, app, fail, plain, warn
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.evidence.identity import require_name
+from maf_audit.evidence.words import clock, count_text
 from maf_audit.log.store import read_store
-from maf_audit.review.phrases import clock, count_text, terms_text
+from maf_audit.review.phrases import terms_text
 from maf_audit.state.approvals.rows import open_requests
 from maf_audit.state.approvals.table import DamagedRow, Request, State
 

@@ -32,13 +32,13 @@ from maf_audit.cli.app import (
 from maf_audit.cli.output import OutputOption, printing_to, require_replaceable, write_lines
 from maf_audit.cli.table import MEASURED_ROWS, TextRow, TextTable
 from maf_audit.cli.verify import CheckpointsOption, KeyOption, WitnessesOption
+from maf_audit.evidence.words import clock, count_text
 from maf_audit.review.calls import OUTCOMES
 from maf_audit.review.check.proof import Proof
 from maf_audit.review.check.verification import Verification, asides, records_text
 from maf_audit.review.listing.call_formats import csv_lines, json_lines
 from maf_audit.review.listing.call_list import CallList, WantedCalls, vouched_for
 from maf_audit.review.listing.call_rows import CallRow
-from maf_audit.review.phrases import clock, count_text
 from maf_audit.review.sources import (
     open_source,
     read_checkpoints,

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, painter, plain
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Record
 from maf_audit.review.phrases import record_text, record_tone
 from maf_audit.review.tell.recorded import values_text
 from maf_audit.review.verify import verify_log

@@ -27,8 +27,8 @@ from maf_audit.cli.app import (
     warn,
 )
 from maf_audit.cli.output import OutputOption, require_replaceable, write_lines
+from maf_audit.evidence.words import count_text
 from maf_audit.log.source import Query, Report, Source
-from maf_audit.review.phrases import count_text
 
 if TYPE_CHECKING:
     from maf_audit.export.destinations import Destination

@@ -10,9 +10,10 @@ import typer
 
 from maf_audit.admin import halting
 from maf_audit.cli.app import CHECK_FAILED, ActorOption, LogOption, app, fail, plain
-from maf_audit.evidence.record import Halt, Record
+from maf_audit.evidence.facts import Halt
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.words import clock, count_text, halt_text
 from maf_audit.log.store import read_store
-from maf_audit.review.phrases import clock, count_text, halt_text
 from maf_audit.state.halts import NotInForce, checked_halt, checked_reason, in_force
 
 halts = typer.Typer(rich_markup_mode=None)

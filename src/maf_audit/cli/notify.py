@@ -10,23 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from maf_audit.admin.revocation import expire_overdue
-from maf_audit.cli.app import (
-    CHECK_FAILED,
-    LogOption,
-    app,
-    fail,
-    failing_on_contradiction,
-    plain,
-    query,
-    warn,
-)
+from maf_audit.cli.app import CHECK_FAILED, LogOption, app, fail, failing_on_contradiction, plain, query, warn
 from maf_audit.cli.export import RetryOption
 from maf_audit.evidence.record import Record
+from maf_audit.evidence.words import count_text
 from maf_audit.log.database import StoreError
 from maf_audit.log.follow import default_cursor_file, keep_up
 from maf_audit.log.text import read_text
 from maf_audit.review.listing.feed import Feed
-from maf_audit.review.phrases import count_text
 from maf_audit.review.tell.notices import MessageFormat, message
 
 if TYPE_CHECKING:

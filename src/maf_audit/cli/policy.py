@@ -23,9 +23,10 @@ from maf_audit.cli.app import (
     warn,
 )
 from maf_audit.evidence.decision import Counters, Decision, RunInput, ToolCall
+from maf_audit.evidence.words import count_text
 from maf_audit.log.source import Query
 from maf_audit.review.listing.shadow import ShadowComparison, compare
-from maf_audit.review.phrases import count_text, terms_text
+from maf_audit.review.phrases import terms_text
 from maf_audit.review.sources import find_records, open_source
 
 if TYPE_CHECKING:

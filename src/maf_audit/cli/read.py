@@ -21,14 +21,15 @@ from maf_audit.cli.app import (
     plain,
 )
 from maf_audit.cli.verify import CheckpointsOption, KeyOption, require_verified
-from maf_audit.evidence.record import Event
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.words import clock, count_text
 from maf_audit.export.period_file import PeriodFile
 from maf_audit.log.schema import ID_COLUMNS
 from maf_audit.log.sealed import Unsealed, unseal_all
 from maf_audit.log.signing import load_keys
 from maf_audit.log.source import Query, Source, StoreSource
 from maf_audit.review.calls import LoggedCall
-from maf_audit.review.phrases import clock, count_text, identifiers, kinds_of_id, record_text, record_tone
+from maf_audit.review.phrases import identifiers, kinds_of_id, record_text, record_tone
 from maf_audit.review.sources import LoggedRecord, find_records, lookup_value, open_source
 from maf_audit.review.tell.recorded import reasons_text, unsealed_json, values_text
 from maf_audit.review.tell.story import LoggedRun, Story, TooLong, tell_of_halt, tell_of_id

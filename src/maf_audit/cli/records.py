@@ -32,11 +32,12 @@ from maf_audit.cli.app import (
     whose,
 )
 from maf_audit.cli.table import MEASURED_ROWS, TextRow, TextTable
-from maf_audit.evidence.record import TERMINALS, Event
+from maf_audit.evidence.events import TERMINALS, Event
+from maf_audit.evidence.words import clock
 from maf_audit.log.follow import keep_up
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.review.listing.feed import Feed
-from maf_audit.review.phrases import clock, record_text, record_tone
+from maf_audit.review.phrases import record_text, record_tone
 from maf_audit.review.sources import LoggedRecord, find_records, open_source
 
 _OUTCOMES = ("allow", "deny", "require_approval", "transform")

@@ -23,12 +23,12 @@ from maf_audit.cli.app import (
 )
 from maf_audit.cli.policy import policy, print_columns
 from maf_audit.cli.verify import CheckpointsOption, KeyOption
+from maf_audit.evidence.words import count_text
 from maf_audit.log.sealed import unseal as unseal_record
 from maf_audit.log.signing import load_keys
 from maf_audit.log.source import Query, Source, StoreSource
 from maf_audit.review.check.proof import Proof
 from maf_audit.review.check.verification import Verification, gone, records_text
-from maf_audit.review.phrases import count_text
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, within_period
 from maf_audit.review.verify import verify
 

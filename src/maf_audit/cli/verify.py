@@ -30,14 +30,15 @@ from maf_audit.cli.app import (
     whose,
 )
 from maf_audit.cli.output import OutputOption
-from maf_audit.evidence.record import RECORDED
+from maf_audit.evidence.facts import RECORDED
+from maf_audit.evidence.words import count_text, restore_text
 from maf_audit.log.files import write_file
 from maf_audit.log.source import Source, StoreSource
 from maf_audit.log.text import read_text
 from maf_audit.review.check.passkeys import read_approvers
 from maf_audit.review.check.proof import Proof, is_proof
 from maf_audit.review.check.verification import Proven, Verification, records_text
-from maf_audit.review.phrases import count_text, record_text, restore_text
+from maf_audit.review.phrases import record_text
 from maf_audit.review.sources import open_source, read_checkpoints, read_key, read_witnesses, within_period
 from maf_audit.review.tell import prove as prover
 from maf_audit.review.tell.recorded import values_text

@@ -10,8 +10,8 @@ from functools import lru_cache
 from urllib.parse import urlsplit
 
 from maf_audit.evidence.errors import needs_extra
+from maf_audit.evidence.facts import Approval, Assertion, Facts, Passkey
 from maf_audit.evidence.identity import person
-from maf_audit.evidence.record import Approval, Assertion, Facts, Passkey
 
 MAX_RESPONSE = 16 * 1024
 """Characters of JSON from a browser. An assertion takes under 1,000."""

@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from maf_audit.evidence.errors import needs_extra
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.events import EVENTS, Event, Exported
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.values import double_or_text
 from maf_audit.export.spans import DecodedEntry, decoded
 from maf_audit.log.database import Location
@@ -27,21 +28,7 @@ _AGT_NAMES: dict[str, tuple[str, str]] = {
     Event.TOOL_DENIED: ("tool_blocked", "deny"),
 }
 """The event type and action that AGT's own adapter writes, so that its users' queries go on working."""
-_OUTCOMES: dict[str, str] = {
-    **dict.fromkeys((Event.RUN_DENIED, Event.TOOL_DENIED), "denied"),
-    **dict.fromkeys((Event.APPROVAL_REJECTED, Event.APPROVAL_REFUSED, Event.APPROVAL_REVOKED), "denied"),
-    **dict.fromkeys((Event.APPROVAL_EXPIRED, Event.APPROVAL_VOIDED), "denied"),
-    **dict.fromkeys((Event.APPROVAL_REQUESTED, Event.APPROVAL_DEFERRED, Event.TOOL_HELD), "pending"),
-    **dict.fromkeys(
-        (Event.TOOL_FAILED, Event.TOOL_SKIPPED, Event.LOG_OVERFLOWED, Event.LOG_DROPPED), "failure"
-    ),
-    **dict.fromkeys((Event.APPROVAL_CHANGED, Event.APPROVAL_VOTED), "pending"),
-    Event.POLICY_REFUSED: "failure",
-    Event.LOG_RESTORED: "failure",
-    Event.TOOL_OBSERVED: "unknown",
-    Event.RUN_OBSERVED: "unknown",
-}
-_RUN_OUTCOMES = {"completed": "success", "paused": "pending"}
+_RUN_OUTCOMES: dict[str, Exported] = {"completed": "success", "paused": "pending"}
 
 
 class AgtMirror:
@@ -152,12 +139,17 @@ def _write(target: AuditLog, logged: DecodedEntry, origin: str) -> None:
     _with_session(entry)
 
 
-def _outcome(record: Record) -> str:
+def _outcome(record: Record) -> Exported:
     facts = record.data
     if facts.ran == "unknown":
         return "unknown"
     if facts.ran == "no":
         return "failure"
-    if record.event == Event.RUN_FINISHED:
-        return _RUN_OUTCOMES.get(facts.status or "", "failure")
-    return _OUTCOMES.get(record.event, "success")
+    if not record.is_ours:
+        return "success"
+    event = EVENTS.get(record.event)
+    if event is None:  # a later release wrote it
+        return "unknown"
+    if event is Event.RUN_FINISHED and facts.status in _RUN_OUTCOMES:
+        return _RUN_OUTCOMES[facts.status]
+    return event.exported

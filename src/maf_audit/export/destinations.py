@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from maf_audit.evidence.record import new_id
+from maf_audit.evidence.stamps import new_id
 from maf_audit.export.objects import StorageError, open_objects
 from maf_audit.export.otlp import OtlpSettings, TooLarge, send
 from maf_audit.export.retry import Unavailable, retry

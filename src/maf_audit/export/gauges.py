@@ -11,7 +11,7 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.record import nanoseconds
+from maf_audit.evidence.stamps import nanoseconds
 from maf_audit.export.best_effort import sdk_exporter
 from maf_audit.export.otlp import Signal
 from maf_audit.export.spans import OWN_SERVICE

@@ -4,7 +4,9 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from maf_audit.evidence.record import Event, Record, nanoseconds
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.stamps import nanoseconds
 from maf_audit.export.sink import ORIGIN, SHIPPED, SHIPPING_ATTRIBUTE, Sink, SinkSpan, Watch, record_attribute
 from maf_audit.export.spans import (
     CARRIERS,

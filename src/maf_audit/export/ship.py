@@ -13,7 +13,8 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk.metrics import MeterProvider
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.record import Event, nanoseconds
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.stamps import nanoseconds
 from maf_audit.export.destinations import Destination
 from maf_audit.export.gauges import add_request_gauges
 from maf_audit.export.spans import (

@@ -12,7 +12,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, Status
 
-from maf_audit.evidence.record import STARTS, TERMINALS, Record, decode, lookup, nanoseconds
+from maf_audit.evidence.events import STARTS, TERMINALS
+from maf_audit.evidence.record import Record, decode, lookup
+from maf_audit.evidence.stamps import nanoseconds
 from maf_audit.export.sink import CHECKPOINT, KEY, ORIGIN, SHIPPED, record_attribute
 from maf_audit.log.source import Entry, Query, StoreSource
 from maf_audit.log.store import Store

@@ -10,7 +10,10 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from maf_audit.evidence.digest import off_loop
-from maf_audit.evidence.record import Event, Facts, Record, now
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.stamps import now
 from maf_audit.gate import requests, waiting
 from maf_audit.gate.call import Denied, Parameters, Paused, ProposedCall, Refused, Waiting
 from maf_audit.gate.decide import Ask, Candidate, Deny, Disposition, Known, Refuse, Start, decide

@@ -11,6 +11,7 @@ import msgspec
 from maf_audit.evidence.copies import detach
 from maf_audit.evidence.defaults import Default, left_to_tool, without
 from maf_audit.evidence.digest import canonical, digest
+from maf_audit.evidence.facts import Facts, Parent, Ran
 from maf_audit.evidence.identity import (
     Gap,
     Gaps,
@@ -20,7 +21,7 @@ from maf_audit.evidence.identity import (
     fingerprint,
     is_name,
 )
-from maf_audit.evidence.record import Facts, Parent, Ran, random_hex
+from maf_audit.evidence.stamps import random_hex
 from maf_audit.evidence.walk import LeftToTool
 from maf_audit.gate.caller import Caller
 from maf_audit.log.signing import Keys

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.copies import detach
 from maf_audit.evidence.decision import Counters
+from maf_audit.evidence.facts import Conversation, Facts, Host
 from maf_audit.evidence.identity import Gap, fingerprint
-from maf_audit.evidence.record import Conversation, Facts, Host
 from maf_audit.gate.host import facts_in_scope, in_scope
 from maf_audit.log.signing import Keys
 from maf_audit.state.approvals.table import UNKNOWN_TENANT, Request

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from maf_audit.evidence.decision import Decision, FixedReason
+from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.identity import person
-from maf_audit.evidence.record import Facts, Record
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.terms import asks_no_more
 from maf_audit.gate.settings import Settings
 from maf_audit.policy.judge import Ruling

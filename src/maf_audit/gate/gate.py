@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from maf_audit.evidence.decision import Decision
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Event, Facts, Parent, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Parent
+from maf_audit.evidence.record import Record
 from maf_audit.gate import changed_calls, requests, waiting
 from maf_audit.gate.admission import Admission, unjudged, why_skipped
 from maf_audit.gate.call import Denied, Outcome, Parameters, ProposedCall, Refused, Returned, Tool, Waiting

@@ -9,8 +9,10 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.identity import checked_name, id_gap
-from maf_audit.evidence.record import Event, Facts, Record, decode, lookup
+from maf_audit.evidence.record import Record, decode, lookup
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.memory import Additions, Memory
 from maf_audit.gate.outage import Unreachable

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from maf_audit.evidence.copies import detach
+from maf_audit.evidence.facts import Host
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_person, fingerprint
-from maf_audit.evidence.record import Host
 from maf_audit.state.approvals.answering import Answer
 from maf_audit.state.approvals.table import UNKNOWN_TENANT, Shown
 from maf_audit.state.approvals.votes import Voter, checked_voter

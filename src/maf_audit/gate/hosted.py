@@ -6,8 +6,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from maf_audit.evidence.decision import Decision
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import Event, Facts
 from maf_audit.gate import requests
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.decide import Candidate, Deny, Known, Refuse, Start, decide

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from maf_audit.evidence.errors import AuditError, PolicyError
-from maf_audit.evidence.record import Event, Facts
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts
 from maf_audit.gate.recording import MAX_REASON
 from maf_audit.gate.run import Services
 from maf_audit.log.change import Change

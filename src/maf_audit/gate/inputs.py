@@ -6,7 +6,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from maf_audit.evidence.decision import Decision, RunInput
-from maf_audit.evidence.record import Event, Facts, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.record import Record
 from maf_audit.gate.memory import Additions, Memory, Outdated, in_force, seen_in
 from maf_audit.gate.recording import with_engine
 from maf_audit.gate.run import Run

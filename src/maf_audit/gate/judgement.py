@@ -10,8 +10,9 @@ from maf_audit.evidence.copies import detach
 from maf_audit.evidence.decision import Counters, ToolCall, ToolResult
 from maf_audit.evidence.defaults import Default
 from maf_audit.evidence.digest import Undigestible, canonical, off_loop
+from maf_audit.evidence.facts import Facts, Recalled
 from maf_audit.evidence.identity import Gap, checked_name
-from maf_audit.evidence.record import Facts, Recalled, timestamp
+from maf_audit.evidence.stamps import timestamp
 from maf_audit.gate import changed_calls, showing
 from maf_audit.gate.call import Arguments, Call, Parameters, ProposedCall
 from maf_audit.gate.memory import Memory, seen_in

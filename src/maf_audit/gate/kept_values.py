@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from maf_audit.evidence.facts import ASKED, FACT, RECORDED, REST, Values
 from maf_audit.evidence.identity import Gap, Gaps
-from maf_audit.evidence.record import ASKED, FACT, RECORDED, REST, Values
 from maf_audit.evidence.value_types import OPAQUE, types_in
 from maf_audit.evidence.values import MAX_CLEAR_BYTES, MAX_SEALED_BYTES, argument_at, value_at
 from maf_audit.gate.call import Arguments, Call

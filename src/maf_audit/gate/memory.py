@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from maf_audit.evidence.decision import RunInput, ToolResult
+from maf_audit.evidence.facts import Facts, Recalled, Remembered, Via
 from maf_audit.evidence.identity import fingerprint
-from maf_audit.evidence.record import Facts, Recalled, Record, Remembered, Via
+from maf_audit.evidence.record import Record
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.outage import Unreachable
 from maf_audit.log.sealed import Opening, Owner, row_of

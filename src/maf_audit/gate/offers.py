@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from maf_audit.evidence.record import OfferedTool
+from maf_audit.evidence.facts import OfferedTool
 from maf_audit.policy.judge import Judge
 from maf_audit.policy.parts import is_glob, nearest
 from maf_audit.policy.rules import tool_rules

@@ -12,7 +12,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import STARTS, UNCHECKED, Record
+from maf_audit.evidence.events import STARTS
+from maf_audit.evidence.facts import UNCHECKED
+from maf_audit.evidence.record import Record
 from maf_audit.log.change import Change, HasRecord, PutRow
 from maf_audit.log.journal import Journal
 from maf_audit.log.schema import Table

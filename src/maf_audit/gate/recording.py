@@ -7,15 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from maf_audit.evidence.decision import FixedReason
+from maf_audit.evidence.facts import DECISION_REASON, LIMIT, SHADOW_REASON, Correlation, Facts, Verdict
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name, fingerprint
-from maf_audit.evidence.record import (
-    DECISION_REASON,
-    LIMIT,
-    SHADOW_REASON,
-    Correlation,
-    Facts,
-    Verdict,
-)
 from maf_audit.evidence.share import SEALED, Share
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.kept_values import KeptValues

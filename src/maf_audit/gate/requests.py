@@ -12,8 +12,11 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.decision import Decision
 from maf_audit.evidence.digest import Undigestible, off_loop
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Approval, Binding, Changed, Facts, RequestKind
 from maf_audit.evidence.identity import Gap, checked_id, fingerprint
-from maf_audit.evidence.record import Approval, Binding, Changed, Event, Facts, Record, RequestKind, timestamp
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.stamps import timestamp
 from maf_audit.evidence.terms import Terms, joined
 from maf_audit.gate.call import Call, Parameters, Paused, ProposedCall, Waiting
 from maf_audit.gate.decide import refuses

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.copies import detach
 from maf_audit.evidence.digest import off_loop
-from maf_audit.evidence.record import Event, Record, ResultVerdict
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import ResultVerdict
+from maf_audit.evidence.record import Record
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.memory import Additions, Memory
 from maf_audit.gate.run import Run

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from maf_audit.evidence.decision import Counters, RunInput, ToolCall
 from maf_audit.evidence.digest import Undigestible
 from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Link, OfferedTool, Setup, Status
 from maf_audit.evidence.identity import Gap, checked_name
-from maf_audit.evidence.record import Event, Facts, Link, OfferedTool, Record, Setup, Status
+from maf_audit.evidence.record import Record
 from maf_audit.gate.budget import Budget, WatchedCounters
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.caller import Caller

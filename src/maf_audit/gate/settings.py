@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, get_args
 
+from maf_audit.evidence.facts import RequestKind
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import RequestKind
 
 Mode = Literal["enforce", "observe"]
 PlainApprovals = Literal["always_require", "all", "none"]

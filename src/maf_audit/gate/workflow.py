@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from maf_audit.evidence.facts import Conversation, Facts, Host, Workflow
 from maf_audit.evidence.identity import Gaps
-from maf_audit.evidence.record import Conversation, Facts, Host, Workflow
 from maf_audit.gate.caller import ANY_FACT, LOST, Caller, LostFacts
 from maf_audit.gate.run import Run
 from maf_audit.log.signing import Keys

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterable
 
 from maf_audit.evidence.assertion import base64url, relying_party
+from maf_audit.evidence.facts import Passkey
 from maf_audit.evidence.identity import person
-from maf_audit.evidence.record import Passkey
 from maf_audit.inbox.sign_in import Approver
 
 _ALGORITHMS = (-8, -7, -257)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Record
 from maf_audit.gate.decide import refuses
 from maf_audit.gate.run import Services
 from maf_audit.log.source import Query, StoreSource

@@ -11,8 +11,9 @@ from starlette.responses import RedirectResponse, Response
 
 from maf_audit.evidence import assertion as passkeys
 from maf_audit.evidence.errors import ApprovalError
+from maf_audit.evidence.events import Event
 from maf_audit.evidence.identity import is_persons_name
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.record import Record
 from maf_audit.inbox import ceremonies
 from maf_audit.inbox.guards import origin_of
 from maf_audit.inbox.pages import Pages, Visit

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from starlette.exceptions import HTTPException
 
-from maf_audit.evidence.record import timestamp
+from maf_audit.evidence.stamps import timestamp
 from maf_audit.inbox.pages import Visit
 from maf_audit.inbox.values import matcher
 from maf_audit.log.request_index import Position, Selection

@@ -6,10 +6,12 @@ from urllib.parse import quote
 import jinja2
 
 from maf_audit.evidence.assertion import key_fingerprint
-from maf_audit.evidence.record import python_values
+from maf_audit.evidence.events import Tone
+from maf_audit.evidence.facts import python_values
+from maf_audit.evidence.words import ASKERS, count_text, plain
 from maf_audit.inbox.text import visible
 from maf_audit.inbox.values import excerpt
-from maf_audit.review.phrases import ASKERS, Tone, count_text, plain, recalled_text, terms_text
+from maf_audit.review.phrases import recalled_text, terms_text
 from maf_audit.state.approvals.listing import ApprovalRequest
 from maf_audit.state.approvals.refusals import REFUSALS, Refusal
 from maf_audit.state.approvals.sealed import MAX_REASON

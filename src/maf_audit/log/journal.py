@@ -19,8 +19,11 @@ import msgspec
 
 from maf_audit.evidence.digest import MAX_DEPTH
 from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.events import OUR_PREFIXES
+from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.identity import Gaps, checked_id
-from maf_audit.evidence.record import OUR_PREFIXES, Facts, Record, encode, untraced
+from maf_audit.evidence.record import Record, encode
+from maf_audit.evidence.site import untraced
 from maf_audit.log import restores
 from maf_audit.log.change import Change
 from maf_audit.log.database import Location, Password, StoreError, is_postgres, resolve

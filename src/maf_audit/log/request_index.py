@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from maf_audit.evidence.events import Event
 from maf_audit.evidence.identity import fingerprint, person
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.record import Record
 from maf_audit.log.database import Database
 from maf_audit.log.schema import Table
 

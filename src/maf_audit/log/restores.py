@@ -6,7 +6,9 @@ a mark of the newest tree that it saw, which the log must still start with when 
 
 from contextlib import suppress
 
-from maf_audit.evidence.record import Event, Facts, RestoreCause, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, RestoreCause
+from maf_audit.evidence.site import untraced
 from maf_audit.log.change import Change, PutRow
 from maf_audit.log.database import StoreError
 from maf_audit.log.schema import Table

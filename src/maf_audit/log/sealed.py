@@ -14,8 +14,9 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec.structs import replace
 
 from maf_audit.evidence.digest import digest
+from maf_audit.evidence.facts import Facts, Subject, python_value
 from maf_audit.evidence.identity import fingerprint
-from maf_audit.evidence.record import Facts, Record, Subject, python_value
+from maf_audit.evidence.record import Record
 from maf_audit.log.change import SealedRow
 from maf_audit.log.schema import Table
 from maf_audit.log.signing import Contradiction, Keys

@@ -18,7 +18,10 @@ import rfc8785
 from msgspec.structs import replace
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Facts, Record, encode, now, untraced
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.record import Record, encode
+from maf_audit.evidence.site import untraced
+from maf_audit.evidence.stamps import now
 from maf_audit.log import restores
 from maf_audit.log.database import Location, StoreError
 from maf_audit.log.drivers import open_database

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from maf_audit.evidence.record import Event, Lookup
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Lookup
 from maf_audit.log import schema
 from maf_audit.log.database import Database, Location, Password, Statement, StoreError
 from maf_audit.log.drivers import open_database

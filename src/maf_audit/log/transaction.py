@@ -6,7 +6,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import Event, Facts, Record, encode, lookup, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.record import Record, encode, lookup
+from maf_audit.evidence.site import untraced
 from maf_audit.log import migration, request_index, schema, totals
 from maf_audit.log.change import (
     AddAmount,

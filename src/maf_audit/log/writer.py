@@ -16,7 +16,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import QUEUE_FULL, Event, Facts, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import QUEUE_FULL, Facts
+from maf_audit.evidence.site import untraced
 from maf_audit.log import restores, signing
 from maf_audit.log.change import Change, RowIs
 from maf_audit.log.database import Diverged, Rejected, StoreError

@@ -9,8 +9,9 @@ from agent_framework import AgentSession, Content, Message
 from msgspec.structs import replace
 
 from maf_audit.evidence.errors import ApprovalError
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import ASKED, RECORDED, Approval, Facts
 from maf_audit.evidence.identity import checked_id
-from maf_audit.evidence.record import ASKED, RECORDED, Approval, Event, Facts
 from maf_audit.gate import hosted, requests
 from maf_audit.gate.run import Run
 from maf_audit.maf import sent_answers, undocumented

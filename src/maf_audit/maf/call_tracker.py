@@ -10,8 +10,9 @@ from agent_framework import Content, FunctionTool
 
 from maf_audit.evidence.defaults import without
 from maf_audit.evidence.digest import off_loop
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Parent, RequestKind, Verdict
 from maf_audit.evidence.identity import Gap, Gaps, checked_name
-from maf_audit.evidence.record import Event, Facts, Parent, RequestKind, Verdict
 from maf_audit.gate import requests, showing
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.run import Run

@@ -9,7 +9,7 @@ from typing import Any
 
 from agent_framework import FunctionInvocationContext, FunctionTool
 
-from maf_audit.evidence.record import Event
+from maf_audit.evidence.events import Event
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.maf import invocation, undocumented
 from maf_audit.maf.arguments import as_dict

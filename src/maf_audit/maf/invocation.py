@@ -22,8 +22,8 @@ from agent_framework.exceptions import ToolException
 
 from maf_audit.evidence.defaults import left_to_tool, without
 from maf_audit.evidence.errors import AuditError, MafAuditError
+from maf_audit.evidence.facts import Parent, Ran
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import Parent, Ran
 from maf_audit.gate import gate, workflow
 from maf_audit.gate.call import (
     Arguments,

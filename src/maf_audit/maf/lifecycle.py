@@ -28,8 +28,10 @@ from agent_framework import (
 from msgspec.structs import replace
 
 from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import FRAMEWORK, Agent, Correlation, Facts, Status, Workflow
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_name
-from maf_audit.evidence.record import FRAMEWORK, Agent, Correlation, Event, Facts, Status, Workflow, new_id
+from maf_audit.evidence.stamps import new_id
 from maf_audit.gate import host, inputs, workflow
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.caller import Caller

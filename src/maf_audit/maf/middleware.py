@@ -23,8 +23,8 @@ from agent_framework import (
 )
 
 from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.events import Event
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import Event
 from maf_audit.gate import history
 from maf_audit.gate.run import Run, error_type
 from maf_audit.maf import batches, invocation, offered, setup, undocumented, wrapper_clients

@@ -5,8 +5,8 @@ from itertools import islice
 
 from agent_framework import FunctionTool
 
+from maf_audit.evidence.facts import OfferedTool
 from maf_audit.evidence.identity import is_name
-from maf_audit.evidence.record import OfferedTool
 from maf_audit.maf import undocumented
 from maf_audit.maf.schemas import Schema, keyword
 

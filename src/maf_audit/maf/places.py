@@ -2,8 +2,8 @@
 
 from opentelemetry import trace
 
+from maf_audit.evidence.facts import Workflow
 from maf_audit.evidence.identity import Gaps, checked_name
-from maf_audit.evidence.record import Workflow
 
 
 def place_in_workflow(gaps: Gaps) -> Workflow | None:

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import msgspec
 from agent_framework import AgentContext, ChatContext, FunctionTool
 
+from maf_audit.evidence.facts import Setup
 from maf_audit.evidence.identity import is_name
-from maf_audit.evidence.record import Setup
 from maf_audit.log.signing import Keys
 
 _by_tool: WeakKeyDictionary[FunctionTool, tuple[tuple[object, ...], bytes]] = WeakKeyDictionary()

@@ -8,8 +8,8 @@ from typing import Any
 
 from agent_framework import AgentSession, Content, Message
 
+from maf_audit.evidence.facts import Facts, Workflow
 from maf_audit.evidence.identity import checked_id, checked_name
-from maf_audit.evidence.record import Facts, Workflow
 from maf_audit.gate import workflow
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.workflow import Resume, State, WorkflowRun

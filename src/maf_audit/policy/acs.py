@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from maf_audit.evidence.decision import Decision, Engine, FixedReason, RunInput, ToolCall
 from maf_audit.evidence.errors import PolicyError, needs_extra
-from maf_audit.evidence.record import FRAMEWORK, timestamp
+from maf_audit.evidence.facts import FRAMEWORK
+from maf_audit.evidence.stamps import timestamp
 from maf_audit.policy.rules import RuleError
 from maf_audit.policy.values import JsonConverter, Unjudgeable, dropped_names
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.decision import Decision, FixedReason, Outcome, RunInput, ToolCall
+from maf_audit.evidence.facts import PolicyText, Source
 from maf_audit.evidence.identity import is_name
-from maf_audit.evidence.record import PolicyText, Source
 from maf_audit.evidence.share import Share
 from maf_audit.policy.asking import Asking, BadAnswer
 from maf_audit.policy.asking import Policy as Policy

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import yaml
 
-from maf_audit.evidence.record import REST
+from maf_audit.evidence.facts import REST
 from maf_audit.policy.yaml_reader import Document
 
 MAX_NAMES = 32

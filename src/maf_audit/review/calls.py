@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from maf_audit.evidence.record import Approval, Event, Record, Verdict, now
-from maf_audit.review.phrases import ASKERS, Tone, approval_text, decision_text, reason_text, revocation_text
+from maf_audit.evidence.events import Event, Tone
+from maf_audit.evidence.facts import Approval, Verdict
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.stamps import now
+from maf_audit.evidence.words import ASKERS, reason_text, revocation_text
+from maf_audit.review.phrases import approval_text, decision_text
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.state.approvals.refusals import Refusal
 from maf_audit.state.approvals.table import TRANSITIONS, State, next_state

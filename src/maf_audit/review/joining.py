@@ -8,7 +8,8 @@ them is a sum over what ran. `whole_calls` lays such tries side by side, for a s
 from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter
 
-from maf_audit.evidence.record import Event, Record, decode, lookup
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Record, decode, lookup
 from maf_audit.log.scratch import SpillMap
 from maf_audit.review.calls import REQUESTS, LoggedCall, closes_request, is_of_a_call, references
 from maf_audit.review.sources import LoggedRecord

@@ -8,7 +8,9 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import IntEnum
 
-from maf_audit.evidence.record import Event, Record, decode, nanoseconds
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Record, decode
+from maf_audit.evidence.stamps import nanoseconds
 from maf_audit.export.formats import in_sequence
 from maf_audit.export.period_file import Heading, Omitted, period_lines
 from maf_audit.log.scratch import SpillMap

@@ -4,31 +4,17 @@ Phrases quote the log: print them as text.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
 
 from msgspec.structs import asdict
 
-from maf_audit.evidence.assertion import key_fingerprint, key_text, signing_key_text
-from maf_audit.evidence.record import (
-    QUEUE_FULL,
-    RESTORED,
-    Approval,
-    Event,
-    Facts,
-    Halt,
-    Origin,
-    Recalled,
-    Record,
-    Remembered,
-    ResultVerdict,
-    Verdict,
-)
+from maf_audit.evidence.assertion import signing_key_text
+from maf_audit.evidence.events import EVENTS, Event, Tone
+from maf_audit.evidence.facts import Approval, Origin, Recalled, Remembered, ResultVerdict, Verdict
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.share import SEALED
 from maf_audit.evidence.terms import Terms
+from maf_audit.evidence.words import clock, count_text
 from maf_audit.review.sources import LoggedRecord
-from maf_audit.state.approvals.refusals import Refusal
-
-Tone = Literal["good", "bad", "warning", "neutral"]
 
 _VERBS = {
     "allow": ("allowed", "allowed"),
@@ -46,53 +32,8 @@ _DECIDERS = {
     "approval": "the approval check",
     "framework": "the framework",
 }
-ASKERS = {
-    "always_require": "the tool always requires approval",
-    "policy": "the policy requires approval",
-    "asked_again": "asked again",
-    "middleware": "other middleware requires approval",
-    "hosted": "the provider requires approval",
-}
-_REASONS = {
-    "unknown_tool": "the agent has no such tool",
-    "blocked": "other middleware blocked it",
-    "not_dispatched": "the framework did not dispatch it",
-    "audit_failure": "the audit log could not be written",
-    "unknown": "no such request is on record",
-    "replayed": "the approval was already used",
-    "stale": "a newer request had taken its place",
-    "altered": "the call differs from the request",
-    "approver_required": "the answer names no approver",
-    "ambiguous": "two calls had used the ID",
-    "rejected": "the request had been rejected",
-    "revoked": "the request had been revoked",
-    "denied": "the policy had denied the call",
-    "expired": "the request had expired",
-    "wrong_tenant": "the request is another tenant's",
-    "unknown_tenant": "the tenant could not be resolved",
-    "policy_changed": "the policy had changed since the request",
-    "dropped": "the conversation had gone on without it",
-    "conflict": "the request already had another answer",
-    "duplicate": "someone else had given the same answer",
-    "halted": "an operator had halted the tool",
-    "passkey_required": "no passkey had signed it",
-    "passkey_invalid": "its passkey signature was not valid",
-    "passkey_withdrawn": "its passkey had been withdrawn",
-    "not_resumed": "the framework did not resume the call",
-    "waits_in_place": "no session holds the call",
-    "votes_missing": "the request still lacked votes",
-    "role_required": "the approver lacked the role",
-    "own_request": "the requester may not answer",
-    "already_voted": "that person had already voted",
-    "not_shown": "the arguments could not be shown",
-    "not_editable": "it changed an argument that was not editable",
-    "changed": "an approver had changed the call since",
-    "not_needed": "that role had enough votes",
-}
-_RAN = {"yes": "the tool ran", "no": "the tool did not run"}
 _GAP_LABELS = {"call_id": "call", "occurrence_id": "occurrence", "session_id": "session"}
 _ORDER = ("call", "occurrence", "request", "session", "agent", "run", "trace")
-_NO_APPROVAL = Approval()
 
 
 def kind_of(decision: Verdict) -> str:
@@ -146,26 +87,6 @@ def terms_text(terms: Terms) -> str:
         + (", by passkey" if each.passkey else "")
         for each in terms
     )
-
-
-def restore_text(seen: int | None) -> str:
-    """`seen` is the `count` of a `log.restored`."""
-    if seen:
-        return f"the log lost records: a worker had seen it with {seen:,}, which it no longer starts with"
-    return "the log was restored from a backup, and any records after that backup are lost"
-
-
-def revocation_text(facts: Facts) -> str:
-    if facts.reason == RESTORED:
-        return "revoked, as the log was restored and may have lost its use"
-    return f"revoked by {facts.actor}" if facts.actor else "withdrawn, as its call had stopped waiting"
-
-
-def halt_text(halt: Halt) -> str:
-    """What a halt stops."""
-    agent = f" of the agent {halt.agent}" if halt.agent else ""
-    tenant = f" for the tenant {halt.tenant}" if halt.tenant else ""
-    return (", ".join(halt.tools) or "all tools") + agent + tenant
 
 
 def recalled_text(recalled: Recalled, *, with_ids: bool = True) -> str:
@@ -251,145 +172,19 @@ def record_tone(record: Record) -> Tone:
     facts = record.data
     if facts.ran == "unknown" or facts.executed_identity:
         return "warning"
-    match record.event:
-        case (
-            Event.TOOL_DENIED
-            | Event.RUN_DENIED
-            | Event.TOOL_FAILED
-            | Event.LOG_OVERFLOWED
-            | Event.LOG_DROPPED
-        ):
-            return "bad"
-        case Event.APPROVAL_REFUSED | Event.APPROVAL_REJECTED | Event.APPROVAL_REVOKED:
-            return "bad"
-        case Event.POLICY_REFUSED:
-            return "bad"
-        case Event.APPROVAL_REQUESTED | Event.RUN_OBSERVED | Event.LOG_HALTED:
-            return "warning"
-        case Event.TOOL_STARTED if facts.decision and not facts.decision.enforced:
-            return "neutral" if kind_of(facts.decision) == "allow" else "warning"
-        case Event.APPROVAL_GRANTED:
-            return "good"
-        case Event.TOOL_COMPLETED if facts.ran == "yes":
-            return "good"
-    return "neutral"
-
-
-def clock(stamp: str) -> str:
-    """A record's time, to the second."""
-    return stamp[:19].replace("T", " ")
-
-
-def plain(value: object) -> str:
-    """`value` on one line, with anything that a terminal would act on spelt out."""
-    text = str(value)
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-
-
-def count_text(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def reason_text(facts: Facts) -> str:
-    reason = facts.reason or "no reason on record"
-    return f"{reason} ({_REASONS[reason]})" if reason in _REASONS else reason
+    if record.event == Event.TOOL_STARTED and facts.decision and not facts.decision.enforced:
+        return "neutral" if kind_of(facts.decision) == "allow" else "warning"
+    if record.event == Event.TOOL_COMPLETED and facts.ran != "yes":
+        return "neutral"
+    event = EVENTS.get(record.event)
+    return event.tone if event else "neutral"
 
 
 def _happening(record: Record) -> str:
-    facts = record.data
-    approval = facts.approval or _NO_APPROVAL
-    by = f"by {approval.approver}" if approval.approver else "with no approver on record"
-    raised = f"; {facts.error_type}" if facts.error_type else ""
-    match record.event:
-        case Event.TOOL_COMPLETED | Event.TOOL_FAILED:
-            return _RAN.get(facts.ran or "", "whether the tool ran is unknown") + raised
-        case Event.TOOL_SKIPPED:
-            return f"never reached the policy: {reason_text(facts)}"
-        case Event.TOOL_OBSERVED if facts.hosted:
-            return "the provider ran it: seen, and not governed"
-        case Event.TOOL_OBSERVED if not facts.parent:
-            return "middleware called it as a plain function: seen, and not governed"
-        case Event.TOOL_OBSERVED:
-            return "an agent with no Governance made it: seen before it started, and not governed"
-        case event if event == Event.RUN_OBSERVED or (event == Event.RUN_STARTED and "tools" in facts.gaps):
-            return "the run's tools were out of reach, and are not on record"
-        case Event.APPROVAL_EXPIRED:
-            return "the request expired, and is closed"
-        case Event.APPROVAL_VOIDED if facts.reason == Refusal.DROPPED:
-            return "the conversation went on without it, so the request is closed"
-        case Event.APPROVAL_VOIDED if facts.reason == Refusal.AMBIGUOUS:
-            return "a second call took its ID, so the request is closed"
-        case Event.APPROVAL_VOIDED:
-            return "the policy had changed, so the request is closed"
-        case Event.TOOL_HELD:
-            return "held back until its batch is answered"
-        case Event.APPROVAL_REQUESTED if approval.kind != "policy" or not facts.decision:
-            return ASKERS.get(approval.kind or "", "")
-        case Event.APPROVAL_CHANGED if approval.changed:
-            what = " and ".join(approval.changed.names) or "the call back"
-            return f"{approval.approver} changed {what}, and no earlier vote counts"
-        case Event.APPROVAL_VOTED:
-            roles = f", as {' and '.join(approval.roles)}" if approval.roles else ""
-            return f"{approval.approver} voted yes{roles}"
-        case Event.APPROVAL_GRANTED if approval.voters:
-            return f"granted by the votes of {' and '.join(approval.voters)}"
-        case Event.APPROVAL_GRANTED:
-            return f"granted {by}"
-        case Event.APPROVAL_REJECTED:
-            return f"rejected {by}"
-        case Event.APPROVAL_REFUSED:
-            sender = f" from {approval.approver}" if approval.approver else ""
-            return f"an answer{sender} had no effect: {reason_text(facts)}"
-        case Event.APPROVAL_DEFERRED if facts.reason:
-            return f"an answer came early, and the run paused again: {reason_text(facts)}"
-        case Event.APPROVAL_DEFERRED:
-            return "an answer came while others in its batch were missing"
-        case Event.APPROVAL_REVOKED:
-            return revocation_text(facts)
-        case Event.APPROVAL_FORWARDED:
-            return "sent to the provider"
-        case Event.RUN_STARTED if facts.resumed_run_id:
-            return f"resumes run {facts.resumed_run_id}"
-        case Event.RUN_HANDED_OFF:
-            return f"handed off to {facts.handoff or 'an agent whose name is not on record'}"
-        case Event.RUN_FINISHED:
-            return f"{facts.status}{raised}"
-        case Event.POLICY_LOADED if facts.policy:
-            return f"version {facts.policy.version}"
-        case Event.POLICY_REFUSED:
-            return f"a change was refused, and the last good policy stayed in force: {facts.reason}"
-        case Event.LOG_OVERFLOWED:
-            return f"the write queue was full, and {facts.count} runs or calls were refused"
-        case Event.LOG_DROPPED if facts.error_type == QUEUE_FULL:
-            return (
-                f"the log was down and its queue was full, which lost {facts.count} records: {facts.reason}"
-            )
-        case Event.LOG_DROPPED:
-            return f"the database rejected a write, which lost {facts.reason or 'a change of state'}"
-        case Event.LOG_FORGOTTEN if facts.forgetting:
-            erased = count_text(facts.count or 0, "sealed value")
-            return f"{facts.actor} erased {erased} of one {facts.forgetting.subject}"
-        case Event.LOG_MIGRATED:
-            return f"the store went from {facts.reason}"
-        case Event.LOG_RESTORED:
-            return restore_text(facts.count)
-        case Event.LOG_HALTED if facts.halt:
-            return f'{facts.actor} halted {halt_text(facts.halt)} ("{facts.reason}")'
-        case Event.LOG_LIFTED if facts.halt:
-            return f"{facts.actor} lifted the halt of {halt_text(facts.halt)}"
-        case Event.LOG_PRUNED if facts.pruning:
-            return f"{facts.actor} pruned records from before {clock(facts.pruning.before)}"
-        case Event.KEY_ENROLLED if facts.passkey:
-            key = key_text(facts.passkey.name, key_fingerprint(facts.passkey))
-            return f"{facts.passkey.approver} enrolled a passkey at {facts.passkey.site}: {key}"
-        case Event.KEY_WITHDRAWN if facts.passkey:
-            key = key_text(facts.passkey.name, key_fingerprint(facts.passkey))
-            return f"{facts.actor} withdrew a passkey of {facts.passkey.approver}: {key}"
-        case Event.KEY_ROTATED if facts.rotation:
-            return f"the key is now {facts.rotation.current}"
-    return "" if record.is_ours else "the application's own record"
+    if not record.is_ours:
+        return "the application's own record"
+    event = EVENTS.get(record.event)
+    return event.describe(record.data) if event else ""
 
 
 def identifiers(steps: Sequence[LoggedRecord], agents: Mapping[str, str]) -> dict[str, list[str]]:

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
-from maf_audit.evidence.record import Passkey, Record
+from maf_audit.evidence.facts import Passkey
+from maf_audit.evidence.record import Record
 from maf_audit.export.period_file import PeriodFile
 from maf_audit.log.database import Location
 from maf_audit.log.sealed import Unsealed

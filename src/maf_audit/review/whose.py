@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from maf_audit.evidence.facts import Agent, Facts, Host
 from maf_audit.evidence.identity import fingerprint, person
-from maf_audit.evidence.record import Agent, Facts, Host
 
 Whose = Mapping[str, str]
 """A name for any of `user`, `agent` and `tenant`."""

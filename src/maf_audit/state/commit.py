@@ -3,7 +3,10 @@
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
 
-from maf_audit.evidence.record import Event, Facts, Link, Record, Site
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Link
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.site import Site
 from maf_audit.log.change import Change, Condition, Effect, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store

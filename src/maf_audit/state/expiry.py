@@ -8,7 +8,7 @@ from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import nanoseconds, now
+from maf_audit.evidence.stamps import nanoseconds, now
 from maf_audit.log import request_index
 from maf_audit.log.journal import Journal
 from maf_audit.log.signing import Keys

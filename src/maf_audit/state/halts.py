@@ -7,8 +7,10 @@ from typing import NamedTuple
 import msgspec
 
 from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import UNCHECKED, Facts, Halt
 from maf_audit.evidence.identity import MAX_ID, is_persons_name, is_tool_pattern
-from maf_audit.evidence.record import UNCHECKED, Event, Facts, Halt, Record
+from maf_audit.evidence.record import Record
 from maf_audit.log.schema import Table
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store

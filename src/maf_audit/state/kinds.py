@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Record
 from maf_audit.log.sealed import Unsealed
 from maf_audit.log.source import StoreSource
 from maf_audit.state.approvals.replay import ApprovalsReplay

@@ -11,8 +11,11 @@ from functools import partial
 import msgspec
 
 from maf_audit.evidence.decision import Decision, FixedReason, ToolCall
-from maf_audit.evidence.record import Event, Record, Source, now
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Source
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.share import EXACT, Share, digits, exact, length_of, microseconds, window_start
+from maf_audit.evidence.stamps import now
 from maf_audit.evidence.terms import joined
 from maf_audit.log.change import AddAmount, CancelAmount, NoteClock, TotalAtMost, Window
 from maf_audit.log.lags import Lag, first_that_counts, is_behind

@@ -10,8 +10,11 @@ from decimal import Decimal
 import msgspec
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import LIMIT, Event, Record, decode, nanoseconds
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import LIMIT
+from maf_audit.evidence.record import Record, decode
 from maf_audit.evidence.share import EXACT, SEALED, Share, digits, exact, microseconds
+from maf_audit.evidence.stamps import nanoseconds
 from maf_audit.log.schema import Table
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.signing import Contradiction

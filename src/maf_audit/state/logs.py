@@ -4,7 +4,10 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from maf_audit.evidence.record import Link, Record, Site, now
+from maf_audit.evidence.facts import Link
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.site import Site
+from maf_audit.evidence.stamps import now
 from maf_audit.log.change import Change
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import encoded, make_current, transaction

@@ -11,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from maf_audit.evidence.record import Origin, Recalled, Record, Remembered
+from maf_audit.evidence.facts import Origin, Recalled, Remembered
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.walk import opened
 from maf_audit.policy.remember import Entry
 from maf_audit.policy.values import Unjudgeable

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from maf_audit.evidence.record import STARTS, UNCHECKED, Event, Recalled, Record
+from maf_audit.evidence.events import STARTS, Event
+from maf_audit.evidence.facts import UNCHECKED, Recalled
+from maf_audit.evidence.record import Record
 from maf_audit.log.schema import Table
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.source import StoreSource

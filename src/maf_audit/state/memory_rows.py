@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from maf_audit.evidence.record import Origin, Record, Remembered
+from maf_audit.evidence.facts import Origin, Remembered
+from maf_audit.evidence.record import Record
 from maf_audit.log.change import PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.sealed import unseal_commitments

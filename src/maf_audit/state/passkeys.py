@@ -13,8 +13,10 @@ import msgspec
 
 from maf_audit.evidence import assertion as passkeys
 from maf_audit.evidence.errors import ApprovalError
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Assertion, Facts, Passkey
 from maf_audit.evidence.identity import fingerprint, person
-from maf_audit.evidence.record import Assertion, Event, Facts, Passkey, Record
+from maf_audit.evidence.record import Record
 from maf_audit.log.schema import Table
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from maf_audit.evidence.record import Event, Facts, PolicyText, Record, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, PolicyText
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.site import untraced
 from maf_audit.log.change import Change, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.source import StoreSource

@@ -7,7 +7,8 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import RESTORED, Event
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import RESTORED
 from maf_audit.log import restores
 from maf_audit.log.journal import Journal
 from maf_audit.log.schema import Table

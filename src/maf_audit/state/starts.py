@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from maf_audit.evidence.record import STARTS, Approval, Correlation, Event, Record
+from maf_audit.evidence.events import STARTS, Event
+from maf_audit.evidence.facts import Approval, Correlation
+from maf_audit.evidence.record import Record
 from maf_audit.log.scratch import SpillMap
 from maf_audit.state.replay import Fail, Replay, Rule
 from maf_audit.tlog.ranges import Ranges

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import Event, OfferedTool, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import OfferedTool
+from maf_audit.evidence.record import Record
 from maf_audit.log.change import Change, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store

@@ -5,7 +5,9 @@ from decimal import Decimal
 
 import msgspec
 
-from maf_audit.evidence.record import Event, Record, python_value
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import python_value
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.values import double_or_text
 
 TOOL_NAME = "gen_ai.tool.name"

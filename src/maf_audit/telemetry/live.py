@@ -11,8 +11,11 @@ from opentelemetry import metrics, trace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 
+from maf_audit.evidence.facts import Link
 from maf_audit.evidence.identity import is_name
-from maf_audit.evidence.record import Link, Record, Site, nanoseconds, now
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.site import Site
+from maf_audit.evidence.stamps import nanoseconds, now
 from maf_audit.telemetry import SCOPE, UNRECORDED
 from maf_audit.telemetry.attributes import is_error, span_attributes
 from maf_audit.telemetry.metrics import Metrics

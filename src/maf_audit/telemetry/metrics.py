@@ -4,7 +4,9 @@ from collections.abc import Collection
 
 from opentelemetry import metrics
 
-from maf_audit.evidence.record import TERMINALS, Event, Record, nanoseconds
+from maf_audit.evidence.events import TERMINALS, Event
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.stamps import nanoseconds
 from maf_audit.telemetry import SCOPE
 from maf_audit.telemetry.attributes import ENFORCED, EVENT, OUTCOME, RULE, SOURCE, TOOL_NAME, Attributes
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall, ToolResult
 from maf_audit.evidence.digest import Undigestible, same
-from maf_audit.evidence.record import Facts, Host
+from maf_audit.evidence.facts import Facts, Host
 from maf_audit.gate.decide import Candidate, Known, Refuse, decide
 from maf_audit.policy.cases import ERROR, NO_RESULT, Case
 from maf_audit.policy.judge import Ruling

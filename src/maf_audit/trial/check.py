@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from maf_audit.evidence.record import REST, OfferedTool
+from maf_audit.evidence.facts import REST, OfferedTool
 from maf_audit.policy import syntax
 from maf_audit.policy.conditions import Expression
 from maf_audit.policy.parts import is_glob, nearest

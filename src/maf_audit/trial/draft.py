@@ -12,9 +12,9 @@ import yaml
 
 from maf_audit.evidence.identity import MAX_ID
 from maf_audit.evidence.terms import joined
+from maf_audit.evidence.words import clock, count_text, plain
 from maf_audit.policy.parts import DEFAULT, names_handoff
 from maf_audit.policy.rules import Rules, tool_rules
-from maf_audit.review.phrases import clock, count_text, plain
 from maf_audit.trial.usage import MOST_CHOICES, Calls, Spread, ToolUse, Usage
 
 Rule = dict[str, Any]

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from maf_audit.evidence.record import OfferedTool, Record
+from maf_audit.evidence.facts import OfferedTool
+from maf_audit.evidence.record import Record
 from maf_audit.log.source import Source, StoreSource
 from maf_audit.state.tools import stored_tools
 

@@ -1,7 +1,8 @@
 """The policies whose texts a log has."""
 
 from maf_audit.evidence.errors import PolicyError
-from maf_audit.evidence.record import Event, Record, decode
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Record, decode
 from maf_audit.log.schema import Table
 from maf_audit.log.source import Query, Source, StoreSource
 from maf_audit.policy.rules import Rules

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, cast
 
 from maf_audit.evidence.decision import Decision, RunInput, ToolCall
-from maf_audit.evidence.record import LIMIT
+from maf_audit.evidence.facts import LIMIT
 from maf_audit.evidence.share import SEALED, Share
 from maf_audit.log.sealed import Unsealed
 from maf_audit.policy import syntax

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from maf_audit.evidence.record import Event, Record, Verdict
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Verdict
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.share import Share
 from maf_audit.gate.decide import Candidate, Known, Refuse, decide
 from maf_audit.log.scratch import SpillMap

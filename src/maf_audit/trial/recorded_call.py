@@ -7,7 +7,8 @@ from typing import Any
 
 from maf_audit.evidence.decision import Counters, ToolResult
 from maf_audit.evidence.defaults import Default
-from maf_audit.evidence.record import ASKED, FACT, RECORDED, REST, Record, python_value
+from maf_audit.evidence.facts import ASKED, FACT, RECORDED, REST, python_value
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.value_types import OPAQUE, Ambiguous, Unsent, restored
 from maf_audit.gate.caller import Caller
 from maf_audit.log.sealed import Unsealed

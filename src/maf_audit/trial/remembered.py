@@ -10,7 +10,9 @@ from typing import Any, cast
 
 import msgspec
 
-from maf_audit.evidence.record import Event, Recalled, Record, Remembered
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Recalled, Remembered
+from maf_audit.evidence.record import Record
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.sealed import Unsealed
 from maf_audit.policy.conditions import Expression

@@ -14,7 +14,9 @@ from typing import NamedTuple
 import msgspec
 
 from maf_audit.evidence.decision import Decision
-from maf_audit.evidence.record import RECORDED, Conversation, Event, Record, Verdict
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import RECORDED, Conversation, Verdict
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.share import Share
 from maf_audit.evidence.terms import Terms, asks_no_more
 from maf_audit.gate.decide import Ask, Candidate, Deny, Known, Refuse, Start, decide

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Record
 from maf_audit.log.sealed import Unsealed
 from maf_audit.log.source import Entry, Query
 from maf_audit.trial.logged_policies import LoggedPolicies

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from maf_audit.evidence.record import RECORDED, REST, Event, OfferedTool, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import RECORDED, REST, OfferedTool
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.terms import Terms
 from maf_audit.log.source import Query
 from maf_audit.policy.values import Converter, Unjudgeable

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import Binding
+from maf_audit.evidence.facts import Binding
 from maf_audit.log.change import Change, PutRow
 from maf_audit.log.schema import Table
 from maf_audit.log.transaction import encoded

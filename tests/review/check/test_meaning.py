@@ -3,8 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from maf_audit.evidence.facts import Host
 from maf_audit.evidence.identity import Gap, fingerprint
-from maf_audit.evidence.record import Host, new_id
+from maf_audit.evidence.stamps import new_id
 from maf_audit.evidence.terms import Approvers
 from maf_audit.log import scratch
 from tests.support.records import Call, again, changed

@@ -7,8 +7,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import Facts, PolicyText, untraced
+from maf_audit.evidence.facts import Facts, PolicyText
 from maf_audit.evidence.share import Share
+from maf_audit.evidence.site import untraced
 from maf_audit.review.period import Dated, run_of
 from maf_audit.tlog.merkle import Frontier, leaf_hash, root_of
 from maf_audit.tlog.note import b64

@@ -7,7 +7,9 @@ from agent_framework import tool
 from msgspec.structs import replace
 
 from maf_audit import Rules
-from maf_audit.evidence.record import Facts, new_id, now, untraced
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.site import untraced
+from maf_audit.evidence.stamps import new_id, now
 from maf_audit.testing import call, capture
 from tests.inbox.office import SIGNED, Office, policy
 from tests.review.check.test_period import export, listed

@@ -10,8 +10,9 @@ import pytest
 from msgspec import Raw
 from msgspec.structs import replace
 
+from maf_audit.evidence.facts import Approval, Host
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import Approval, Host, decode, encode
+from maf_audit.evidence.record import decode, encode
 from maf_audit.evidence.share import Share
 from maf_audit.log.source import Entry
 from maf_audit.review import joining

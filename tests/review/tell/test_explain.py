@@ -5,7 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from maf_audit import AuditLog
-from maf_audit.evidence.record import Approval, Host, Verdict, encode
+from maf_audit.evidence.facts import Approval, Host, Verdict
+from maf_audit.evidence.record import encode
 from maf_audit.log.source import Query
 from maf_audit.review.sources import open_source
 from maf_audit.review.tell import story

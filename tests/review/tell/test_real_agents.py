@@ -10,9 +10,9 @@ from agent_framework import Agent, AgentSession, tool
 
 from maf_audit import Decision, Governance, Rules
 from maf_audit.cli.app import app
-from maf_audit.evidence.record import Facts
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.words import reason_text
 from maf_audit.review.calls import OUTCOMES
-from maf_audit.review.phrases import reason_text
 from maf_audit.state.approvals.table import REFUSALS
 from maf_audit.testing import ScriptedClient, call
 from tests.review.stories import explained

@@ -18,7 +18,9 @@ from agent_framework import Agent, AgentSession, Message, tool
 from maf_audit import ApprovalError, Governance, Rules
 from maf_audit.admin import prune as pruner
 from maf_audit.cli import admin
-from maf_audit.evidence.record import Event, Facts, Host, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Host
+from maf_audit.evidence.site import untraced
 from maf_audit.log import sealed
 from maf_audit.log.change import Change, Erase
 from maf_audit.log.journal import Journal

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from pypdf import PdfReader
 
 from maf_audit import Governance
-from maf_audit.evidence.record import Host, PolicyText, encode
+from maf_audit.evidence.facts import Host, PolicyText
+from maf_audit.evidence.record import encode
 from tests.inbox.office import SIGNED, TWO, Office, policy
 from tests.review.stories import ALLOW, ASK, DENY, History
 from tests.support.browser import chromium

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from maf_audit import ApprovalError, Decision, Governance
-from maf_audit.evidence.record import now
+from maf_audit.evidence.stamps import now
 from maf_audit.testing import call
 from tests.support.bank import review_all
 from tests.support.cli import maf_audit

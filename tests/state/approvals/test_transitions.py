@@ -2,7 +2,9 @@
 
 import pytest
 
-from maf_audit.evidence.record import Event, Facts, Verdict, untraced
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts, Verdict
+from maf_audit.evidence.site import untraced
 from maf_audit.state.approvals.table import State, next_state
 
 OPEN = [State.PENDING, State.GRANTED]

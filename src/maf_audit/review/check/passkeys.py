@@ -20,8 +20,10 @@ import msgspec
 
 from maf_audit.evidence.assertion import belongs_to, challenge, key_fingerprint, marks_of, signed
 from maf_audit.evidence.errors import AuditError
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Passkey
 from maf_audit.evidence.identity import person
-from maf_audit.evidence.record import Event, Passkey, Record
+from maf_audit.evidence.record import Record
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.text import read_text
 from maf_audit.review.check.verification import Verification, add_aside

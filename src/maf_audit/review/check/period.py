@@ -12,7 +12,8 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import cast
 
-from maf_audit.evidence.record import Passkey, Record
+from maf_audit.evidence.facts import Passkey
+from maf_audit.evidence.record import Record
 from maf_audit.export.period_file import Omitted, PeriodFile
 from maf_audit.log.source import Entry
 from maf_audit.review.check.verification import Period, Verification, add_aside, gone, records_text

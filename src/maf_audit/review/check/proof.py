@@ -17,7 +17,9 @@ import msgspec
 
 from maf_audit.evidence.digest import digest
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import VERSIONS, Event, Passkey, Record, decode
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Passkey
+from maf_audit.evidence.record import VERSIONS, Record, decode
 from maf_audit.log.source import Entry, Query, scan
 from maf_audit.log.text import read_text
 from maf_audit.review.check.passkeys import PasskeyChecks

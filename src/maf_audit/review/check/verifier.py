@@ -22,7 +22,9 @@ Starts with no end, restores, and records that no checkpoint covers yet, are rep
 import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from maf_audit.evidence.record import VERSIONS, Event, Lookup, Passkey, Record, decode, lookup
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Passkey
+from maf_audit.evidence.record import VERSIONS, Lookup, Record, decode, lookup
 from maf_audit.log.restores import unrecorded_loss
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.scratch import SpillMap

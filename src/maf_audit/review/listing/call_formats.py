@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from maf_audit.evidence.record import python_value
+from maf_audit.evidence.facts import python_value
+from maf_audit.evidence.words import clock
 from maf_audit.export.formats import without_formulas
 from maf_audit.review.listing.call_rows import CallRow
-from maf_audit.review.phrases import clock
 
 _SPREADSHEET_DIGITS = 15
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from maf_audit.evidence.record import Event, Record, lookup, python_value
+from maf_audit.evidence.events import EVENTS, Event
+from maf_audit.evidence.facts import python_value
+from maf_audit.evidence.record import Record, lookup
+from maf_audit.evidence.words import clock, count_text, restore_text
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.sealed import Unsealed
 from maf_audit.log.source import Entry
@@ -15,7 +18,7 @@ from maf_audit.review.calls import LoggedCall, is_of_a_call
 from maf_audit.review.check.verification import Verification, asides, gone, records_text
 from maf_audit.review.joining import IN_MEMORY, WITHOUT_EFFECT, CallJoiner
 from maf_audit.review.listing.call_rows import CallRow, RecordedArguments
-from maf_audit.review.phrases import clock, count_text, record_text, restore_text
+from maf_audit.review.phrases import record_text
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.review.whose import Whose, is_of, may_be_of
 from maf_audit.tlog.ranges import Ranges
@@ -131,7 +134,7 @@ class CallList:
         elif event == Event.LOG_RESTORED and wanted.overlaps(self._latest, record.time):
             self._restores.add(position, record)
         elif wanted.may_be_hidden_by(record):
-            self._signs_of_loss[Event(event)].add(position, record)
+            self._signs_of_loss[EVENTS[event]].add(position, record)
 
     def finish(self) -> None:
         """Take in the calls that are still open at the log's end."""

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from maf_audit.evidence.record import ASKED, RECORDED, REST, Record, Values, Verdict
+from maf_audit.evidence.facts import ASKED, RECORDED, REST, Values, Verdict
+from maf_audit.evidence.record import Record
 from maf_audit.log.sealed import Unsealed
 from maf_audit.review.calls import LoggedCall
 from maf_audit.review.phrases import kind_of

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from maf_audit.evidence.words import count_text
 from maf_audit.log.database import Location
 from maf_audit.log.follow import Follower
 from maf_audit.log.source import Query, Report
-from maf_audit.review.phrases import count_text
 from maf_audit.review.sources import LoggedRecord, decode_entries
 from maf_audit.tlog.merkle import leaf_hash
 

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from maf_audit.evidence.record import Record, Verdict
+from maf_audit.evidence.facts import Verdict
+from maf_audit.evidence.record import Record
 from maf_audit.review.phrases import kind_of
 
 _POLICYS_OWN = ("policy", "no_policy", "policy_error")

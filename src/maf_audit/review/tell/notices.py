@@ -8,9 +8,11 @@ from urllib.parse import quote
 
 import msgspec
 
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.terms import Terms
-from maf_audit.review.phrases import clock, plain, terms_text
+from maf_audit.evidence.words import clock, plain
+from maf_audit.review.phrases import terms_text
 from maf_audit.state.approvals.table import State, next_state
 from maf_audit.state.approvals.votes import requester_of
 

@@ -10,7 +10,9 @@ import rfc8785
 
 from maf_audit.evidence.digest import canonical
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.record import RECORDED, Event, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import RECORDED
+from maf_audit.evidence.record import Record
 from maf_audit.log import sealed, signing
 from maf_audit.log.signing import Keys
 from maf_audit.log.source import Query, StoreSource

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from maf_audit.evidence.record import ASKED, DECISION_REASON, FACT, RECORDED, SHADOW_REASON, Facts
+from maf_audit.evidence.facts import ASKED, DECISION_REASON, FACT, RECORDED, SHADOW_REASON, Facts
 from maf_audit.log.sealed import Unsealed
 from maf_audit.review.sources import LoggedRecord
 from maf_audit.state.approvals.sealed import REASON

@@ -4,10 +4,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from maf_audit.evidence.assertion import signing_key_text
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.events import Event, Tone
+from maf_audit.evidence.record import Record
+from maf_audit.evidence.words import count_text, reason_text
 from maf_audit.review.calls import LoggedCall
 from maf_audit.review.check.verification import Verification
-from maf_audit.review.phrases import Tone, count_text, reason_text
 from maf_audit.state.approvals.refusals import Refusal
 from maf_audit.state.approvals.votes import Tally
 

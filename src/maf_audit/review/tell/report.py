@@ -10,13 +10,16 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from maf_audit.evidence.errors import needs_extra
-from maf_audit.evidence.record import Event, Verdict, now
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Verdict
+from maf_audit.evidence.stamps import now
+from maf_audit.evidence.words import clock, plain, restore_text
 from maf_audit.log.source import Query, Source
 from maf_audit.review import phrases
 from maf_audit.review.calls import OUTCOMES, LoggedCall
 from maf_audit.review.check.verification import Verification
 from maf_audit.review.listing.call_rows import RecordedArguments
-from maf_audit.review.phrases import kind_of, plain
+from maf_audit.review.phrases import kind_of
 from maf_audit.review.sources import find_records
 from maf_audit.review.tell import remarks
 from maf_audit.review.tell.story import LoggedRun, Story
@@ -60,9 +63,10 @@ def load_template() -> "jinja2.Template":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"clock": phrases.clock, "number": "{:,}".format, "breakable": breakable}
+    environment.filters |= {"clock": clock, "number": "{:,}".format, "breakable": breakable}
     environment.globals |= {
         "phrases": phrases,
+        "restore_text": restore_text,
         "remarks": remarks,
         "RecordedArguments": RecordedArguments,
         "KINDS": KINDS,

@@ -6,11 +6,12 @@ from functools import cached_property
 from itertools import chain, islice
 
 from maf_audit.evidence.errors import MafAuditError
-from maf_audit.evidence.record import Event, Record
+from maf_audit.evidence.events import Event, Tone
+from maf_audit.evidence.record import Record
 from maf_audit.log.source import Query, Source
 from maf_audit.review.calls import LoggedCall, is_of_a_call, references
 from maf_audit.review.joining import whole_calls
-from maf_audit.review.phrases import Tone, decision_text, kinds_of_id
+from maf_audit.review.phrases import decision_text, kinds_of_id
 from maf_audit.review.sources import LoggedRecord, find_records
 from maf_audit.tlog.ranges import Ranges
 

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from maf_audit.evidence.digest import off_loop, same
 from maf_audit.evidence.errors import ApprovalError
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Approval, Facts, Host
 from maf_audit.evidence.identity import Gaps, checked_id
-from maf_audit.evidence.record import Approval, Event, Facts, Host
 from maf_audit.log.change import SealedRow
 from maf_audit.log.sealed import read_sealed
 from maf_audit.log.signing import Contradiction, Keys

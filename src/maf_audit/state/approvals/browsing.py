@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from maf_audit.evidence.record import python_values
+from maf_audit.evidence.facts import python_values
 from maf_audit.log import request_index
 from maf_audit.log.request_index import Position, Selection
 from maf_audit.log.signing import Keys

@@ -14,8 +14,10 @@ from msgspec.structs import replace
 from pydantic_core import to_json
 
 from maf_audit.evidence.digest import Undigestible, canonical, digest, same
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import RECORDED, Changed, Facts
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import RECORDED, Changed, Event, Facts, Record
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.values import MAX_CLEAR_BYTES, MAX_SEALED_BYTES, value_at
 from maf_audit.log.change import SealedRow
 from maf_audit.log.sealed import Opening, Reader, read_sealed, seal

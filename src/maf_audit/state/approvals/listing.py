@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from maf_audit.evidence.assertion import signing_key_text
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import DECISION_REASON, Host, RequestKind
 from maf_audit.evidence.identity import fingerprint
-from maf_audit.evidence.record import DECISION_REASON, Event, Host, Record, RequestKind
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.terms import Terms
 from maf_audit.log import request_index
 from maf_audit.log.request_index import NO_TENANT, Position, Selection, Stage

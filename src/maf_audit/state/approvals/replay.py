@@ -5,8 +5,10 @@ from datetime import datetime, timedelta
 
 import msgspec
 
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Approval, Changed
 from maf_audit.evidence.identity import fingerprint
-from maf_audit.evidence.record import Approval, Changed, Event, Record
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.terms import asks_no_more
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.source import StoreSource

@@ -6,7 +6,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from maf_audit.evidence.record import Event, Facts, Record
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.record import Record
 from maf_audit.log.change import Change, Erase, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store

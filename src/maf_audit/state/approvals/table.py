@@ -11,24 +11,21 @@ from msgspec.structs import replace
 from maf_audit.evidence.decision import Counters
 from maf_audit.evidence.digest import Undigestible, canonical, digest
 from maf_audit.evidence.errors import AuditError
-from maf_audit.evidence.identity import Gap, fingerprint
-from maf_audit.evidence.record import (
+from maf_audit.evidence.events import Event
+from maf_audit.evidence.facts import (
     DECISION_REASON,
-    FORMAT,
     FRAMEWORK,
     SHADOW_REASON,
     Approval,
     Changed,
     Correlation,
-    Event,
     Facts,
     Link,
-    Record,
     RequestKind,
-    Span,
-    now,
-    timestamp,
 )
+from maf_audit.evidence.identity import Gap, fingerprint
+from maf_audit.evidence.record import FORMAT, Record, Span
+from maf_audit.evidence.stamps import now, timestamp
 from maf_audit.state.approvals.refusals import REFUSALS as REFUSALS
 from maf_audit.state.approvals.refusals import Refusal as Refusal
 from maf_audit.state.approvals.votes import NO_TERMS, Tally, Voter

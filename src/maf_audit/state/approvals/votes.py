@@ -6,8 +6,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from maf_audit.evidence.facts import Approval
 from maf_audit.evidence.identity import person, require_name
-from maf_audit.evidence.record import Approval, Record
+from maf_audit.evidence.record import Record
 from maf_audit.evidence.terms import Approvers, Terms
 from maf_audit.state.approvals.refusals import Refusal
 

@@ -157,6 +157,11 @@ class Row(BaseModel):
     price: float
 
 
+class RowWithDefaults(Row):
+    unit: str = "kg"
+    note: str | None = None
+
+
 async def longest_stall(work):
     """In seconds of this thread's CPU, so that a busy machine does not count."""
     task, longest = asyncio.ensure_future(work), 0
@@ -169,9 +174,9 @@ async def longest_stall(work):
 
 
 @pytest.mark.parametrize("streamed", [False])
-@pytest.mark.parametrize("asks", [False, True])
-async def test_many_rows_stall_the_loop_at_most_three_times_as_long_as_in_maf_alone(open_bank, asks):
-    def load(rows: list[Row]) -> None:
+@pytest.mark.parametrize(("row", "asks"), [(Row, False), (Row, True), (RowWithDefaults, False)])
+async def test_many_rows_stall_the_loop_at_most_three_times_as_long_as_in_maf_alone(open_bank, row, asks):
+    def load(rows: list[row]) -> None:
         bank.effects.append(len(rows))
 
     bank = open_bank(Rules(f"default: {'require_approval' if asks else 'allow'}"))

@@ -3,7 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import pydantic
@@ -89,6 +89,12 @@ class Declared:
         return renamed
 
 
+class _Found(NamedTuple):
+    described: list[Described]
+    with_defaults: list[tuple[str, Described, object]]
+    """The name, schema and default of each field that has one."""
+
+
 class _Filling:
     """One pass over a call's arguments, beside their schemas."""
 
@@ -98,30 +104,44 @@ class _Filling:
         self._within: list[Schema] = []
         """The fields whose defaults are being filled in. A default's own fields may have defaults."""
         self._count = 0
+        self._found: dict[tuple[tuple[int, bool], ...], _Found] = {}
+        """By the schemas that led there, so that the rows of a list share the work."""
 
     def visit(self, value: Any, described: list[Described], path: Path) -> Any:
         # What is deeper has no digest, so the gate denies the call.
         if not described or not isinstance(value, (dict, *_SEQUENCES)) or len(path) > MAX_DEPTH:
             return value
-        found = schemas.describing(value, described, self._root)
+        found, with_defaults = self._describing(value, described)
         if not isinstance(value, dict):
             items = [self._item(item, found, (*path, n), of_mapping=False) for n, item in enumerate(value)]
             return with_items(value, items)
         fields = {key: self._item(item, found, (*path, key), of_mapping=True) for key, item in value.items()}
-        for schema, is_certain in sorted(found, key=lambda each: not each.is_certain):
-            for name, field in schemas.fields_in(schema).items():
-                if name not in fields and (path or name not in self._declared.own):
-                    self._fill(fields, (*path, name), Described(field, is_certain))
+        for name, field, default in with_defaults:
+            if name not in fields and (path or name not in self._declared.own):
+                self._fill(fields, (*path, name), field, default)
         return fields
+
+    def _describing(self, value: object, described: list[Described]) -> _Found:
+        key = tuple([(id(schema), is_certain) for schema, is_certain in described])
+        if known := self._found.get(key):
+            return known
+        found = _Found(schemas.describing(value, described, self._root), [])
+        for schema, is_certain in sorted(found.described, key=lambda each: not each.is_certain):
+            for name, field in schemas.fields_in(schema).items():
+                if declared := schemas.keyword(field, "default", self._root):
+                    found.with_defaults.append((name, Described(field, is_certain), declared[0]))
+        # Which member of a union applies depends on the value.
+        if not any("anyOf" in schema or "oneOf" in schema for schema, _ in found.described):
+            self._found[key] = found
+        return found
 
     def _item(self, item: Any, around: list[Described], path: Path, *, of_mapping: bool) -> Any:
         if type(item) in _SCALARS:
             return item
         return self.visit(item, schemas.inside(around, path[-1], of_mapping=of_mapping), path)
 
-    def _fill(self, fields: dict[str, Any], path: Path, field: Described) -> None:
-        declared = schemas.keyword(field.schema, "default", self._root)
-        if not declared or any(each is field.schema for each in self._within):
+    def _fill(self, fields: dict[str, Any], path: Path, field: Described, default: object) -> None:
+        if self._within and any(each is field.schema for each in self._within):
             return
         self._count += 1
         if self._count > MAX_VALUES:
@@ -130,15 +150,17 @@ class _Filling:
         name, is_argument = path[-1], len(path) == 1
         if not field.is_certain or (is_argument and name in self._from_host):
             value = _UNKNOWN
-        elif isinstance(declared[0], Factory):
-            value = _made(declared[0], fields)
+        elif type(default) in _SCALARS:
+            value = default
+        elif isinstance(default, Factory):
+            value = _made(default, fields)
         else:
             self._within.append(field.schema)
-            value = self.visit(_judgeable(declared[0]), [field], path)
+            value = self.visit(_judgeable(default), [field], path)
             self._within.pop()
         fields[name] = value
 
-        may_vary = isinstance(declared[0], Factory) and declared[0].may_vary
+        may_vary = isinstance(default, Factory) and default.may_vary
         is_sent = may_vary or (is_argument and name in self._declared.must_be_sent)
         if not self._within:  # or it comes and goes with the default around it
             self.defaults.append(Default(path, value, is_sent and value is not _UNKNOWN))

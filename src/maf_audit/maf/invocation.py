@@ -21,6 +21,7 @@ from agent_framework import (
 from agent_framework.exceptions import ToolException
 
 from maf_audit.evidence.defaults import left_to_tool, without
+from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import AuditError, MafAuditError
 from maf_audit.evidence.facts import Parent, Ran
 from maf_audit.evidence.identity import Gap
@@ -273,7 +274,7 @@ class _Invocation(ToolParameters):
         in_guest = here.inside and (here.inside.observed or undocumented.delegates_as(here.inside.tool))
         of_guest = dispatch.of_guest if dispatch else bool(in_guest)
         self._observed = of_guest and not here.run.services.settings.inherit
-        proposed = self._proposed()
+        proposed = await self._proposed()
         self._as_proposed = proposed.arguments.final
         try:
             with at(None):  # a policy may use tools and models of its own
@@ -294,7 +295,7 @@ class _Invocation(ToolParameters):
         self._notes[:] = [note]
 
     async def ask_ahead(self) -> Any:
-        proposed = self._proposed()
+        proposed = await self._proposed()
         self._as_proposed = proposed.arguments.final
         with at(None):
             outcome = await gate.ask_ahead(self._here.run, proposed, self)
@@ -348,7 +349,9 @@ class _Invocation(ToolParameters):
     ) -> object:
         if self._dispatch:
             self._dispatch.is_released = True
-        passed = without(arguments.final, left_to_tool(arguments.defaults))
+        passed = arguments.final
+        if arguments.defaults:
+            passed = await off_loop(passed, without, passed, left_to_tool(arguments.defaults))
         self._release = release = Release(
             self._function,
             passed,
@@ -406,16 +409,18 @@ class _Invocation(ToolParameters):
     def _if_late(self, call: Call) -> Call:
         return call.with_gap("run", Gap("outlived")) if self._here.has_outlived_run else call
 
-    def _proposed(self) -> ProposedCall:
+    def _prepared(self, given: dict[str, Any]) -> tuple[Arguments, object]:
+        """The arguments as the function would run with them, and MAF's token of what it validated."""
+        try:
+            validated = undocumented.prepare(self._function, self._context, self._arguments)
+            return self.with_defaults(given, validated), undocumented.prepared_token(self._context)
+        except Exception as error:
+            return self.invalid(given, error), undocumented.token(given)
+
+    async def _proposed(self) -> ProposedCall:
         here, dispatch, context = self._here, self._dispatch, self._context
         given = as_dict(self._arguments)
-        try:
-            arguments = self.with_defaults(
-                given, undocumented.prepare(self._function, context, self._arguments)
-            )
-            token = undocumented.prepared_token(context)
-        except Exception as error:
-            arguments, token = self.invalid(given, error), undocumented.token(given)
+        arguments, token = await off_loop(given, self._prepared, given)
 
         if dispatch is None:
             parent = here.inside.as_call if here.inside else None

@@ -265,8 +265,7 @@ class _Calls(FunctionMiddleware, batches.MayWait):
             if dispatch.hands_off and not dispatch.of_guest:
                 self._loops.handoffs.append(dispatch)
             elif dispatch.attempts == attempts and not (asks or dispatch.of_guest):
-                failure = error_type(raised) if isinstance(raised, Exception) else None
-                calls.record_blocked(dispatch.call, dispatch.content, dispatch.tool, context.result, failure)
+                self._record_unjudged(dispatch, context.result, raised)
 
         if asks and not (run.fault or dispatch.of_guest):
             await self._record_request(context, dispatch)
@@ -275,6 +274,13 @@ class _Calls(FunctionMiddleware, batches.MayWait):
             raise run.fault
         if raised:
             raise raised
+
+    def _record_unjudged(self, dispatch: Dispatch, result: object, raised: BaseException | None) -> None:
+        calls = self._loops.calls
+        if isinstance(raised, Exception | None):
+            calls.record_blocked(dispatch.call, dispatch.content, dispatch.tool, result, error_type(raised))
+        else:  # it was cancelled on its way to the gate
+            calls.record_undispatched(dispatch.call, dispatch.content, dispatch.tool)
 
     def _note_if_stopped(self, dispatch: Dispatch) -> None:
         call_key = dispatch.content.id or dispatch.content.call_id

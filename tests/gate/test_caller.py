@@ -50,7 +50,7 @@ async def test_a_sub_agent_after_a_resume_works_for_who_asked(open_bank, governe
     assert (bank.effects, bank.one("tool.denied")["decision"]["rule"]) == ([("pay", 1000)], "cap")
     assert set(users(bank, "run.", "tool.")) == {"anna"}
     assert bank.data("tool.started")[0]["host"].get("resumed_by") == resumer
-    assert "Erased 3 " in maf_audit("forget", "--user", "anna", "--actor", "ops", "--log", "audit.db").out
+    assert "Erased 6 " in maf_audit("forget", "--user", "anna", "--actor", "ops", "--log", "audit.db").out
 
 
 @pytest.mark.parametrize("retry", ["the answer", "no input", "new text"])

@@ -184,7 +184,7 @@ async def test_values_and_filters_are_legible_on_a_phone(desk, office):
         (await arguments.evaluate(BOXES, word))[0] for word in ("Dana", "שילמה", "Acme", "היום", "U+202E")
     ]
     assert places == sorted(places, reverse=True)
-    for word in ("schwarzenberger", "schadenregulierung", "policyholder", "settlement"):
+    for word in ("schwarzenberger", "schadenregulierung", "policyholder_reference", "settlement_amount"):
         assert len(await arguments.evaluate(BOXES, word)) == 1
     await expect(arguments.locator("h3")).to_have_text(["note", "noteto", "note"])
 

@@ -30,12 +30,14 @@ _NEIGHBOURING_NUMBERS = re.compile(
 )
 """With one letter between them at most. A separator within a number keeps its parts in order."""
 _LONG_WORD = re.compile(r"\S{24,}")
-_PLACE_TO_BREAK = re.compile(r"(?<=[@/_,(=-])|(?=\.\D)")
+_PLACE_TO_BREAK = re.compile(r"(?<=[@/,(=-])|(?=\.\D)")
 
 
 def visible(text: object) -> Markup:
     """`text` as HTML, isolated from the direction of its neighbours, with each hidden character marked."""
     text = str(text).replace("\r\n", "\n")
+    if text.isascii() and text.isprintable() and text == text.strip():  # as nearly all are
+        return Markup("<bdi>%s</bdi>") % _breakable(text)
     marked = set(_hidden(text)) | _signed(text)
     lines, start = [], 0
     for line in text.split("\n"):

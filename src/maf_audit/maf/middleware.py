@@ -234,7 +234,7 @@ class _Calls(FunctionMiddleware, batches.MayWait):
         )
 
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        run, calls = self._loops.run, self._loops.calls
+        run = self._loops.run
         here: Position | None = getattr(context, invocation.DISPATCHED, None)
         if here is None:
             self._loops.reached_loop = True

@@ -21,7 +21,7 @@ from maf_audit.export.ship import Shipper, add_gauges
 from maf_audit.export.spans import DecodedEntry, checkpoint_span, record_span, request_for
 from maf_audit.log.change import Change, PutRow
 from maf_audit.log.schema import Table
-from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.request import Request
 from maf_audit.telemetry.metrics import Metrics
 from maf_audit.tlog.note import Verifier
 

@@ -185,7 +185,7 @@ async def test_a_cursor_serves_one_url_and_does_not_hold_it(desk, receiver, isol
 
 
 def let_time_pass(monkeypatch):
-    for module in ("state.approvals.table", "admin.revocation"):
+    for module in ("state.approvals.request", "admin.revocation"):
         monkeypatch.setattr(f"maf_audit.{module}.now", lambda: "2999-01-01T00:00:00.000000Z")
 
 

@@ -20,7 +20,8 @@ from maf_audit.gate.run import Run, Services
 from maf_audit.gate.settings import Settings
 from maf_audit.policy.judge import Judge
 from maf_audit.state.approvals.answering import Answer, record_answer
-from maf_audit.state.approvals.table import Refusal, Shown
+from maf_audit.state.approvals.refusals import Refusal
+from maf_audit.state.approvals.request import Shown
 from maf_audit.telemetry.live import Telemetry
 from tests.support.stores import records, verified
 
@@ -212,6 +213,6 @@ def test_approvals_follow_their_table(tmp_path, monkeypatch):
     def clock():
         return "9999" if clock.late else now()
 
-    monkeypatch.setattr("maf_audit.state.approvals.table.now", clock)
+    monkeypatch.setattr("maf_audit.state.approvals.request.now", clock)
     seeded = settings(max_examples=25, stateful_step_count=25, derandomize=True, database=None, deadline=None)
     run_state_machine_as_test(lambda: Approvals(tmp_path, clock), settings=seeded)

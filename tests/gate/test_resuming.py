@@ -115,7 +115,7 @@ async def test_an_expired_request_stays_closed_when_the_clock_steps_back(open_ba
     await bank.approve(request)
     with monkeypatch.context() as clock:
         later = datetime.datetime.now(datetime.UTC) + timedelta(days=2)
-        clock.setattr("maf_audit.state.approvals.table.now", later.isoformat)
+        clock.setattr("maf_audit.state.approvals.request.now", later.isoformat)
         if by == "resume":
             await bank.send(yes(request), session=bank.saved())
         elif by == "approve":

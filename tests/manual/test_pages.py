@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from maf_audit import AuditLog, Governance
-from maf_audit.state.approvals.table import REFUSALS
+from maf_audit.state.approvals.refusals import REFUSALS
 from tests.support.cli import demo
 
 ROOT = Path(__file__).parents[2]

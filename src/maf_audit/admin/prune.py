@@ -29,7 +29,7 @@ from maf_audit.review.check.verifier import Watch
 from maf_audit.review.tell.story import tell
 from maf_audit.review.verify import verify
 from maf_audit.state.approvals import rows
-from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.commit import Attempt, commit_blocking
 from maf_audit.state.kinds import Replays
 from maf_audit.state.logs import CommandLog

@@ -14,7 +14,8 @@ from maf_audit.log.schema import Table
 from maf_audit.log.signing import open_existing
 from maf_audit.log.store import read_store
 from maf_audit.state.approvals import rows
-from maf_audit.state.approvals.table import DamagedRow, request_key
+from maf_audit.state.approvals.ids import request_key
+from maf_audit.state.approvals.request import DamagedRow
 from maf_audit.state.commit import Attempt, commit_blocking
 from maf_audit.state.logs import CommandLog
 

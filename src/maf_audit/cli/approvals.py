@@ -18,8 +18,9 @@ from maf_audit.evidence.identity import require_name
 from maf_audit.evidence.words import clock, count_text
 from maf_audit.log.store import read_store
 from maf_audit.review.phrases import terms_text
+from maf_audit.state.approvals.request import DamagedRow, Request
 from maf_audit.state.approvals.rows import open_requests
-from maf_audit.state.approvals.table import DamagedRow, Request, State
+from maf_audit.state.approvals.table import State
 
 if TYPE_CHECKING:
     from maf_audit.log.journal import Journal

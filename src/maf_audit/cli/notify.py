@@ -109,12 +109,12 @@ class _Notifier:
                     self.feed.acknowledge(step)
 
     def _post(self, record: Record, body: bytes) -> None:
-        from maf_audit.export.webhook import Refused
+        from maf_audit.export.webhook import Undeliverable
 
         try:
             self._webhook.post(f"msg_{record.id}", body, f"{record.event} {record.id}")
             self.posted += 1
-        except Refused as refusal:
+        except Undeliverable as refusal:
             self.refused += 1
             warn(f"{refusal}. That message is given up.")
 

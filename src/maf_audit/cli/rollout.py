@@ -51,7 +51,7 @@ def draft(
     key_file: KeyFileOption = None,
 ) -> None:
     """Print a rules file that allows what the agents did, and nothing else."""
-    from maf_audit.trial.draft import Draft
+    from maf_audit.trial.draft import PolicyDraft
     from maf_audit.trial.usage import Usage
 
     period = query(since, until, None)
@@ -61,7 +61,7 @@ def draft(
     _end_on([finding.message for finding in verification.findings], verification)
     if not usage.tools:
         fail(f"{source.name} has no governed call{' in this period' * bool(since or until)}.", CHECK_FAILED)
-    drafted = Draft(usage)
+    drafted = PolicyDraft(usage)
     print(drafted.text, end="")
     if drafted.sealed:
         warn(drafted.disclosure)

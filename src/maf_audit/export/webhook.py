@@ -22,7 +22,7 @@ _MAX_REASON = 300
 _BAD_MESSAGE = (400, 413, 422)
 
 
-class Refused(MafAuditError):
+class Undeliverable(MafAuditError):
     """The receiver will never take this message, though it may take others."""
 
 
@@ -106,7 +106,7 @@ class Webhook:
                 return
             failure = f"{self.name} answered {status} {answer.reason}{self._reason(answer)} to {about}"
         if status in _BAD_MESSAGE:
-            raise Refused(failure)
+            raise Undeliverable(failure)
         if status in self._service.final:
             raise MafAuditError(f"{failure}, so it takes no more messages at this URL.")
         raise Unavailable(failure, retry_after(answer.headers.get("retry-after", "")))

@@ -24,7 +24,8 @@ from maf_audit.log.change import Change, HasRecord
 from maf_audit.policy.judge import Ruling
 from maf_audit.state import limits
 from maf_audit.state.approvals import rows
-from maf_audit.state.approvals.table import REFUSALS, Refusal, Request
+from maf_audit.state.approvals.refusals import REFUSALS, Refusal
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.halts import NO_HALTS
 from maf_audit.telemetry.live import Step

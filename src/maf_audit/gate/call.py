@@ -26,7 +26,9 @@ from maf_audit.evidence.walk import LeftToTool
 from maf_audit.gate.caller import Caller
 from maf_audit.log.signing import Keys
 from maf_audit.policy.results import Redactor, Withheld
-from maf_audit.state.approvals.table import OWN_HANDLE, Refusal, Shown
+from maf_audit.state.approvals.ids import OWN_HANDLE
+from maf_audit.state.approvals.refusals import Refusal
+from maf_audit.state.approvals.request import Shown
 
 
 class Arguments(NamedTuple):

@@ -13,7 +13,7 @@ from maf_audit.evidence.facts import Conversation, Facts, Host
 from maf_audit.evidence.identity import Gap, fingerprint
 from maf_audit.gate.host import facts_in_scope, in_scope
 from maf_audit.log.signing import Keys
-from maf_audit.state.approvals.table import UNKNOWN_TENANT, Request
+from maf_audit.state.approvals.request import UNKNOWN_TENANT, Request
 from maf_audit.state.approvals.votes import requester_of
 from maf_audit.state.memory import NO_ENTRIES
 

@@ -14,7 +14,9 @@ from maf_audit.evidence.record import Record
 from maf_audit.evidence.terms import asks_no_more
 from maf_audit.gate.settings import Settings
 from maf_audit.policy.judge import Ruling
-from maf_audit.state.approvals.table import REFUSALS, UNKNOWN_TENANT, Refusal, Request, State
+from maf_audit.state.approvals.refusals import REFUSALS, Refusal
+from maf_audit.state.approvals.request import UNKNOWN_TENANT, Request
+from maf_audit.state.approvals.table import State
 from maf_audit.state.halts import NO_HALTS, Halts
 from maf_audit.state.limits import with_totals
 

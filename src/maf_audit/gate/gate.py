@@ -23,7 +23,7 @@ from maf_audit.gate.run import Run, error_type
 from maf_audit.log.change import Change
 from maf_audit.policy.judge import Ruling
 from maf_audit.policy.results import Withheld
-from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.limits import given_back
 from maf_audit.telemetry.live import Step

@@ -13,7 +13,7 @@ from maf_audit.evidence.copies import detach
 from maf_audit.evidence.facts import Host
 from maf_audit.evidence.identity import Gap, Gaps, checked_id, checked_person, fingerprint
 from maf_audit.state.approvals.answering import Answer
-from maf_audit.state.approvals.table import UNKNOWN_TENANT, Shown
+from maf_audit.state.approvals.request import UNKNOWN_TENANT, Shown
 from maf_audit.state.approvals.votes import Voter, checked_voter
 
 logger = logging.getLogger("maf_audit")

@@ -16,7 +16,8 @@ from maf_audit.gate.run import Run
 from maf_audit.policy.judge import Ruling
 from maf_audit.state import halts
 from maf_audit.state.approvals import rows
-from maf_audit.state.approvals.table import Refusal, Request, Shown
+from maf_audit.state.approvals.refusals import Refusal
+from maf_audit.state.approvals.request import Request, Shown
 from maf_audit.state.commit import Attempt, commit
 
 

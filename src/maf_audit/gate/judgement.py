@@ -22,7 +22,7 @@ from maf_audit.gate.shadow import Shadow, ask_shadow
 from maf_audit.policy.judge import Ruling, Snapshot
 from maf_audit.policy.remember import Moment
 from maf_audit.state.approvals import changes
-from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.limits import charged, with_former_totals
 
 

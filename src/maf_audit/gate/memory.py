@@ -14,7 +14,7 @@ from maf_audit.gate.outage import Unreachable
 from maf_audit.log.sealed import Opening, Owner, row_of
 from maf_audit.log.signing import Keys
 from maf_audit.policy.judge import Judge, Ruling
-from maf_audit.policy.remember import Entry, Found, Moment, find
+from maf_audit.policy.remember import Found, Moment, RememberEntry, find
 from maf_audit.policy.values import Unjudgeable
 from maf_audit.state import memory_rows
 from maf_audit.state.commit import Attempt, Log
@@ -86,7 +86,7 @@ class Memory:
                 raise Outdated
 
     def find(
-        self, moment: Moment, question: ToolResult | RunInput, entries: Sequence[Entry] | None = None
+        self, moment: Moment, question: ToolResult | RunInput, entries: Sequence[RememberEntry] | None = None
     ) -> Found:
         found = find(self.entries if entries is None else entries, moment, question)
         if found.additions and not self.keys:  # the next turn may know its user, and find nothing of this one
@@ -113,7 +113,7 @@ class Memory:
 
     # A history holds the same results turn after turn, so a worker notes the calls that it has dealt with.
 
-    def unset_flags(self) -> list[Entry]:
+    def unset_flags(self) -> list[RememberEntry]:
         """Of tools, as far as this worker knows."""
         flags = self._judge.flags if self.keys else ()
         return [entry for entry in flags if not self.copies.get(self.keys[entry.id]).kept.origins]

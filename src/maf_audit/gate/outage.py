@@ -20,7 +20,7 @@ from maf_audit.log.journal import Journal
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
 from maf_audit.log.writer import Job
-from maf_audit.state.commit import Attempt, Log, Step, commit
+from maf_audit.state.commit import Attempt, Log, StepLike, commit
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ class BestEffortLog:
     def queue(self, change: Change) -> None:
         self._run.queue(change)
 
-    def step(self, about: Record | None = None) -> Step:
+    def step(self, about: Record | None = None) -> StepLike:
         return self._run.step(about)
 
 

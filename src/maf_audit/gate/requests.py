@@ -29,18 +29,12 @@ from maf_audit.policy.judge import Ruling
 from maf_audit.state import restores
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.answering import refuses_copy
+from maf_audit.state.approvals.ids import OWN_HANDLE, REPLACEMENT, request_handle, request_key
+from maf_audit.state.approvals.refusals import Refusal
+from maf_audit.state.approvals.request import Request, Shown
 from maf_audit.state.approvals.sealed import with_call
-from maf_audit.state.approvals.table import (
-    OWN_HANDLE,
-    REPLACEMENT,
-    Refusal,
-    Request,
-    Shown,
-    State,
-    request_handle,
-    request_key,
-)
-from maf_audit.state.commit import Attempt, Step, commit
+from maf_audit.state.approvals.table import State
+from maf_audit.state.commit import Attempt, StepLike, commit
 
 
 class Draft(NamedTuple):
@@ -124,7 +118,7 @@ async def question_for(judgement: Judgement, tool: Parameters) -> Question | Non
 async def ask(
     run: Run,
     attempt: Attempt,
-    step: Step,
+    step: StepLike,
     judgement: Judgement,
     ruling: Ruling,
     question: Question,
@@ -159,7 +153,7 @@ async def ask(
 async def ask_in_place(
     run: Run,
     attempt: Attempt,
-    step: Step,
+    step: StepLike,
     judgement: Judgement,
     ruling: Ruling,
     question: Question,
@@ -203,7 +197,13 @@ def _draft(
 
 
 async def _open(
-    run: Run, attempt: Attempt, step: Step, draft: Draft, earlier: Request | None, *, reuses_id: bool = False
+    run: Run,
+    attempt: Attempt,
+    step: StepLike,
+    draft: Draft,
+    earlier: Request | None,
+    *,
+    reuses_id: bool = False,
 ) -> None:
     """Add the request's record, and its row if an approval can be bound to it."""
     held, gaps = draft.kind == "held", dict(draft.facts.gaps)
@@ -345,7 +345,7 @@ async def why_refused(
 
 
 async def refuse(
-    attempt: Attempt, request: Request, refusal: Refusal, facts: Facts, step: Step | None = None
+    attempt: Attempt, request: Request, refusal: Refusal, facts: Facts, step: StepLike | None = None
 ) -> None:
     """Record a refusal. A request of another policy is closed, so that no worker of that one can use it."""
     if refusal is Refusal.POLICY_CHANGED:
@@ -356,7 +356,7 @@ async def refuse(
     attempt.note(Event.APPROVAL_REFUSED, facts, request.links, step)
 
 
-def spend(attempt: Attempt, request: Request, event: Event, facts: Facts, step: Step) -> Record:
+def spend(attempt: Attempt, request: Request, event: Event, facts: Facts, step: StepLike) -> Record:
     """Spend `request`, and return the record of the execution for the caller to add."""
     granted = request
     if request.state is State.PENDING and not request.is_held:  # a plain response is its grant

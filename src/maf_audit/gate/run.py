@@ -28,7 +28,7 @@ from maf_audit.log.change import Change, HasRecord
 from maf_audit.log.journal import Journal
 from maf_audit.log.store import Store
 from maf_audit.policy.judge import Judge, Ruling, Snapshot
-from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.commit import Attempt, commit
 from maf_audit.state.expiry import Expiry
 from maf_audit.state.halts import LastSeen

@@ -8,8 +8,11 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.gate.call import Refused
 from maf_audit.gate.run import Run
 from maf_audit.state.approvals import rows
+from maf_audit.state.approvals.ids import request_key
+from maf_audit.state.approvals.refusals import Refusal
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.approvals.sealed import reason_of
-from maf_audit.state.approvals.table import Refusal, Request, State, request_key
+from maf_audit.state.approvals.table import State
 from maf_audit.state.commit import commit
 
 

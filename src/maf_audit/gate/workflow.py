@@ -52,7 +52,7 @@ class _Carried(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of the conversation, which may be that of a run around the workflow."""
 
 
-class State(NamedTuple):
+class StateSlot(NamedTuple):
     """Our place in a workflow's state."""
 
     read: Callable[[], Any]
@@ -79,7 +79,7 @@ class WorkflowRun:
         self._name = name
         self._resume = resume
         self._named_at_start = _named_in_scope()
-        self._state: State | None = None
+        self._state: StateSlot | None = None
         self._carried: _Carried | None = None
         self._start = _Carried()
         self._instance_id: str | None = None
@@ -92,7 +92,7 @@ class WorkflowRun:
             _Whose.of(caller), run_id, session_id, is_settled, _owner_of(caller) if is_settled else None
         )
 
-    def keep_in(self, state: State, instance_id: str | None = None) -> None:
+    def keep_in(self, state: StateSlot, instance_id: str | None = None) -> None:
         """An instance that keeps its state from one message to the next is a session, of this ID."""
         self._state, self._instance_id = state, instance_id
         if self._resume:

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from maf_audit.evidence.errors import AuditError
 from maf_audit.inbox.change_page import ChangePage
-from maf_audit.inbox.guards import Forms, Guard, Site, posted
+from maf_audit.inbox.guards import Forms, Guard, PublicAddress, posted
 from maf_audit.inbox.lists import Lists
 from maf_audit.inbox.pages import Pages, Visit
 from maf_audit.inbox.passkey_page import PasskeyPage
@@ -46,7 +46,7 @@ def create_app(
             Default: localhost, at any port.
         trace_url: A trace's page in your viewer, such as `https://jaeger.example/trace/{trace_id}`.
     """
-    site = Site(url)
+    site = PublicAddress(url)
     sign_in = authenticate if isinstance(authenticate, SignIn) else None
     if not (sign_in or callable(authenticate)):
         raise TypeError("The inbox never serves without a sign-in: authenticate must be a function, or OIDC")

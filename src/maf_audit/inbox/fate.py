@@ -13,10 +13,12 @@ from maf_audit.review.calls import LoggedCall
 from maf_audit.review.tell.story import TooLong, tell
 from maf_audit.state import halts, policies
 from maf_audit.state.approvals.listing import ApprovalRequest
-from maf_audit.state.approvals.table import Refusal, Request, State
+from maf_audit.state.approvals.refusals import Refusal
+from maf_audit.state.approvals.request import Request
+from maf_audit.state.approvals.table import State
 
 
-class Fate(NamedTuple):
+class CallEnding(NamedTuple):
     outcome: str = "incomplete"
     """One of `review.calls.OUTCOMES`."""
     withdrawal: Record | None = None
@@ -27,10 +29,10 @@ class Obstacles(NamedTuple):
     policy: Literal["changed", "may_have_changed"] | None = None
 
 
-def fates(store: Store, requests: Sequence[ApprovalRequest]) -> dict[str, Fate]:
+def fates(store: Store, requests: Sequence[ApprovalRequest]) -> dict[str, CallEnding]:
     """What the records say of each one that is settled, as `explain` would, by its ID."""
     settled = {each._row.asked.id: each.id for each in requests if each.state is not State.PENDING}
-    found = dict.fromkeys(settled.values(), Fate())
+    found = dict.fromkeys(settled.values(), CallEnding())
     if not settled:
         return found
     source = StoreSource(store)
@@ -41,7 +43,7 @@ def fates(store: Store, requests: Sequence[ApprovalRequest]) -> dict[str, Fate]:
     for call in () if source.problems else calls:
         for step in call.steps:
             if step.record.id in settled:
-                found[settled[step.record.id]] = Fate(call.outcome, _withdrawal(call, step.record))
+                found[settled[step.record.id]] = CallEnding(call.outcome, _withdrawal(call, step.record))
     return found
 
 

@@ -31,7 +31,7 @@ HEADERS = {
 }
 
 
-class Site:
+class PublicAddress:
     """Where browsers reach the inbox. With no `url`, that is any port of this machine."""
 
     def __init__(self, url: str | None) -> None:
@@ -68,7 +68,7 @@ def _origin(url: str) -> str | None:
 class Guard:
     """Middleware that checks the Host, which stops DNS rebinding, and adds `HEADERS`."""
 
-    def __init__(self, app: ASGIApp, site: Site) -> None:
+    def __init__(self, app: ASGIApp, site: PublicAddress) -> None:
         self._app = app
         self._site = site
 

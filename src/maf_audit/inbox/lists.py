@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from starlette.responses import RedirectResponse, Response
 
-from maf_audit.inbox.fate import Fate, fates
+from maf_audit.inbox.fate import CallEnding, fates
 from maf_audit.inbox.pages import Pages, Visit
 from maf_audit.inbox.view import MAX_FILTER, View
 from maf_audit.log.signing import Keys
@@ -45,7 +45,7 @@ class Lists:
     async def _show(self, view: View) -> Response:
         browse = view.browse()
 
-        def read(store: Store, keys: Keys) -> tuple[browsing.Sheet, dict[str, Fate]]:
+        def read(store: Store, keys: Keys) -> tuple[browsing.Sheet, dict[str, CallEnding]]:
             sheet = browsing.sheet(store, keys, browse, PAGE)
             return sheet, fates(store, [request for _, request in sheet.rows])
 

@@ -10,7 +10,7 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from maf_audit.evidence import assertion as passkeys
 from maf_audit.evidence.errors import ApprovalError
 from maf_audit.inbox import ceremonies, words
-from maf_audit.inbox.fate import Fate, Obstacles, fates, obstacles
+from maf_audit.inbox.fate import CallEnding, Obstacles, fates, obstacles
 from maf_audit.inbox.guards import origin_of
 from maf_audit.inbox.pages import Pages, Visit
 from maf_audit.inbox.passkey_page import PasskeyPage, at_ip_address
@@ -86,7 +86,7 @@ class RequestPage:
     async def _show(
         self, visit: Visit, found: ApprovalRequest, problem: str | None = None, status: int = 200
     ) -> Response:
-        def read(store: Store) -> tuple[Fate | None, Obstacles]:
+        def read(store: Store) -> tuple[CallEnding | None, Obstacles]:
             return fates(store, [found]).get(found.id), obstacles(
                 store, self._governance._services, found._row
             )

@@ -12,7 +12,7 @@ from markupsafe import Markup, escape
 from maf_audit.evidence.identity import person
 from maf_audit.inbox.text import spelt_out, visible, warning
 from maf_audit.state.approvals.browsing import Matcher
-from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.approvals.votes import requester_of
 
 Path = tuple[str | int, ...]

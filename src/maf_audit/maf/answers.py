@@ -20,8 +20,11 @@ from maf_audit.maf.call_tracker import call_of
 from maf_audit.maf.invocation import mark_not_run, not_run
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.answering import offer_answer, refuses_copy
+from maf_audit.state.approvals.ids import request_handle, request_key
+from maf_audit.state.approvals.refusals import REFUSALS, Refusal
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.approvals.sealed import reason_of
-from maf_audit.state.approvals.table import REFUSALS, Refusal, Request, State, request_handle, request_key
+from maf_audit.state.approvals.table import State
 from maf_audit.state.commit import commit
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from maf_audit.gate.showing import Question, fields_numbered, for_approver
 from maf_audit.maf import undocumented
 from maf_audit.maf.as_json import as_json, can_show, with_placeholders
 from maf_audit.maf.defaults import declared_by
-from maf_audit.state.approvals.table import Shown
+from maf_audit.state.approvals.request import Shown
 
 NOTE = "maf_audit"
 """The key of `Shown.note` among the additional properties of a call."""

@@ -19,7 +19,8 @@ from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
 from maf_audit.maf.arguments import ToolParameters, show_on, shown_by
 from maf_audit.state.approvals import rows
-from maf_audit.state.approvals.table import Refusal, Shown
+from maf_audit.state.approvals.refusals import Refusal
+from maf_audit.state.approvals.request import Shown
 
 Runner = Literal["framework", "provider", "application"]
 

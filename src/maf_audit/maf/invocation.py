@@ -44,7 +44,9 @@ from maf_audit.maf.arguments import ToolParameters, as_dict, show_on
 from maf_audit.maf.places import place_in_workflow
 from maf_audit.maf.results import ResultWithheld, Screening
 from maf_audit.policy.results import Withheld
-from maf_audit.state.approvals.table import REFUSALS, Refusal, Shown, request_handle
+from maf_audit.state.approvals.ids import request_handle
+from maf_audit.state.approvals.refusals import REFUSALS, Refusal
+from maf_audit.state.approvals.request import Shown
 
 Invoke = Callable[..., Awaitable[Any]]
 

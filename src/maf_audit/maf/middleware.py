@@ -57,7 +57,7 @@ class ToolLoops:
         self.stopped: dict[str | None, str] = {}
         """Why the gate stopped each call that it did, by the call's occurrence ID."""
         self.handoffs: list[Dispatch] = []
-        self._watch: wrapper_clients.Watch | None = None
+        self._watch: wrapper_clients.ClientWatch | None = None
 
     def watch_client(self, context: AgentContext, here: Position) -> None:
         self._watch = wrapper_clients.watch(context, here)

@@ -8,7 +8,8 @@ from maf_audit.evidence.errors import ApprovalError
 from maf_audit.maf import undocumented
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.refusals import REFUSALS, Refusal
-from maf_audit.state.approvals.table import Request, State
+from maf_audit.state.approvals.request import Request
+from maf_audit.state.approvals.table import State
 from maf_audit.state.commit import Log
 from maf_audit.state.watch import Watch
 

@@ -12,7 +12,7 @@ from maf_audit.evidence.facts import Facts, Workflow
 from maf_audit.evidence.identity import checked_id, checked_name
 from maf_audit.gate import workflow
 from maf_audit.gate.caller import Caller
-from maf_audit.gate.workflow import Resume, State, WorkflowRun
+from maf_audit.gate.workflow import Resume, StateSlot, WorkflowRun
 from maf_audit.maf import invocation, scoped_runs, undocumented
 from maf_audit.maf.invocation import Position
 from maf_audit.maf.lifecycle import Lifecycle
@@ -38,7 +38,7 @@ def execute_function(original: Callable[..., Any], instance: object, args: Any, 
     starting = _starting.get()
     if starting and starting[0] is instance:
         state = undocumented.functional_state(args[0])
-        starting[1].keep_in(State(partial(state.get, STATE_KEY), partial(state.__setitem__, STATE_KEY)))
+        starting[1].keep_in(StateSlot(partial(state.get, STATE_KEY), partial(state.__setitem__, STATE_KEY)))
     return original(*args, **kwargs)
 
 
@@ -123,8 +123,8 @@ def _begin(
     return run
 
 
-def _in_graph(state: Any) -> State:
-    return State(partial(state.get, STATE_KEY), partial(state.set, STATE_KEY))
+def _in_graph(state: Any) -> StateSlot:
+    return StateSlot(partial(state.get, STATE_KEY), partial(state.set, STATE_KEY))
 
 
 def _name_of(instance: Any) -> Workflow:

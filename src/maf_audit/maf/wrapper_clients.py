@@ -13,7 +13,7 @@ from maf_audit.maf import invocation, setup
 from maf_audit.maf.invocation import Position
 
 
-class Watch:
+class ClientWatch:
     """Follows one run whose client is not MAF's own, until `end`."""
 
     def __init__(self, context: AgentContext, here: Position) -> None:
@@ -39,10 +39,10 @@ class Watch:
         self.tools_ran |= any(getattr(each, "func", each) is function for each in self._tools)
 
 
-_watches: set[Watch] = set()
+_watches: set[ClientWatch] = set()
 
 
-def watch(context: AgentContext, here: Position) -> Watch | None:
+def watch(context: AgentContext, here: Position) -> ClientWatch | None:
     """None if the agent has no client, or one whose tool loop is sure to get our middleware."""
     client = getattr(context.agent, "client", None)
     if client is None:
@@ -51,7 +51,7 @@ def watch(context: AgentContext, here: Position) -> Watch | None:
         "agent_framework"
     ):
         return None
-    return Watch(context, here)
+    return ClientWatch(context, here)
 
 
 def position_of(messages: object) -> Position | None:

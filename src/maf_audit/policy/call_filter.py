@@ -10,9 +10,11 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from maf_audit.policy.conditions import Expression, ForEngine, code_in, pass_through
-from maf_audit.policy.syntax import Node, Path, Read
+from maf_audit.policy.conditions import Expression
+from maf_audit.policy.engine import code_in, pass_through
+from maf_audit.policy.syntax import FieldRead, Node, Path
 from maf_audit.policy.values import ABSENT, Unjudgeable
+from maf_audit.policy.variables import ForEngine
 
 _VARIABLES = ("arguments", "tool", "identity")
 _DOUBLE = re.compile(r"(?<![\w.])(?:\d*\.\d+|\d+(?=[eE]))(?:[eE][+-]?\d+)?")
@@ -80,7 +82,7 @@ class CallFilter(Expression):
                 super()._rewrite([node])
 
 
-def _would_guess(read: Read, usable: tuple[Path, ...]) -> bool:
+def _would_guess(read: FieldRead, usable: tuple[Path, ...]) -> bool:
     """Whether CEL would take what is not on record for absent, or a part of a map for the whole."""
     is_partly_there = len(read.path) == 1 or any(_overlap(path, read.path) for path in usable)
     return read.use == "has" or bool(read.optional) or is_partly_there

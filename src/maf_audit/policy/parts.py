@@ -16,7 +16,7 @@ from maf_audit.policy.yaml_reader import Document, unknown
 
 if TYPE_CHECKING:
     from maf_audit.policy.conditions import Expression
-    from maf_audit.policy.syntax import Read
+    from maf_audit.policy.syntax import FieldRead
 
 DEFAULT = "default"
 """The rule that is named when no other matches a call."""
@@ -99,7 +99,7 @@ def read_expression(
     return expression
 
 
-def _check_seen(read: "Read", seen: Collection[str] | None) -> None:
+def _check_seen(read: "FieldRead", seen: Collection[str] | None) -> None:
     if seen is None:
         raise ValueError("only a rule can read seen")
     if not seen:

@@ -25,7 +25,7 @@ Moment = Literal["input", "start", "result"]
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class RememberEntry:
     id: str
     digest: str
     """Stands for its ID in the log's keys. While the ID stays, so does what was remembered."""
@@ -72,7 +72,7 @@ class Found(NamedTuple):
         )
 
 
-def find(entries: Iterable[Entry], moment: Moment, question: ToolResult | RunInput) -> Found:
+def find(entries: Iterable[RememberEntry], moment: Moment, question: ToolResult | RunInput) -> Found:
     """Work out those of `entries` that are due at this `moment` of `question`."""
     found = Found({}, [])
     for entry in entries:
@@ -90,7 +90,7 @@ def find(entries: Iterable[Entry], moment: Moment, question: ToolResult | RunInp
     return found
 
 
-def after_failure(entries: Iterable[Entry], call: ToolResult) -> Found:
+def after_failure(entries: Iterable[RememberEntry], call: ToolResult) -> Found:
     """A call that failed has no result, but its error may tell as much. So it sets its flags."""
     flags = (entry for entry in entries if entry.is_flag and entry.moment == "result")
     return Found({entry.id: [] for entry in flags if entry.covers(call.tool, call.mcp_names)}, [])
@@ -120,14 +120,14 @@ class _OnlyJson(Converter):
         raise Unjudgeable("it gives bytes, a time or a duration. Convert that with string()")
 
 
-def nothing_seen(entries: Iterable[Entry]) -> dict[str, Any]:
+def nothing_seen(entries: Iterable[RememberEntry]) -> dict[str, Any]:
     """`seen` at the start of a conversation."""
     return {entry.id: False if entry.is_flag else [] for entry in entries}
 
 
-def entries_of(lists: Iterable[Iterable[Entry]]) -> tuple[Entry, ...]:
+def entries_of(lists: Iterable[Iterable[RememberEntry]]) -> tuple[RememberEntry, ...]:
     """The entries of several policies. One that they share is kept once."""
-    found: dict[str, Entry] = {}
+    found: dict[str, RememberEntry] = {}
     for entries in lists:
         for entry in entries:
             if found.setdefault(entry.id, entry) != entry:
@@ -135,8 +135,8 @@ def entries_of(lists: Iterable[Iterable[Entry]]) -> tuple[Entry, ...]:
     return tuple(found.values())
 
 
-def read_remember(document: Document, node: yaml.Node) -> tuple[Entry, ...]:
-    entries: dict[str, Entry] = {}
+def read_remember(document: Document, node: yaml.Node) -> tuple[RememberEntry, ...]:
+    entries: dict[str, RememberEntry] = {}
     for item in document.items(node, "remember"):
         if len(entries) == MAX_ENTRIES:
             document.refuse(item, f"remember may have {MAX_ENTRIES} entries at most")
@@ -146,7 +146,7 @@ def read_remember(document: Document, node: yaml.Node) -> tuple[Entry, ...]:
     return tuple(entries.values())
 
 
-def _read_entry(document: Document, node: yaml.Node, keys: Mapping[str, yaml.Node]) -> Entry:
+def _read_entry(document: Document, node: yaml.Node, keys: Mapping[str, yaml.Node]) -> RememberEntry:
     if "id" not in keys:
         document.refuse(node, "this entry has no id")
     stage = document.choice(keys["stage"], "stage", ("tool", "input")) if "stage" in keys else "tool"
@@ -166,4 +166,4 @@ def _read_entry(document: Document, node: yaml.Node, keys: Mapping[str, yaml.Nod
     tools = read_tools(document, keys["tools"]) if stage == "tool" else None
     spelling = (when and when.spelling, values and values.spelling)
     name = read_id(document, keys["id"])
-    return Entry(name, fingerprint(name)[:16], tools, moment, spelling, when, values)
+    return RememberEntry(name, fingerprint(name)[:16], tools, moment, spelling, when, values)

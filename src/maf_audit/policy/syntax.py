@@ -79,7 +79,7 @@ def _parsed_class() -> Any:
 Parsed = _parsed_class()
 
 
-class Read(NamedTuple):
+class FieldRead(NamedTuple):
     path: Path
     """A variable and a chain of its fields, such as `arguments.order["total"]`."""
     use: Use
@@ -87,14 +87,14 @@ class Read(NamedTuple):
     """The beginnings of `path` that end in `.?field` or `[?key]`."""
 
 
-def reads(node: Node, local: frozenset[str] = frozenset(), use: Use = "value") -> Iterator[Read]:
+def reads(node: Node, local: frozenset[str] = frozenset(), use: Use = "value") -> Iterator[FieldRead]:
     """Each use of a variable, except those in `local`, which a macro such as `all` brings."""
     return (read for _, read in reading_nodes(node, local, use))
 
 
 def reading_nodes(
     node: Node, local: frozenset[str] = frozenset(), use: Use = "value"
-) -> Iterator[tuple[Node, Read]]:
+) -> Iterator[tuple[Node, FieldRead]]:
     """`reads`, each with its node."""
     if read := _chain(node):
         if read.path[0] not in local:
@@ -168,9 +168,9 @@ def keep_only_arguments(node: Node) -> None:
     node.CopyFrom(Parsed(expr={"list": {"items": node.call.args}}).expr)
 
 
-def _chain(node: Node) -> Read | None:
+def _chain(node: Node) -> FieldRead | None:
     if node.HasField("variable"):
-        return Read((node.variable.name,), "value")
+        return FieldRead((node.variable.name,), "value")
     function, args = node.call.function, node.call.args
     if node.HasField("select"):
         operand, field = node.select.operand, node.select.field
@@ -181,7 +181,7 @@ def _chain(node: Node) -> Read | None:
     if (before := _chain(operand)) is None:
         return None
     path = (*before.path, field)
-    return Read(path, "value", (*before.optional, path) if "?" in function else before.optional)
+    return FieldRead(path, "value", (*before.optional, path) if "?" in function else before.optional)
 
 
 def _children(node: Node) -> list[Node]:

@@ -14,7 +14,7 @@ from maf_audit.log.store import Store
 T = TypeVar("T")
 
 
-class Step(Protocol):
+class StepLike(Protocol):
     """The span of a record. See `telemetry.live.Step`."""
 
     site: Site
@@ -33,7 +33,7 @@ class Log(Protocol):
 
     def queue(self, change: Change) -> None: ...
 
-    def step(self, about: Record | None = None) -> Step: ...
+    def step(self, about: Record | None = None) -> StepLike: ...
 
 
 class Attempt:
@@ -48,8 +48,8 @@ class Attempt:
         self.effects: list[Effect] = []
         self.conditions: list[Condition] = []
         self._rows: dict[tuple[Table, str], bytes | None] = {}
-        self._own_steps: list[Step] = []
-        self._spans: list[tuple[Step, Record, Record | None]] = []
+        self._own_steps: list[StepLike] = []
+        self._spans: list[tuple[StepLike, Record, Record | None]] = []
 
     def guess(self, table: Table, key: str, body: bytes | None) -> None:
         """Spare the first attempt a read. If the guess is wrong, the write fails and the next one reads."""
@@ -78,13 +78,13 @@ class Attempt:
         self._rows[table, key] = body
         self.effects.append(PutRow(table, key, state, body))
 
-    def new_step(self, about: Record | None = None) -> Step:
+    def new_step(self, about: Record | None = None) -> StepLike:
         """A span that ends with this attempt, whether or not a record comes of it."""
         step = self.log.step(about)
         self._own_steps.append(step)
         return step
 
-    def add(self, record: Record, step: Step, about: Record | None = None) -> None:
+    def add(self, record: Record, step: StepLike, about: Record | None = None) -> None:
         """Add a record that is the whole of its span. `about` is the request that it answers."""
         self.records.append(record)
         self._spans.append((step, record, about))
@@ -94,7 +94,7 @@ class Attempt:
         event: Event,
         facts: Facts,
         links: tuple[Link, ...] = (),
-        step: Step | None = None,
+        step: StepLike | None = None,
         about: Record | None = None,
     ) -> Record:
         """Make a record, and `add` it."""

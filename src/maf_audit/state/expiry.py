@@ -15,7 +15,7 @@ from maf_audit.log.signing import Keys
 from maf_audit.log.store import Store
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.listing import rows_of
-from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.commit import commit_blocking
 from maf_audit.state.logs import ThreadLog
 from maf_audit.telemetry.live import Telemetry

@@ -15,7 +15,7 @@ from maf_audit.log.schema import Table
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store
 from maf_audit.state.commit import Attempt
-from maf_audit.state.replay import DAMAGE, Difference, Fail, Replay, Rule
+from maf_audit.state.replay import DAMAGE, Fail, Replay, Rule, TableMismatch
 
 MAX_REASON = 1000
 
@@ -125,14 +125,14 @@ class HaltsReplay(Replay):
     def needs(self, record: Record) -> Iterable[int]:
         return self._indexes.values() if record.data.halt_id or releases(record) else ()
 
-    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[TableMismatch]:
         """Workers go by the table, so a halt that it lacks would stop nothing."""
         try:
             agrees = in_force(source.store) == self._halts
         except DAMAGE:
             agrees = False
         if not agrees:
-            yield Difference("the table of halts differs from the halts that the log has in force")
+            yield TableMismatch("the table of halts differs from the halts that the log has in force")
 
     def _move(self, index: int, record: Record) -> None:
         if record.event == Event.LOG_LIFTED and not self._halts.get(record.data.halt_id):

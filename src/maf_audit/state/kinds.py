@@ -13,7 +13,7 @@ from maf_audit.state.limits_replay import LimitsReplay
 from maf_audit.state.memory_replay import MemoryReplay
 from maf_audit.state.passkeys import PasskeysReplay
 from maf_audit.state.policies import PoliciesReplay
-from maf_audit.state.replay import Difference, Fail, Replay, Rule
+from maf_audit.state.replay import Fail, Replay, Rule, TableMismatch
 from maf_audit.state.starts import StartsReplay
 from maf_audit.state.tools import ToolsReplay
 from maf_audit.tlog.ranges import Ranges
@@ -78,7 +78,7 @@ class Replays:
         for replay in self._replays.values():
             replay.since = since
 
-    def differences(self, source: StoreSource) -> Iterator[Difference]:
+    def differences(self, source: StoreSource) -> Iterator[TableMismatch]:
         for replay in self._replays.values():
             yield from replay.differences(source, pruned=self._pruned)
 

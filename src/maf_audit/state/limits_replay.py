@@ -21,7 +21,7 @@ from maf_audit.log.signing import Contradiction
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.totals import StoredAmount, StoredLag, last_before_format_3, stored_amounts, stored_lags
 from maf_audit.state.limits import STOPS, Totals, amount_of, clocks_of, gives_back, is_over, window_of
-from maf_audit.state.replay import DAMAGE, Difference, Fail, Replay, Rule
+from maf_audit.state.replay import DAMAGE, Fail, Replay, Rule, TableMismatch
 from maf_audit.tlog.ranges import Ranges
 
 _LIMITS_KEY = re.compile(r"\blimits\W?\s*:")
@@ -139,7 +139,7 @@ class LimitsReplay(Replay):
                 row.amount = Decimal(0)
                 self._expected.put(share.key + start_id, row)
 
-    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[TableMismatch]:
         """Workers go by the table, so a share that it lacks or lowers would free that much."""
         if not source.store.has(Table.TOTALS):
             return
@@ -147,24 +147,26 @@ class LimitsReplay(Replay):
         for row in stored_amounts(source.store.database):
             expected = self._expected.pop(f"{row.key}{row.record_id}")
             if expected is None and not pruned and row.opening != row.closing:
-                yield Difference(f"the table of shares has a share of {row.record_id}, which took none")
+                yield TableMismatch(f"the table of shares has a share of {row.record_id}, which took none")
             elif not _agrees(row, before, expected):
                 index = expected.index if expected else None
-                yield Difference(f"the table of shares has another share than {row.record_id} took", index)
+                yield TableMismatch(f"the table of shares has another share than {row.record_id} took", index)
             elif expected and expected.version == 1 and _is_not_carried(source, row):
                 lacks = f"the table of former shares lacks what {row.record_id} took"
-                yield Difference(lacks, expected.index)
+                yield TableMismatch(lacks, expected.index)
             before = row
         if source.store.has(Table.LAGS):
             for lag in stored_lags(source.store.database):
                 if not _is_on_record(source, lag, pruned=pruned):
-                    yield Difference(f"the table of lags has a time that {lag.record_id} did not give")
+                    yield TableMismatch(f"the table of lags has a time that {lag.record_id} did not give")
         now = microseconds(datetime.now(UTC))
         for missing in self._expected.values():
             # `prune` once deleted a share as soon as its own window had passed, even with no record.
             may_be_dropped = missing.at + missing.lasts < now and (pruned or missing.version == 1)
             if not may_be_dropped:
-                yield Difference(f"the table of shares lacks what record {missing.index} took", missing.index)
+                yield TableMismatch(
+                    f"the table of shares lacks what record {missing.index} took", missing.index
+                )
                 return
 
 

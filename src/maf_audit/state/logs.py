@@ -11,7 +11,7 @@ from maf_audit.evidence.stamps import now
 from maf_audit.log.change import Change
 from maf_audit.log.store import Store
 from maf_audit.log.transaction import encoded, make_current, transaction
-from maf_audit.state.commit import Step
+from maf_audit.state.commit import StepLike
 
 if TYPE_CHECKING:
     from maf_audit.log.journal import Journal
@@ -34,7 +34,7 @@ class WorkerLog:
     def queue(self, change: Change) -> None:
         self.journal.queue(change)
 
-    def step(self, about: Record | None = None) -> Step:
+    def step(self, about: Record | None = None) -> StepLike:
         return self._telemetry.step()
 
 
@@ -65,7 +65,7 @@ class CommandLog:
     def queue(self, change: Change) -> None:
         self._apply(change)
 
-    def step(self, about: Record | None = None) -> Step:
+    def step(self, about: Record | None = None) -> StepLike:
         return _Untraced(about)
 
     def _apply(self, change: Change) -> bool:

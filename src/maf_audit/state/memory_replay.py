@@ -11,7 +11,7 @@ from maf_audit.log.schema import Table
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.source import StoreSource
 from maf_audit.state.memory_rows import ERASURES, Addition, row_key
-from maf_audit.state.replay import Difference, Fail, Replay, Rule
+from maf_audit.state.replay import Fail, Replay, Rule, TableMismatch
 from maf_audit.tlog.ranges import Ranges
 
 
@@ -83,7 +83,7 @@ class MemoryReplay(Replay):
             else:
                 self._rows.put(row, _Expected(index, Addition.made_by(record, remembered)))
 
-    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[TableMismatch]:
         """Workers go by the table, so a row that it lacks would clear a flag."""
         if not source.store.has(Table.MEMORY):
             return
@@ -91,10 +91,10 @@ class MemoryReplay(Replay):
             expected = self._rows.pop(key)
             if expected and expected.addition.encode() != body:
                 message = f"the table of what is remembered differs from record {expected.index}"
-                yield Difference(message, expected.index)
+                yield TableMismatch(message, expected.index)
             elif not (expected or pruned or key == ERASURES):
-                yield Difference("the table of what is remembered has a row that no record added")
+                yield TableMismatch("the table of what is remembered has a row that no record added")
         for missing in self._rows.values():
             message = f"the table of what is remembered lacks what record {missing.index} added"
-            yield Difference(message, missing.index)
+            yield TableMismatch(message, missing.index)
             return

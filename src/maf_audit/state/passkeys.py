@@ -21,7 +21,7 @@ from maf_audit.log.schema import Table
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store
 from maf_audit.state.commit import Attempt
-from maf_audit.state.replay import DAMAGE, Difference, Fail, Replay, Rule
+from maf_audit.state.replay import DAMAGE, Fail, Replay, Rule, TableMismatch
 
 MAX_KEYS = 20
 MAX_NAME = 60
@@ -145,7 +145,7 @@ class PasskeysReplay(Replay):
                 if key.id == other.id or key.public_key == other.public_key:
                     yield self._indexes[record_id]
 
-    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[TableMismatch]:
         """Workers go by the table, so a key that was put there would sign for its person."""
         if not source.store.has(Table.PASSKEYS):
             return
@@ -154,7 +154,7 @@ class PasskeysReplay(Replay):
         except DAMAGE:
             stored = None
         if stored != self._rows:
-            yield Difference("the table of passkeys differs from the keys that the log has enrolled")
+            yield TableMismatch("the table of passkeys differs from the keys that the log has enrolled")
 
     def _enrol(self, index: int, record: Record) -> None:
         if key := record.data.passkey:

@@ -10,7 +10,7 @@ from maf_audit.log.change import Change, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store
-from maf_audit.state.replay import Difference, Fail, Replay, Rule
+from maf_audit.state.replay import Fail, Replay, Rule, TableMismatch
 
 
 def loaded(policy: PolicyText) -> Change:
@@ -41,13 +41,13 @@ class PoliciesReplay(Replay):
                 if version in self._indexes:
                     yield self._indexes[version]
 
-    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[TableMismatch]:
         """A row with no record would keep a worker from recording the text."""
         if not source.store.has(Table.POLICIES):
             return
         stored = {version: body for version, _, body in source.store.state_rows(Table.POLICIES)}
         if stored != self._rows:
-            yield Difference("the table of policies differs from the texts that the log has")
+            yield TableMismatch("the table of policies differs from the texts that the log has")
 
     def _load(self, index: int, record: Record) -> None:
         if record.data.policy:

@@ -16,7 +16,7 @@ DAMAGE = (ValueError, TypeError, ArithmeticError, RecursionError)
 """What reading a row can raise. Whoever edits the database can put anything in it."""
 
 
-class Difference(NamedTuple):
+class TableMismatch(NamedTuple):
     """How a table differs from what the records make it."""
 
     message: str
@@ -55,7 +55,7 @@ class Replay:
         """In sentences, what could not be checked. It is asked once every record has been read."""
         return ()
 
-    def differences(self, source: StoreSource, *, pruned: bool) -> Iterable[Difference]:
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterable[TableMismatch]:
         """Compare with the store, once every record has been read."""
         return ()
 

@@ -14,7 +14,7 @@ from maf_audit.evidence.errors import AuditError
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
 from maf_audit.state.approvals import rows
-from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.request import Request
 from maf_audit.state.commit import commit_blocking
 from maf_audit.state.logs import ThreadLog
 

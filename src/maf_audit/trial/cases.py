@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from maf_audit.policy.acs import AcsPolicy
 
 
-class Answer(NamedTuple):
+class CaseResult(NamedTuple):
     outcome: str
     """As a case would expect it."""
     decision: Decision
@@ -33,7 +33,7 @@ class Answer(NamedTuple):
 
 def answer(
     policy: "Rules | AcsPolicy", question: ToolCall | RunInput, earlier: Sequence[ToolCall | RunInput] = ()
-) -> Answer:
+) -> CaseResult:
     if isinstance(question, ToolResult):
         return _answer_on_result(policy.result_rules if isinstance(policy, Rules) else (), question)
     if isinstance(policy, Rules) and policy.remember:
@@ -54,14 +54,14 @@ def answer(
         decision = ruling.decision
         reached |= {share.id for share, _ in ruling.charges if share.over}
     transforms = decision.outcome == "allow" and decision.arguments is not None
-    return Answer("transform" if transforms else decision.outcome, decision, reached)
+    return CaseResult("transform" if transforms else decision.outcome, decision, reached)
 
 
-def _answer_on_result(rules: Sequence[ResultRule], call: ToolResult) -> Answer:
+def _answer_on_result(rules: Sequence[ResultRule], call: ToolResult) -> CaseResult:
     verdict = judge_result([rules], call)
     if isinstance(verdict, Withheld):
         denial = Decision.deny(verdict.reason, rule=verdict.rule)
-        return _failed(denial) if verdict.is_error else Answer("deny", denial, {verdict.rule})
+        return _failed(denial) if verdict.is_error else CaseResult("deny", denial, {verdict.rule})
     redactor = Redactor(verdict)
     parts = [call.result]
     for part in parts:  # the list grows as it is read. A case holds only JSON
@@ -71,8 +71,8 @@ def _answer_on_result(rules: Sequence[ResultRule], call: ToolResult) -> Answer:
             redactor(str(part))
     masked: list[str | None] = [rule.id for rule, count in redactor.counts.items() if count]
     if not masked:
-        return Answer("allow", Decision.allow(), set())
-    return Answer("transform", Decision.allow(rule=masked[0]), set(masked))
+        return CaseResult("allow", Decision.allow(), set())
+    return CaseResult("transform", Decision.allow(rule=masked[0]), set(masked))
 
 
 def _seen(policy: Rules, question: ToolCall | RunInput, earlier: Sequence[ToolCall | RunInput]) -> Seen:
@@ -126,7 +126,7 @@ def _decided(
     return disposition.ruling
 
 
-def miss(policy: "Rules | AcsPolicy", case: Case, given: Answer) -> str | None:
+def miss(policy: "Rules | AcsPolicy", case: Case, given: CaseResult) -> str | None:
     """How the answer differs from what `case` expects."""
     decision, call = given.decision, case.question
     if given.outcome != case.expect or case.rule not in (None, decision.rule):
@@ -146,8 +146,8 @@ def _is_named(rules: Rules, call: ToolCall) -> bool:
     return any(has_rule_for(rules, name) for name in (call.tool, *call.mcp_names))
 
 
-def _failed(denial: Decision) -> Answer:
-    return Answer(ERROR, denial, {denial.rule})
+def _failed(denial: Decision) -> CaseResult:
+    return CaseResult(ERROR, denial, {denial.rule})
 
 
 def _by(outcome: str, rule: str | None) -> str:

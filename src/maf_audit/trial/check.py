@@ -33,18 +33,18 @@ _FIXED_KINDS = {"tool": "text", "input": "text", "user_message": "text", "now": 
 _MOST_TOGETHER = 8
 
 
-class Finding(NamedTuple):
+class RuleProblem(NamedTuple):
     line: int
     message: str
 
 
-def findings(rules: Rules, known: KnownTools | None) -> list[Finding]:
+def findings(rules: Rules, known: KnownTools | None) -> list[RuleProblem]:
     parts, found = outline(rules), []
     for place, part in enumerate(parts):
         problems = [*_in_logic(part, parts[:place]), *_in_types(part, known)]
         if known:
             problems += _in_names(part, known)
-        found += [Finding(line_of(node), f"{part.title} {problem}") for node, problem in problems]
+        found += [RuleProblem(line_of(node), f"{part.title} {problem}") for node, problem in problems]
     return sorted(dict.fromkeys(found), key=lambda finding: finding.line)
 
 

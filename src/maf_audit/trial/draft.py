@@ -30,7 +30,7 @@ _MOST_CONDITIONS = 12
 _RECORD_ALL = [{"tools": "*", "sealed": "*", "facts": "*"}]
 
 
-class Draft:
+class PolicyDraft:
     def __init__(self, usage: Usage) -> None:
         self._usage = usage
         self._ids = {DEFAULT}

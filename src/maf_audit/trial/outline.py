@@ -7,7 +7,7 @@ from functools import cached_property
 
 import yaml
 
-from maf_audit.policy.conditions import parse
+from maf_audit.policy.engine import parse
 from maf_audit.policy.parts import is_glob, tool_names
 from maf_audit.policy.rules import Rules
 from maf_audit.policy.syntax import Node

@@ -9,7 +9,8 @@ from maf_audit.evidence.share import SEALED, Share
 from maf_audit.log.sealed import Unsealed
 from maf_audit.policy import syntax
 from maf_audit.policy.asking import BadAnswer, Policy
-from maf_audit.policy.conditions import Expression, parse
+from maf_audit.policy.conditions import Expression
+from maf_audit.policy.engine import parse
 from maf_audit.policy.judge import Ruling
 from maf_audit.policy.limits import Limit
 from maf_audit.policy.parts import names_handoff

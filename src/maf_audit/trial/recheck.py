@@ -22,7 +22,7 @@ from maf_audit.policy.asking import Policy
 from maf_audit.policy.combine import combine
 from maf_audit.policy.judge import Charge, Ruling
 from maf_audit.policy.limits import Limit, limits_of
-from maf_audit.policy.remember import Entry, entries_of
+from maf_audit.policy.remember import RememberEntry, entries_of
 from maf_audit.review.phrases import kind_of
 from maf_audit.state.limits import charged
 from maf_audit.trial.partial import amount_on_record, for_recorded_calls, lacking_for, limits_on, ruling_on
@@ -37,7 +37,7 @@ _NO_TOTAL = Decimal("-Infinity")
 class _InForce(NamedTuple):
     policy: Policy
     limits: tuple[Limit, ...]
-    remember: list[Entry]
+    remember: list[RememberEntry]
 
 
 class Recheck(Replayer):

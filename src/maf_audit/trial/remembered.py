@@ -16,7 +16,7 @@ from maf_audit.evidence.record import Record
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.sealed import Unsealed
 from maf_audit.policy.conditions import Expression
-from maf_audit.policy.remember import Entry, find
+from maf_audit.policy.remember import RememberEntry, find
 from maf_audit.policy.rules import Rules
 from maf_audit.state.memory import Seen, encode, sealed_name
 from maf_audit.trial.logged_policies import LoggedPolicies
@@ -42,14 +42,14 @@ class _Held(msgspec.Struct, array_like=True, gc=False):
         return _Held(self.is_set or other.is_set, values, self.doubt or other.doubt)
 
 
-def with_partial_reads(entries: Sequence[Entry]) -> list[Entry]:
+def with_partial_reads(entries: Sequence[RememberEntry]) -> list[RememberEntry]:
     def partial(expression: Expression | None) -> Expression | None:
         return cast(Expression, Partial(expression)) if expression else None
 
     return [replace(entry, when=partial(entry.when), values=partial(entry.values)) for entry in entries]
 
 
-def problem_at_start(entries: Sequence[Entry], call: RecordedCall) -> str | None:
+def problem_at_start(entries: Sequence[RememberEntry], call: RecordedCall) -> str | None:
     """Why a flag's `when` fails on `call`, for which the gate denies it."""
     for entry in entries:
         try:
@@ -80,7 +80,7 @@ class RecordedMemory:
             held.doubt = held.doubt or addition.doubt
         return held
 
-    def shown(self, record: Record, entries: Sequence[Entry], call: RecordedCall) -> RecordedCall:
+    def shown(self, record: Record, entries: Sequence[RememberEntry], call: RecordedCall) -> RecordedCall:
         """`call` with what its own decision says that it read."""
         read = {each.id: self.held(each) for each in record.data.recalled}
         return _with_seen(call, {entry: read[entry.id] for entry in entries if entry.id in read})
@@ -156,7 +156,7 @@ class ReplayedMemory:
                 if entry.is_flag and entry.covers(tool):
                     self._add(record, entry, _Held(is_set=True))
 
-    def _entry(self, record: Record, conversation: str, entry: Entry) -> _Held:
+    def _entry(self, record: Record, conversation: str, entry: RememberEntry) -> _Held:
         in_shadow = self._side_with(record, entry)
         if entry.moment != "input":
             held = self._held.get(f"{conversation} {entry.id}") or _Held()
@@ -168,7 +168,7 @@ class ReplayedMemory:
             return held.joined(_Held(doubt=_NOT_HERE))
         return held
 
-    def _is_whole(self, record: Record, entry: Entry, in_shadow: bool | None) -> bool:
+    def _is_whole(self, record: Record, entry: RememberEntry, in_shadow: bool | None) -> bool:
         """Whether no missing record can have added to it. A session may have begun at any time."""
         run_id = record.data.conversation.run_id if record.data.conversation else record.run_id
         conversation, holes = self._conversations.get(run_id or "") or ("", -1)
@@ -179,7 +179,9 @@ class ReplayedMemory:
             in_shadow is False and recalled is not None and self._recorded.held(recalled).doubt != _NOT_HERE
         )
 
-    def _from_result(self, end: Record, entry: Entry, call: RecordedCall, unsealed: Unsealed | None) -> _Held:
+    def _from_result(
+        self, end: Record, entry: RememberEntry, call: RecordedCall, unsealed: Unsealed | None
+    ) -> _Held:
         if end.event == Event.TOOL_FAILED:
             return _Held(is_set=entry.is_flag)
         is_in_force = (
@@ -200,7 +202,7 @@ class ReplayedMemory:
         added = (each for each in end.data.remembered if (each.id, each.shadow) == (entry.id, in_shadow))
         return next((_added(end, each, unsealed) for each in added), _Held())
 
-    def _side_with(self, record: Record, entry: Entry) -> bool | None:
+    def _side_with(self, record: Record, entry: RememberEntry) -> bool | None:
         """False if the policy in force had this very entry, True if its shadow had, and else None."""
         for is_shadow, verdict in ((False, record.data.decision), (True, record.data.shadow)):
             members = self._policies.members(verdict.policy_version) if verdict else []
@@ -208,10 +210,10 @@ class ReplayedMemory:
                 return is_shadow
         return None
 
-    def _covering(self, record: Record) -> Iterator[Entry]:
+    def _covering(self, record: Record) -> Iterator[RememberEntry]:
         return (each for each in self.entries if each.covers(record.data.tool or "", record.data.mcp_names))
 
-    def _add(self, record: Record, entry: Entry, added: _Held, *, is_sure: bool = True) -> None:
+    def _add(self, record: Record, entry: RememberEntry, added: _Held, *, is_sure: bool = True) -> None:
         if added != _Held():
             self._join(
                 f"{self._conversation(record)} {entry.id}", added if is_sure else _Held(doubt=_MAY_HAVE_RUN)
@@ -237,7 +239,7 @@ class ReplayedMemory:
         return encode([*names, session_id or unfit.get("session_id") or run_id]).decode()
 
 
-def _worked_out(entry: Entry, call: RecordedCall) -> _Held:
+def _worked_out(entry: RememberEntry, call: RecordedCall) -> _Held:
     try:
         values = find([entry], entry.moment, call).additions.get(entry.id)
     except Undecided as cause:
@@ -255,7 +257,7 @@ def _added(record: Record, remembered: Remembered, unsealed: Unsealed | None) ->
     return _Held(True, list(map(encode, msgspec.json.decode(opening.text))))
 
 
-def _with_seen(call: RecordedCall, entries: dict[Entry, _Held]) -> RecordedCall:
+def _with_seen(call: RecordedCall, entries: dict[RememberEntry, _Held]) -> RecordedCall:
     seen: dict[str, Any] = {}
     for entry, held in entries.items():
         if held.doubt and not (entry.is_flag and held.is_set):

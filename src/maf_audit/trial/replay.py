@@ -26,7 +26,7 @@ from maf_audit.policy.judge import Judge, Ruling
 from maf_audit.policy.limits import Limit
 from maf_audit.policy.rules import Rules, tool_rules, variables_of
 from maf_audit.review.phrases import kind_of
-from maf_audit.state.approvals.table import UNKNOWN_TENANT
+from maf_audit.state.approvals.request import UNKNOWN_TENANT
 from maf_audit.state.halts import NO_HALTS
 from maf_audit.state.limits import charged, gives_back
 from maf_audit.trial.partial import amount_on_record, for_recorded_calls, lacking_for, limits_on, ruling_on

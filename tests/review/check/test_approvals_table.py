@@ -7,7 +7,8 @@ from maf_audit.evidence.facts import Binding
 from maf_audit.log.change import Change, PutRow
 from maf_audit.log.schema import Table
 from maf_audit.log.transaction import encoded
-from maf_audit.state.approvals.table import Request, State
+from maf_audit.state.approvals.request import Request
+from maf_audit.state.approvals.table import State
 from tests.review.check.test_meaning import naming
 from tests.support.records import Call, days_ago
 

@@ -13,7 +13,7 @@ from maf_audit.cli.app import app
 from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.words import reason_text
 from maf_audit.review.calls import OUTCOMES
-from maf_audit.state.approvals.table import REFUSALS
+from maf_audit.state.approvals.refusals import REFUSALS
 from maf_audit.testing import ScriptedClient, call
 from tests.review.stories import explained
 from tests.support.cli import maf_audit

@@ -13,7 +13,7 @@ from agent_framework import InMemoryCheckpointStorage, ToolApprovalMiddleware, W
 from maf_audit import Decision, Governance
 from maf_audit.admin.revocation import revoke
 from maf_audit.review.verify import verify_log
-from maf_audit.state.approvals.table import Request
+from maf_audit.state.approvals.request import Request
 from maf_audit.testing import call
 from tests.state.approvals.test_votes import TWO_MANAGERS, ask, refusal, vote
 from tests.support.bank import halve, review_all, yes

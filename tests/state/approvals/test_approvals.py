@@ -179,7 +179,7 @@ async def test_an_approval_expires(open_gated, monkeypatch):
     first, second = (await bank.run([call(bank.gated, amount=n) for n in (1, 2)])).user_input_requests
     answer = await bank.approve(first)
     later = datetime.datetime.now(datetime.UTC) + timedelta(minutes=61)
-    monkeypatch.setattr("maf_audit.state.approvals.table.now", later.isoformat)
+    monkeypatch.setattr("maf_audit.state.approvals.request.now", later.isoformat)
     with pytest.raises(ApprovalError, match="expired"):
         await bank.approve(second)
     await bank.send(answer, yes(second))
@@ -193,7 +193,7 @@ async def test_rejecting_a_lapsed_request_frees_a_half_answered_session(open_gat
     await bank.send(await bank.approve(first))
     if how == "expired":
         later = datetime.datetime.now(datetime.UTC) + timedelta(days=2)
-        monkeypatch.setattr("maf_audit.state.approvals.table.now", later.isoformat)
+        monkeypatch.setattr("maf_audit.state.approvals.request.now", later.isoformat)
     else:
         assert maf_audit("approvals", "revoke", "--all", "--actor", "ops", "--log", "audit.db").code == 0
     bank.model.turns.append("Nothing was paid")

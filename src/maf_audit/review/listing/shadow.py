@@ -12,7 +12,7 @@ _POLICYS_OWN = ("policy", "no_policy", "policy_error")
 _NO_INPUT_RULES = Verdict("allow", True, False, "no_policy")
 
 
-class Difference(NamedTuple):
+class ShadowDifference(NamedTuple):
     rule: str | None
     decision: str
     shadow_rule: str | None
@@ -24,14 +24,14 @@ class ShadowComparison(NamedTuple):
     compared: int
     overruled: int
     """Decisions in which a limit or another check of ours took the place of the policy's answer."""
-    differences: list[tuple[Difference, int, str]]
+    differences: list[tuple[ShadowDifference, int, str]]
     """Each with its count and the ID of its latest record, the most frequent first."""
 
 
 def compare(records: Iterable[Record]) -> ShadowComparison:
     compared = overruled = 0
-    counts: Counter[Difference] = Counter()
-    latest: dict[Difference, str] = {}
+    counts: Counter[ShadowDifference] = Counter()
+    latest: dict[ShadowDifference, str] = {}
     for record in records:
         decision, shadow = record.data.decision, record.data.shadow
         if shadow is None or record.data.start_id:  # an end repeats its start
@@ -42,7 +42,7 @@ def compare(records: Iterable[Record]) -> ShadowComparison:
             continue
         compared += 1
         if _effect(decision) != _effect(shadow):
-            found = Difference(
+            found = ShadowDifference(
                 decision.rule, _effect(decision), shadow.rule, _effect(shadow), shadow.policy_version
             )
             counts[found] += 1

@@ -8,8 +8,8 @@ import msgspec
 from maf_audit.evidence.facts import ASKED, DECISION_REASON, FACT, RECORDED, SHADOW_REASON, Facts
 from maf_audit.log.sealed import Unsealed
 from maf_audit.review.sources import LoggedRecord
+from maf_audit.state.approvals.request import SEALED_CHANGE
 from maf_audit.state.approvals.sealed import REASON
-from maf_audit.state.approvals.table import SEALED_CHANGE
 
 _REASONS = {
     SEALED_CHANGE: "change",

@@ -18,7 +18,10 @@ from maf_audit.log.signing import Contradiction, Keys
 from maf_audit.state import passkeys
 from maf_audit.state.approvals import changes, rows, sealed
 from maf_audit.state.approvals.changes import Arguments, Versions
-from maf_audit.state.approvals.table import REFUSALS, SEALED_CALL, Refusal, Request, Shown, State, request_key
+from maf_audit.state.approvals.ids import request_key
+from maf_audit.state.approvals.refusals import REFUSALS, Refusal
+from maf_audit.state.approvals.request import SEALED_CALL, Request, Shown
+from maf_audit.state.approvals.table import State
 from maf_audit.state.approvals.votes import Voter
 from maf_audit.state.commit import Attempt, Log, commit
 from maf_audit.state.logs import WorkerLog

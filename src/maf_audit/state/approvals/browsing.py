@@ -14,7 +14,7 @@ from maf_audit.log.signing import Keys
 from maf_audit.log.store import Store
 from maf_audit.state.approvals import changes, listing, sealed
 from maf_audit.state.approvals.listing import ApprovalRequest
-from maf_audit.state.approvals.table import SEALED_CALL, SEALED_CHANGE, Request
+from maf_audit.state.approvals.request import SEALED_CALL, SEALED_CHANGE, Request
 
 SEARCH_DEPTH = 10_000
 """How many requests one search opens. Their values are encrypted, so no index can hold them."""

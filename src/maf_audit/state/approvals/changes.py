@@ -22,9 +22,10 @@ from maf_audit.evidence.values import MAX_CLEAR_BYTES, MAX_SEALED_BYTES, value_a
 from maf_audit.log.change import SealedRow
 from maf_audit.log.sealed import Opening, Reader, read_sealed, seal
 from maf_audit.log.signing import Contradiction, Keys
-from maf_audit.state.approvals.table import REPLACEMENT, SEALED_CHANGE, Request, request_handle
+from maf_audit.state.approvals.ids import REPLACEMENT, request_handle
+from maf_audit.state.approvals.request import SEALED_CHANGE, Request
 from maf_audit.state.approvals.votes import Voter
-from maf_audit.state.commit import Step
+from maf_audit.state.commit import StepLike
 
 Arguments = dict[str, Any]
 """JSON values, by the names under which a request shows them."""
@@ -128,7 +129,7 @@ def changed_facts(keys: Keys, request: Request, versions: Versions, by: Voter) -
 
 
 def change_record(
-    keys: Keys, step: Step, request: Request, versions: Versions, by: Voter
+    keys: Keys, step: StepLike, request: Request, versions: Versions, by: Voter
 ) -> tuple[Record, list[SealedRow]]:
     facts = changed_facts(keys, request, versions, by)
     assert facts.approval

@@ -23,15 +23,10 @@ from maf_audit.log.signing import Keys
 from maf_audit.log.store import Store
 from maf_audit.state.approvals import changes, sealed
 from maf_audit.state.approvals.answering import refuses_answer
+from maf_audit.state.approvals.ids import request_key
 from maf_audit.state.approvals.refusals import Refusal
-from maf_audit.state.approvals.table import (
-    SEALED_CALL,
-    SEALED_CHANGE,
-    DamagedRow,
-    Request,
-    State,
-    request_key,
-)
+from maf_audit.state.approvals.request import SEALED_CALL, SEALED_CHANGE, DamagedRow, Request
+from maf_audit.state.approvals.table import State
 from maf_audit.state.approvals.votes import Voter, checked_roles, requester_of
 
 logger = logging.getLogger("maf_audit")

@@ -10,8 +10,10 @@ from maf_audit.log import request_index
 from maf_audit.log.schema import Table
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.source import StoreSource
-from maf_audit.state.approvals.table import OWN_HANDLE, DamagedRow, Request, State
-from maf_audit.state.replay import Difference
+from maf_audit.state.approvals.ids import OWN_HANDLE
+from maf_audit.state.approvals.request import DamagedRow, Request
+from maf_audit.state.approvals.table import State
+from maf_audit.state.replay import TableMismatch
 from maf_audit.tlog.ranges import Ranges
 
 
@@ -50,7 +52,7 @@ class RebuiltTable:
     def forget(self, pruned: Ranges) -> None:
         self._rows.discard(lambda row: row.indexes[0] in pruned)
 
-    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[TableMismatch]:
         """Every row is read, since workers go by a row's body and `approvals revoke` by its columns."""
         for key, state, body in source.store.state_rows(Table.APPROVALS):
             expected = self._rows.pop(key)
@@ -74,12 +76,12 @@ class RebuiltTable:
         if source.store.has(Table.REQUEST_INDEX):
             misplaced = request_index.first_difference(source.store.database, source.store.head().format)
             if misplaced:
-                yield Difference(
+                yield TableMismatch(
                     f"the index of requests would hide or mistake the one with the key {misplaced}"
                 )
 
 
-def _compare(source: StoreSource, row: Request, expected: _Expected) -> Iterator[Difference]:
+def _compare(source: StoreSource, row: Request, expected: _Expected) -> Iterator[TableMismatch]:
     name, first, last = f"the request {row.asked.id}", expected.indexes[0], expected.indexes[-1]
     if row.state is State.AMBIGUOUS and expected.version == 1:  # no record said so
         return
@@ -93,7 +95,7 @@ def _compare(source: StoreSource, row: Request, expected: _Expected) -> Iterator
         yield _difference(f"has {name} as {row.state}, where the log has it as {expected.state}", last)
 
 
-def _compare_open(row: Request, records: list[Record], first: int, last: int) -> Iterator[Difference]:
+def _compare_open(row: Request, records: list[Record], first: int, last: int) -> Iterator[TableMismatch]:
     asked, *later = records
     name = f"the request {row.asked.id}"
     if asked.v == 1:  # its record lacks the binding
@@ -125,5 +127,5 @@ def _may_have_a_row(asked: Record) -> bool:
     return "occurrence_id" not in gaps or (approval.request_id or "").startswith(OWN_HANDLE)
 
 
-def _difference(what: str, index: int | None = None) -> Difference:
-    return Difference(f"the table of approvals {what}", index)
+def _difference(what: str, index: int | None = None) -> TableMismatch:
+    return TableMismatch(f"the table of approvals {what}", index)

@@ -12,10 +12,11 @@ from maf_audit.evidence.record import Record
 from maf_audit.evidence.terms import asks_no_more
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.source import StoreSource
+from maf_audit.state.approvals.ids import key_of
 from maf_audit.state.approvals.rebuilding import RebuiltTable
-from maf_audit.state.approvals.table import TRANSITIONS, State, key_of, next_state
+from maf_audit.state.approvals.table import TRANSITIONS, State, next_state
 from maf_audit.state.approvals.votes import Tally, Voter
-from maf_audit.state.replay import Difference, Fail, Replay, Rule
+from maf_audit.state.replay import Fail, Replay, Rule, TableMismatch
 from maf_audit.tlog.ranges import Ranges
 
 _NO_APPROVAL = Approval()
@@ -101,7 +102,7 @@ class ApprovalsReplay(Replay):
             if request := self.requests.get(named):
                 yield request.indexes[0]
 
-    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[Difference]:
+    def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[TableMismatch]:
         assert self._table
         return self._table.differences(source, pruned=pruned)
 

@@ -12,7 +12,8 @@ from maf_audit.evidence.record import Record
 from maf_audit.log.change import Change, Erase, PutRow, RowIs
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
-from maf_audit.state.approvals.table import STOPPED_WAITING, Closed, DamagedRow, Request, request_key
+from maf_audit.state.approvals.ids import request_key
+from maf_audit.state.approvals.request import STOPPED_WAITING, Closed, DamagedRow, Request
 from maf_audit.state.commit import Attempt, Log, commit
 
 

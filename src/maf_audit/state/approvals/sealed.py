@@ -14,7 +14,7 @@ from maf_audit.log.change import SealedRow
 from maf_audit.log.sealed import Opening, Reader, read_sealed, seal, unseal_all
 from maf_audit.log.signing import Contradiction, Keys
 from maf_audit.log.store import Store
-from maf_audit.state.approvals.table import SEALED_CALL, Request, Shown
+from maf_audit.state.approvals.request import SEALED_CALL, Request, Shown
 
 MAX_REASON = 2000
 REASON = "reason"

@@ -148,6 +148,7 @@ class _Filling:
             raise Undigestible("arguments_too_large", f"the arguments lack over {MAX_VALUES:,} defaults")
 
         name, is_argument = path[-1], len(path) == 1
+        value: object
         if not field.is_certain or (is_argument and name in self._from_host):
             value = _UNKNOWN
         elif type(default) in _SCALARS:

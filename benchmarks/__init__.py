@@ -1,1 +1,1 @@
-"""What maf-audit costs. `python -m benchmarks --help` lists the parts; docs/performance.md has figures."""
+"""What maf-audit costs. `--help` lists the parts, and docs/reference/performance.md has the figures."""

@@ -89,7 +89,7 @@ class Capture:
         self._kept: list[dict[str, Any]] | None = None
 
     def records(self, *events: str) -> list[dict[str, Any]]:
-        """The records, as in docs/records.md. `events` picks some by their name or its start."""
+        """The records, as in docs/reference/records.md. `events` picks some by their name or its start."""
         found = self._kept
         if found is None:
             if not (journal := self.governance.audit._journal).closed:

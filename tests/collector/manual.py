@@ -10,7 +10,7 @@ DOCS = CONFIGS.parent / "docs"
 
 def _fenced(language):
     """The lines, comments aside, of the code blocks in `language`."""
-    pages = [CONFIGS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+    pages = [CONFIGS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
     text = "\n".join(page.read_text() for page in pages)
     blocks = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     return [

@@ -1,4 +1,4 @@
-"""docs/attributes.md lists what the code emits, no more and no less."""
+"""docs/reference/attributes.md lists what the code emits, no more and no less."""
 
 import re
 from itertools import product
@@ -10,7 +10,7 @@ from maf_audit.evidence.site import span_name
 from maf_audit.telemetry import UNRECORDED
 from tests.collector import contract, manual
 
-PAGE = (manual.DOCS / "attributes.md").read_text()
+PAGE = (manual.DOCS / "reference/attributes.md").read_text()
 
 
 def rows(heading):

@@ -1,4 +1,4 @@
-"""Each way in which MAF can run a tool, as the table in docs/tools.md lists them."""
+"""Each way in which MAF can run a tool, as the table in docs/reference/tools.md lists them."""
 
 import asyncio
 import contextvars

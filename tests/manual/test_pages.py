@@ -16,7 +16,7 @@ from maf_audit.state.approvals.refusals import REFUSALS
 from tests.support.cli import demo
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 WALKTHROUGH = ROOT / "docs/walkthrough.md"
 """It needs servers, and has a test of its own."""
 SLOW = ["rollout.md"]
@@ -49,7 +49,7 @@ def after_the_demo(tmp_path_factory):
         for page in PAGES
         if code(page) and page != WALKTHROUGH
     ],
-    ids=lambda page: page.name,
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
 def test_the_code_runs_in_order_after_the_demo(page, after_the_demo, isolated, monkeypatch):
     """A `console` block needs a server or a checkout, and has its test elsewhere."""
@@ -66,7 +66,7 @@ def test_the_code_runs_in_order_after_the_demo(page, after_the_demo, isolated, m
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_each_link_leads_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
@@ -78,7 +78,7 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_readme_leads_to_every_page():
     readme = prose(PAGES[0])
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_the_approvals_page_explains_every_refusal():
@@ -89,7 +89,7 @@ def test_the_approvals_page_explains_every_refusal():
 
 @pytest.mark.parametrize("kind", [Governance, AuditLog])
 def test_the_settings_page_has_every_argument_and_its_default(kind):
-    table = prose(ROOT / "docs/settings.md").split(f"## {kind.__name__}\n")[1].split("\n\n|")[1]
+    table = prose(ROOT / "docs/reference/settings.md").split(f"## {kind.__name__}\n")[1].split("\n\n|")[1]
     rows = re.findall(r"^\| (`.*?) \| (.*?) \|", table, re.MULTILINE)
     listed = {name: default for names, default in rows for name in re.findall(r"`(\w+)`", names)}
     parameters = inspect.signature(kind).parameters

@@ -127,6 +127,6 @@ def test_each_refusal_is_put_in_words():
 
 
 def test_the_manual_names_each_command_and_each_outcome():
-    manual = (Path(__file__).parents[3] / "docs/commands.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs/reference/commands.md").read_text(encoding="utf-8")
     named = set(re.findall(r"`([\w-]+)", manual))
     assert {*typer.main.get_command(app).commands, *OUTCOMES} - named == set()

@@ -26,7 +26,7 @@ class Site(Part, frozen=True):
         if facts.recalled:
             earlier = (origin.link for recalled in facts.recalled for origin in recalled.origins)
             links = tuple(dict.fromkeys((*links, *earlier)))
-        span = Span(self.start, span_name(event.value, facts), self.parent_id, links, self.traced)
+        span = Span(self.start, span_name(str(event), facts), self.parent_id, links, self.traced)
         return self._record(event, facts, span)
 
     def end_of(self, start: Record, event: Event, **changes: Any) -> Record:
@@ -39,7 +39,7 @@ class Site(Part, frozen=True):
     def _record(self, event: Event, facts: Facts, span: Span) -> Record:
         session_id = facts.correlation.session_id if facts.correlation else None
         ids = (self.run_id, session_id, self.link.trace_id, self.link.span_id)
-        return Record(FORMAT, new_id(), now(), event.value, *ids, span, self.service, self.environment, facts)
+        return Record(FORMAT, new_id(), now(), str(event), *ids, span, self.service, self.environment, facts)
 
 
 def span_name(event: str, facts: Facts) -> str:

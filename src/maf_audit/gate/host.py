@@ -127,6 +127,8 @@ async def resolve(
     resolver: Resolver[T] | None, context: T, timeout: float
 ) -> tuple[Asserted, Mapping[str, Any]]:
     """The resolver's coordinates and facts, and over them the scope's. The facts are for the policy alone."""
+    if resolver is None and not _layers.get():
+        return Asserted(None, None, {}), {}
     scoped = _in_force()
     if resolver is None:
         return _checked(scoped.values, {}), scoped.facts

@@ -15,7 +15,8 @@ from maf_audit.policy.combine import Combined, members
 from maf_audit.policy.judge import Judge, Policy
 from maf_audit.policy.watching import Watched
 from maf_audit.state import policies
-from maf_audit.telemetry.live import Step, contained
+from maf_audit.telemetry import warn_of_failure
+from maf_audit.telemetry.live import Step
 
 logger = logging.getLogger("maf_audit")
 
@@ -57,8 +58,10 @@ class PolicyKeeper:
             services.judge, services.shadow = judge, shadow
             self._policy, new, self._watched = policy, watched - self._watched, watched
         for each in new:
-            with contained:  # a counter that first appears at 1 shows no increase
+            try:  # a counter that first appears at 1 shows no increase
                 services.telemetry.metrics.policy_refusals.add(0)
+            except Exception as error:
+                warn_of_failure(error)
             if each.refusal:
                 self.file_changed(each)
 

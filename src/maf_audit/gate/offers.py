@@ -18,12 +18,18 @@ T = TypeVar("T")
 _MAX_BYTES = 256 * 1024
 """For one record. What does not fit waits for the next run."""
 _MAX_REMEMBERED = 10_000
+_MAX_UNSENT = 16
 _NEAR_MISS = 0.85
+
+_Offer = tuple[str | None, str, Judge]
+"""An agent's name, the digest of its tools, and the policy that they were held against."""
 
 
 class Offers:
     def __init__(self) -> None:
-        self._settled: set[tuple[str | None, str, Judge]] = set()
+        self._settled: set[_Offer] = set()
+        self._unsent: dict[_Offer, list[OfferedTool]] = {}
+        """Until the end of a run has taken them."""
         self._sent: set[bytes] = set()
         self._names: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
@@ -32,14 +38,14 @@ class Offers:
         self, agent: str | None, digest: str, judge: Judge, describe: Callable[[], Sequence[OfferedTool]]
     ) -> list[OfferedTool]:
         """Those of a turn's tools that this worker has not sent to the log. `digest` is of them all."""
-        if (agent, digest, judge) in self._settled:
+        offer = agent, digest, judge
+        if offer in self._settled:
             return []
+        if unsent := self._unsent.get(offer):
+            return unsent
         tools = describe()
         self._warn_of_near_misses(judge, tools)
-        new = [tool for tool in tools if msgspec.json.encode(tool) not in self._sent]
-        if not new:
-            _remember(self._settled, (agent, digest, judge))
-        return new
+        return self._keep_unsent(offer, tools)
 
     def take(self, tools: Sequence[OfferedTool]) -> list[OfferedTool]:
         """As many of `tools` as one record may have. They count as sent."""
@@ -50,7 +56,18 @@ class Offers:
                 room -= len(text)
                 taken.append(tool)
                 _remember(self._sent, text)
+        for offer, unsent in self._unsent.copy().items():
+            self._keep_unsent(offer, unsent)
         return taken
+
+    def _keep_unsent(self, offer: _Offer, tools: Sequence[OfferedTool]) -> list[OfferedTool]:
+        unsent = [tool for tool in tools if msgspec.json.encode(tool) not in self._sent]
+        self._unsent.pop(offer, None)
+        if not unsent:
+            _remember(self._settled, offer)
+        elif len(self._unsent) < _MAX_UNSENT:
+            self._unsent[offer] = unsent
+        return unsent
 
     def _warn_of_near_misses(self, judge: Judge, tools: Sequence[OfferedTool]) -> None:
         """A misspelt allow rule shows at once. A misspelt deny rule lets the tool run."""

@@ -36,7 +36,7 @@ from maf_audit.state.logs import ThreadLog, WorkerLog
 from maf_audit.state.memory_rows import Copies
 from maf_audit.state.tools import with_tools
 from maf_audit.state.watch import Watch
-from maf_audit.telemetry.live import Step, Telemetry, contained
+from maf_audit.telemetry.live import Step, Telemetry
 
 T = TypeVar("T")
 
@@ -182,10 +182,9 @@ class Run:
         return judge
 
     async def ask(self, policy: Snapshot, question: ToolCall | RunInput) -> Ruling:
-        began = time.perf_counter()
+        metrics, began = self.services.telemetry.metrics, time.perf_counter()
         ruling = await policy.ask(question)
-        with contained:
-            self.services.telemetry.metrics.policy_time.record(time.perf_counter() - began)
+        metrics.record_since(metrics.policy_time, began)
         return ruling
 
     async def ask_and_count(
@@ -299,7 +298,7 @@ class Run:
             self.fail(error)
 
     async def write(self, change: Change) -> bool:
-        began = time.perf_counter()
+        metrics, began = self.services.telemetry.metrics, time.perf_counter()
         try:
             if self.recorder.unwritten:
                 change = self._with_sealed(change)
@@ -310,8 +309,7 @@ class Run:
         except Exception as error:
             raise self.fail(error) from None
         finally:
-            with contained:
-                self.services.telemetry.metrics.write_time.record(time.perf_counter() - began)
+            metrics.record_since(metrics.write_time, began)
 
     def _with_sealed(self, change: Change) -> Change:
         return self.recorder.with_rows(change, self.keys, self.caller.around)

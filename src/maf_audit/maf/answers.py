@@ -42,15 +42,16 @@ class Answers:
         new = _new_contents(messages)
         self._open = [content for content in new if content.type == _RESPONSE]
         """The answers whose effect is not on record yet."""
+        self.are_given = bool(self._open)
         self._requests: dict[str, Request] = {}
         self._followed: list[str] = []
         """The IDs of the requests for which the run goes on."""
         self._awaited = undocumented.awaited_calls(session) if session else {}
         """The requests that the session waited for as the run began, by their IDs."""
-        answered = {request_key(answer.id) for answer in self._open}
-        by_key = {request_key(request_id): request_id for request_id in self._awaited}
-        self._unanswered = {key: request_id for key, request_id in by_key.items() if key not in answered}
+        self._unanswered = dict(zip(map(request_key, self._awaited), self._awaited, strict=True))
         """The IDs of those that this run has no answer to, by their keys."""
+        for answer in self._open:
+            self._unanswered.pop(request_key(answer.id), None)
         run.only_answers = not any(map(_says_something, new))
 
     async def look_up(self) -> str | None:
@@ -246,7 +247,9 @@ class Answers:
         contents = [
             each for message in messages for each in message.contents if each.type in (_REQUEST, _RESPONSE)
         ]
-        new = {id(answer) for answer in _new_answers(messages)} if contents else ()
+        if not contents:
+            return
+        new = {id(answer) for answer in _new_answers(messages)}
         asked = {each.id: each for each in contents if each.type == _REQUEST}
         forwarded = False
         for answer in contents:

@@ -47,6 +47,8 @@ class CallTracker:
 
     def track_turn(self, contents: Sequence[Content], tools: Sequence[object], loop: object) -> None:
         """Take in a turn of the model."""
+        if not any(map(tells_of_a_call, contents)):
+            return
         named = {tool.name: tool for tool in tools if isinstance(tool, FunctionTool)}
         for runner, content in sort_calls(contents):
             if runner == "framework":
@@ -102,6 +104,8 @@ class CallTracker:
 
     def record_skipped(self, loop: object | None = None) -> None:
         """Record the calls that MAF has passed over, in one loop or in all."""
+        if not self._waiting:
+            return
         skipped = [each for each in self._waiting if loop in (None, each.loop)]
         self._waiting = [each for each in self._waiting if loop not in (None, each.loop)]
         for content, tool, _ in skipped:

@@ -68,7 +68,7 @@ def install() -> None:
     undocumented.skip_own_requests(batches.asks_at_the_gate)
     ag_ui.install(for_every_agent)
     a2a.install()
-    undocumented.improve_tokens(lambda: invocation.position.get() is not None)
+    undocumented.improve_tokens(invocation.position.get)
 
 
 def _once_loaded(path: str, change: Callable[[type, str], None]) -> None:
@@ -172,13 +172,13 @@ def _wrap_everywhere(base: type, name: str, wrapper: Callable[..., Any]) -> None
 def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     """With a plain function, since a proxy would break copies of, and weak references to, a bound method."""
     original = vars(owner)[name]
+    bind = getattr(original, "__get__", lambda *_: original)
 
     def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        bound = original.__get__(self, type(self)) if hasattr(original, "__get__") else original
-        return wrapper(bound, self, args, kwargs)
+        return wrapper(bind(self, type(self)), self, args, kwargs)
 
     async def coroutine(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        return await method(self, *args, **kwargs)
+        return await wrapper(bind(self, type(self)), self, args, kwargs)
 
     setattr(owner, name, wraps(original)(coroutine if inspect.iscoroutinefunction(original) else method))
 

@@ -157,7 +157,7 @@ async def invoke(
     owner: object, original: Invoke, tool: FunctionTool, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Stands in for the `invoke` that `owner` defines: `FunctionTool`'s own, or one that overrides it."""
-    token = running_tool.set(tool)
+    token, moved = running_tool.set(tool), None
     try:
         here, context = position.get(), kwargs.get("context")
         is_running = here and here.inside and here.inside.context is context  # a tool passes its own on
@@ -169,9 +169,11 @@ async def invoke(
             return await original(*args, **kwargs)
         if args:
             kwargs = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
-        with at(here):
-            return await _Invocation(here, owner, original, tool, kwargs).through_gate()
+        moved = position.set(here)
+        return await _Invocation(here, owner, original, tool, kwargs).through_gate()
     finally:
+        if moved:
+            position.reset(moved)
         running_tool.reset(token)
 
 
@@ -278,14 +280,15 @@ class _Invocation(ToolParameters):
         self._observed = of_guest and not here.run.services.settings.inherit
         proposed = await self._proposed()
         self._as_proposed = proposed.arguments.final
+        token = position.set(None)  # a policy may use tools and models of its own
         try:
-            with at(None):  # a policy may use tools and models of its own
-                outcome = await (gate.observe if self._observed else gate.govern)(here.run, proposed, self)
+            outcome = await (gate.observe if self._observed else gate.govern)(here.run, proposed, self)
         except Exception:
             if dispatch and self._notes:  # MAF makes the result of an error itself
                 here.run.untold[dispatch.content.call_id] = self._notes
             raise
         finally:
+            position.reset(token)
             if here.inside and not dispatch:  # no model reads this call's own result
                 here.inside.notes += (f"It called {self._function.name}. {each}" for each in self._notes)
         result = self._result_of(outcome)
@@ -364,7 +367,8 @@ class _Invocation(ToolParameters):
             screening=screening,
             notes=self._notes,
         )
-        with at(self._here._replace(dispatch=None, inside=release)):
+        token = position.set(self._here._replace(dispatch=None, inside=release))
+        try:
             if arguments.defaults and self._is_what_fides_saw(arguments):
                 with undocumented.as_seen_by_fides(self._context, passed):
                     return await self._pass_on(release)
@@ -375,6 +379,8 @@ class _Invocation(ToolParameters):
                 raise arguments.error
             release.passed.add(self._owner)  # an override may take what the tool's model does not
             return await self._original(arguments=passed, context=self._context, **self._options)
+        finally:
+            position.reset(token)
 
     def ran(self, error: BaseException | None) -> Ran:
         if self._release is None:
@@ -404,8 +410,8 @@ class _Invocation(ToolParameters):
     async def _pass_on(self, release: Release) -> Any:
         release.passed.add(self._owner)
         approved = bool(self._dispatch and self._dispatch.answered)
-        with undocumented.handing_over(self._context, release.final, approved=approved):
-            release.token = undocumented.prepared_token(self._context)
+        with undocumented.handing_over(self._context, release.final, approved=approved) as token:
+            release.token = token
             return await self._original(arguments=release.final, context=self._context, **self._options)
 
     def _if_late(self, call: Call) -> Call:

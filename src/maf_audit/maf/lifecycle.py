@@ -216,10 +216,11 @@ class Lifecycle:
                     context.stream,
                 )
                 return
-            await answers.record_votes()
-            await answers.record_rejections()
-            await answers.stop_if_halted()
-            context.messages = answers.normalised(context.messages)
+            if answers.are_given:
+                await answers.record_votes()
+                await answers.record_rejections()
+                await answers.stop_if_halted()
+                context.messages = answers.normalised(context.messages)
             self._loops.watch_client(context, self.position)
             # Earlier middleware may run us twice on one context, so replace what we put there before.
             ours = partial(self._loops.new_middleware, self.position)
@@ -294,8 +295,12 @@ class Lifecycle:
 
     async def _follow_output(self, contents: Sequence[Content]) -> None:
         self._loops.follow_output(contents)
-        self.paused |= any(content.user_input_request for content in contents)
-        if requests := [content for content in contents if content.type == "function_approval_request"]:
+        requests = []
+        for content in contents:
+            self.paused |= bool(content.user_input_request)
+            if content.type == "function_approval_request":
+                requests.append(content)
+        if requests:
             await self._loops.answers.close_dropped()
             await self._loops.calls.record_requests(requests)
 

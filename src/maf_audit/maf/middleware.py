@@ -126,6 +126,8 @@ def listed(middleware: object) -> list[Any]:
 
 def with_ours_first(present: object, ours: Callable[[], list[Any]], *, keep_ours: bool) -> list[Any]:
     """The `present` middleware, behind ours. Ours must see a call before any other can block or change it."""
+    if not present:
+        return ours()
     others = listed(present)
     found = [each for each in others if isinstance(each, _Calls | _Turns)]
     return [*(found if found and keep_ours else ours()), *(each for each in others if each not in found)]

@@ -115,21 +115,24 @@ def prepared_token(context: FunctionInvocationContext) -> object | None:
 @contextmanager
 def handing_over(
     context: FunctionInvocationContext, final: dict[str, Any], *, approved: bool
-) -> Iterator[None]:
-    """Have `invoke` pass `final` on as it is. If the gate has checked that it is `approved`, MAF need not."""
+) -> Iterator[object]:
+    """Have `invoke` pass `final` on as it is, and give its token.
+
+    If the gate has checked that it is `approved`, MAF need not.
+    """
     metadata, arguments = context.metadata, context.arguments
     keys = (_PREPARED, _APPROVED) if approved else (_PREPARED,)
     before = {key: metadata.pop(key) for key in keys if key in metadata}
-    metadata[_PREPARED] = _tools._PreparedArgumentsState(final, token(final))
+    state = metadata[_PREPARED] = _tools._PreparedArgumentsState(final, token(final))
     try:
-        yield
+        yield state.token
     finally:  # middleware that retries must start from what it sent, or a transform would apply twice
         metadata.pop(_PREPARED, None)
         metadata.update(before)
         context.arguments = arguments
 
 
-def improve_tokens(is_governed: Callable[[], bool]) -> None:
+def improve_tokens(is_governed: Callable[[], object]) -> None:
     """Within governed runs, mend two faults that MAF has only once function middleware is installed.
 
     It refuses to resume a call with an `Enum`, a `Path` or the like, which it can only compare by

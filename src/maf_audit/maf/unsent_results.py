@@ -47,6 +47,8 @@ class UnsentResults:
     def added_to(self, messages: Sequence[Message]) -> Sequence[Message]:
         """`messages` with the results that are due, after their calls if the history is among them."""
         kept = self.session.state.get(_KEY) if self.session else None
+        if kept is None:
+            return messages
         follows_denial = isinstance(kept, dict) and _AFTER_DENIAL in kept  # the history ends with their calls
         if not (results := [Content.from_dict(each) for each in self._take()]):
             return messages

@@ -93,12 +93,16 @@ class Judge:
         """What its rules read that a record would not otherwise hold exactly."""
         self.reads_counters = False
         """Learnt from the policy itself. From then on, the calls of a run take turns at it."""
+        self._snapshot: Snapshot | None = None
 
     def snapshot(self) -> "Snapshot":
         """The policy as it is now. Take one for each call or input."""
-        return Snapshot(
+        version, last = version_of(self._policy), self._snapshot
+        if last and last.version == version:
+            return last
+        self._snapshot = snapshot = Snapshot(
             self,
-            version_of(self._policy),
+            version,
             self.judges_input,
             self._may_wait,
             self.recording,
@@ -106,6 +110,7 @@ class Judge:
             self._policy,
             self._timeout,
         )
+        return snapshot
 
     def names_handoff(self, tool: str) -> bool:
         """Whether a rule, a limit or an entry to remember does. A function cannot say what it names."""
@@ -115,8 +120,8 @@ class Judge:
 
     def run_finished(self, run_id: str, *others: "Judge") -> None:
         """Tell this policy and those of `others`. One that they share is told once."""
-        policies = (self._policy, *(each._policy for each in others))
-        for member in {id(member): member for policy in policies for member in members(policy)}.values():
+        judges = dict.fromkeys((self, *others))
+        for member in {id(member): member for judge in judges for member in members(judge._policy)}.values():
             run_finished(member, run_id)
 
     @property

@@ -4,10 +4,9 @@ import logging
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from types import TracebackType
 from typing import Self
 
-from opentelemetry import metrics, trace
+from opentelemetry import context, metrics, trace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 
@@ -16,29 +15,11 @@ from maf_audit.evidence.identity import is_name
 from maf_audit.evidence.record import Record
 from maf_audit.evidence.site import Site
 from maf_audit.evidence.stamps import nanoseconds, now
-from maf_audit.telemetry import SCOPE, UNRECORDED
+from maf_audit.telemetry import SCOPE, UNRECORDED, warn_of_failure
 from maf_audit.telemetry.attributes import is_error, span_attributes
 from maf_audit.telemetry.metrics import Metrics
 
 logger = logging.getLogger("maf_audit")
-
-
-class _Contained:
-    """Keeps a fault in the host's telemetry from breaking a run."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        logger.warning("Telemetry failed with %s. The audit log is not affected.", type(error).__name__)
-        return True
-
-
-contained = _Contained()
 
 
 class Telemetry:
@@ -52,16 +33,18 @@ class Telemetry:
         self.metrics = Metrics(meter_provider, list(rules))
         self._provider = tracer_provider
         self._from_environment = Resource.create()
+        self._service = self._from_environment, _service_of(self._from_environment)
         self._warned = False
 
     def service(self) -> tuple[str | None, str | None]:
         """The service and its environment. Asked each time, as a host may set its provider late."""
         provider = self._provider or trace.get_tracer_provider()
         resource = provider.resource if isinstance(provider, TracerProvider) else self._from_environment
-        get = resource.attributes.get
-        name = get("service.name")
-        environment = get("deployment.environment.name", get("deployment.environment"))
-        return str(name) if is_name(name) else None, str(environment) if is_name(environment) else None
+        known, service = self._service
+        if resource is not known:  # a resource never changes
+            service = _service_of(resource)
+            self._service = resource, service
+        return service
 
     def step(self) -> "Step":
         """A span outside any run."""
@@ -91,21 +74,25 @@ class Step:
         self.ended = False
 
         start = now()
-        above = trace.get_current_span()
+        above = current = trace.get_current_span()
         # Before OpenTelemetry 1.40, a no-op tracer makes an invalid span current in place of the one above.
-        if run and run._span and not (nested and above.get_span_context().is_valid):
+        if run and run._span and not (nested and current.get_span_context().is_valid):
             above = run._span
         outer = above.get_span_context()
-        with contained:
-            span = telemetry.tracer.start_span(
-                UNRECORDED, trace.set_span_in_context(above), start_time=nanoseconds(start)
-            )
+        try:
+            within = None if above is current else trace.set_span_in_context(above)
+            span = telemetry.tracer.start_span(UNRECORDED, within, start_time=nanoseconds(start))
             own = span.get_span_context()
             if own.is_valid and own.span_id != outer.span_id:  # a no-op tracer hands back the parent
                 self._span, link = span, _link(own)
                 if not own.trace_flags.sampled:
                     telemetry.warn_of_sampling()
-        parent = _link(outer) if outer.is_valid else None
+        except Exception as error:
+            warn_of_failure(error)
+        if run and above is run._span:
+            parent: Link | None = run.site.link
+        else:
+            parent = _link(outer) if outer.is_valid else None
         if self._span is None:
             parent = run.site.link if run else parent
             link = Link(parent.trace_id if parent else os.urandom(16).hex(), os.urandom(8).hex())
@@ -120,18 +107,18 @@ class Step:
 
     def active(self) -> AbstractContextManager[object]:
         """Make this the current span, without letting an exception's text into it."""
-        if self._span is None:
-            return nullcontext()
-        return trace.use_span(self._span, record_exception=False, set_status_on_exception=False)
+        return _Current(self._span) if self._span else nullcontext()
 
     def end(self, *records: Record, answers: Record | None = None) -> None:
         """`answers` is the request that the span is about, by which an answer's wait is measured."""
         self.ended, last = True, records[-1]
-        with contained:
+        try:
             self._telemetry.metrics.count(records[0], last, answers)
+        except Exception as error:
+            warn_of_failure(error)
         if self._span is None:
             return
-        with contained:
+        try:
             if self._span.is_recording():
                 self._span.update_name(last.span.name)
                 self._span.set_attributes(span_attributes(records))
@@ -140,19 +127,43 @@ class Step:
                 if is_error(last):
                     self._span.set_status(trace.StatusCode.ERROR)
             self._span.end(nanoseconds(last.time))
+        except Exception as error:
+            warn_of_failure(error)
 
     def end_unrecorded(self) -> None:
         if not self.ended:
             self.ended = True
-            with contained:
+            try:
                 if self._span:
                     self._span.end()
+            except Exception as error:
+                warn_of_failure(error)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.end_unrecorded()
+
+
+class _Current:
+    """`trace.use_span` without its handling of exceptions, at half the cost."""
+
+    def __init__(self, span: trace.Span) -> None:
+        self._span = span
+
+    def __enter__(self) -> None:
+        self._token = context.attach(trace.set_span_in_context(self._span))
+
+    def __exit__(self, *exception: object) -> None:
+        context.detach(self._token)
+
+
+def _service_of(resource: Resource) -> tuple[str | None, str | None]:
+    get = resource.attributes.get
+    name = get("service.name")
+    environment = get("deployment.environment.name", get("deployment.environment"))
+    return str(name) if is_name(name) else None, str(environment) if is_name(environment) else None
 
 
 def span_context(link: Link) -> trace.SpanContext:

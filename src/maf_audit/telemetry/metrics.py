@@ -1,5 +1,6 @@
 """Our metrics. Labels are built here, apart from span attributes, and from closed sets only."""
 
+import time
 from collections.abc import Collection
 
 from opentelemetry import metrics
@@ -7,7 +8,7 @@ from opentelemetry import metrics
 from maf_audit.evidence.events import TERMINALS, Event
 from maf_audit.evidence.record import Record
 from maf_audit.evidence.stamps import nanoseconds
-from maf_audit.telemetry import SCOPE
+from maf_audit.telemetry import SCOPE, warn_of_failure
 from maf_audit.telemetry.attributes import ENFORCED, EVENT, OUTCOME, RULE, SOURCE, TOOL_NAME, Attributes
 
 _FAST = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -44,8 +45,17 @@ class Metrics:
         """Those of a new policy. The old ones stay, for calls that are under way."""
         self._rules = self._rules.union(rules)
 
+    def record_since(self, histogram: metrics.Histogram, began: float) -> None:
+        """`began` is from `time.perf_counter`."""
+        try:
+            histogram.record(time.perf_counter() - began)
+        except Exception as error:
+            warn_of_failure(error)
+
     def count(self, first: Record, last: Record, request: Record | None = None) -> None:
         """Count one span, given its first and last record, and the request that it is about."""
+        if getattr(self._decisions, "_real_instrument", True) is None:
+            return  # OpenTelemetry's stand-in, until the host sets a provider
         for field in last.data.gaps:
             self._gaps.add(1, {"maf_audit.gap": field})
         if last.event == Event.POLICY_REFUSED:

@@ -17,6 +17,7 @@ from wrapt import register_post_import_hook
 
 from maf_audit.maf import (
     a2a,
+    a2ui,
     ag_ui,
     batches,
     direct_calls,
@@ -67,6 +68,8 @@ def install() -> None:
     undocumented.wrap_batches(batches.execute)
     undocumented.skip_own_requests(batches.asks_at_the_gate)
     ag_ui.install(for_every_agent)
+    _wrap_once_loaded(undocumented.A2UI_STREAM, a2ui.stream)
+    _wrap_once_loaded(undocumented.A2UI_TOOLS, a2ui.run_tools)
     a2a.install()
     undocumented.improve_tokens(invocation.position.get)
 

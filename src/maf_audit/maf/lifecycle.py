@@ -36,7 +36,7 @@ from maf_audit.gate import host, inputs, workflow
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.run import Run, Services, error_type
-from maf_audit.maf import a2a, denied_input, invocation, scoped_runs, setup, undocumented
+from maf_audit.maf import a2a, a2ui, denied_input, invocation, scoped_runs, setup, undocumented
 from maf_audit.maf.answers import Answers
 from maf_audit.maf.middleware import ToolLoops, with_ours_first
 from maf_audit.maf.places import place_in_workflow
@@ -82,7 +82,20 @@ class Runs:
         run = self._new_run(_named(agent, gaps), _id_of(context.session), asserted, facts, gaps, budget)
         run.asserted = asserted
         run.setup = setup.as_configured(self.services.journal.keys, context)
+        a2ui.hear_of_run(partial(self._going_on_from, run))
         await Lifecycle(run, context, self._open).drive(context, call_next)
+
+    @asynccontextmanager
+    async def _going_on_from(self, ended: Run) -> AsyncIterator[None]:
+        """A run for the calls that an agent has left to its host."""
+        facts = replace(ended.caller.facts, conversation=ended.caller.conversation)
+        run = Run(self.services, ended.caller._replace(run_id=new_id(), facts=facts), ended.budget)
+        context = AgentContext(agent=cast(SupportsAgentRun, BaseAgent()), messages=[])
+        lifecycle = Lifecycle(run, context, self._open)
+        async with lifecycle.without_agent():
+            run.record_start(facts)
+            with lifecycle.inside():
+                yield
 
     @asynccontextmanager
     async def without_agent(

@@ -315,6 +315,10 @@ def change_host_payload(context: FunctionInvocationContext, change: Callable[[An
         )
 
 
+A2UI_STREAM = "agent_framework_ag_ui._a2ui._agent:A2UIAgent._run_streaming"
+A2UI_TOOLS = "agent_framework_ag_ui._a2ui._agent:A2UIAgent._execute_server_tools"
+
+
 # Workflows, their declarative actions, and MCP.
 
 WORKFLOW_EVENTS = "_run_core"

@@ -30,6 +30,8 @@ _starting: ContextVar[tuple[object, WorkflowRun] | None] = ContextVar("maf_audit
 
 def events(original: Callable[..., Events], instance: Any, args: Any, kwargs: dict[str, Any]) -> Events:
     """Stands in for the generator that does a workflow's work, streamed or not."""
+    if isinstance(kwargs.get("responses"), Mapping):
+        kwargs = kwargs | {"responses": dict(kwargs["responses"])}  # for `_forget_approvals`
     return _governed(original(*args, **kwargs), instance, kwargs, invocation.position.get())
 
 
@@ -101,9 +103,21 @@ async def _governed(
                 event = await anext(events, None)
             if event is None:
                 return
+            if event.type == "superstep_started":
+                _forget_approvals(options.get("responses") or {})
             if lifecycle and event.type == "request_info":
                 lifecycle.paused = True
             yield event
+
+
+def _forget_approvals(responses: dict[str, Any]) -> None:
+    """They are delivered by now. MAF hides a request whose ID is here, but a run may pause on it again."""
+    for request_id in [key for key, each in responses.items() if _is_approval(each)]:
+        del responses[request_id]
+
+
+def _is_approval(response: object) -> bool:
+    return isinstance(response, Content) and response.type == "function_approval_response"
 
 
 def _begin(
@@ -137,7 +151,7 @@ def _resume(options: Mapping[str, Any]) -> Resume | None:
         return None
     sent = _sent(options)
     return Resume(
-        any(isinstance(each, Content) and each.type == "function_approval_response" for each in sent),
+        any(map(_is_approval, sent)),
         any(isinstance(each, Message) and each.role == "user" and each.text for each in sent),
     )
 

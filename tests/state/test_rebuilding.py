@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from agent_framework import AgentSession
 
-from maf_audit import Rules
+from maf_audit import Decision, Rules
 from maf_audit.testing import call, capture
 from tests.support.bank import Bank
 from tests.support.cli import maf_audit
@@ -69,3 +69,28 @@ def test_a_damaged_row_is_named_and_the_commands_do_the_rest(store):
     assert (listed.code, len(listed.out.splitlines()), key in listed.err) == (2, 1, True)
     revoked = maf_audit("approvals", "revoke", "--all", "--actor", "ops", "--log", store)
     assert (revoked.code, revoked.out, key in revoked.err) == (2, "Revoked 1 request.\n", True)
+
+
+@pytest.mark.parametrize(
+    ("true", "false"),
+    [(b'"alice"', b'"mallory"'), (b'"session-1"', b'"other"'), (b'"tenant":null', b'"tenant":"north"')],
+)
+def test_a_closed_row_that_tells_another_story_fails(store, true, false):
+    with write_lock(store) as database:
+        [(body,)] = database.execute("SELECT body FROM maf_audit_approvals WHERE state = 'spent'")
+        edited = bytes(body).replace(true, false)
+        database.execute("UPDATE maf_audit_approvals SET body = ? WHERE state = 'spent'", (edited,))
+    result = maf_audit("verify", "--log", store)
+    assert result.code == 1 and "tells otherwise of the request" in result.out
+
+
+@pytest.mark.parametrize("streamed", [False])
+async def test_a_grant_that_outlived_a_policy_error_verifies_after_pruning(open_bank):
+    answers = [Decision.require_approval("large"), None, Decision.allow()]
+    bank = open_bank(lambda _: answers.pop(0))
+    answer = await bank.approve(await bank.ask(call("pay", amount=5)))
+    await bank.send(answer)
+    pruning = ("prune", "--before", "2999-01-01", "--force", "--actor", "ops")
+    assert [maf_audit(*each, "--log", "audit.db").code for each in (pruning, ["verify"])] == [0, 0]
+    await bank.send(answer)
+    assert bank.effects == [("pay", 5)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
+from maf_audit.evidence.events import Event
 from maf_audit.evidence.record import Record, decode
 from maf_audit.log import request_index
 from maf_audit.log.schema import Table
@@ -25,6 +26,8 @@ class _Expected(msgspec.Struct, array_like=True, gc=False):
     version: int
     is_certain: bool
     """A record with `v` 1 does not say whether its request got a row. Only a move proves that."""
+    copies: tuple[int, ...]
+    """A hash of each record that the row holds a copy of, so that a closed row costs no reads."""
     state: State = State.PENDING
 
 
@@ -39,14 +42,18 @@ class RebuiltTable:
                 self._rows.put(key, replace(taken, state=State.AMBIGUOUS))
         elif _may_have_a_row(asked):
             self._rows.pop(key)
-            self._rows.put(key, _Expected(asked.id, (index,), asked.v, is_certain=asked.v > 1))
+            self._rows.put(key, _Expected(asked.id, (index,), asked.v, asked.v > 1, (_hash(asked),)))
 
-    def move(self, key: str, request_record: str, index: int, state: State) -> None:
+    def move(self, key: str, request_record: str, index: int, record: Record, state: State) -> None:
         row = self._rows.pop(key)
         if row is None:
             return
         if row.request_record == request_record and row.state is not State.AMBIGUOUS:
             row = replace(row, indexes=(*row.indexes, index), state=state, is_certain=True)
+            if record.event == Event.APPROVAL_CHANGED:  # earlier changes and votes go
+                row.copies = (row.copies[0], _hash(record))
+            elif record.event in _ANSWERS:
+                row.copies += (_hash(record),)
         self._rows.put(key, row)
 
     def forget(self, pruned: Ranges) -> None:
@@ -64,7 +71,7 @@ class RebuiltTable:
             if row.state != state:
                 yield _difference(f"has a row, {key}, that disagrees with its columns")
             if expected:
-                yield from _compare(source, row, expected)
+                yield from _compare(source, row, expected, pruned=pruned)
             elif row.is_open and not (pruned and row.is_overdue):
                 yield _difference(f"holds the request {row.asked.id} open, which the log never had")
             elif not pruned:
@@ -81,7 +88,9 @@ class RebuiltTable:
                 )
 
 
-def _compare(source: StoreSource, row: Request, expected: _Expected) -> Iterator[TableMismatch]:
+def _compare(
+    source: StoreSource, row: Request, expected: _Expected, *, pruned: bool
+) -> Iterator[TableMismatch]:
     name, first, last = f"the request {row.asked.id}", expected.indexes[0], expected.indexes[-1]
     if row.state is State.AMBIGUOUS and expected.version == 1:  # no record said so
         return
@@ -90,12 +99,28 @@ def _compare(source: StoreSource, row: Request, expected: _Expected) -> Iterator
     elif row.asked.id != expected.request_record:
         yield _difference(f"has {name} in the place of {expected.request_record}", first)
     elif row.is_open:
-        yield from _compare_open(row, [decode(source.body(index)) for index in expected.indexes], first, last)
+        records = [decode(source.body(index)) for index in expected.indexes]
+        yield from _compare_open(row, records, first, last, pruned=pruned)
     elif row.state is not expected.state:
         yield _difference(f"has {name} as {row.state}, where the log has it as {expected.state}", last)
+    elif expected.version > 1 and not _tells_the_same(row, expected):
+        yield _difference(f"tells otherwise of {name} or its answers than the log does", last)
 
 
-def _compare_open(row: Request, records: list[Record], first: int, last: int) -> Iterator[TableMismatch]:
+def _tells_the_same(closed: Request, expected: _Expected) -> bool:
+    """Lists and the inbox read from a closed row who asked, in which tenant, and who answered."""
+    copies = filter(None, (closed.asked, closed.change or None, *closed.votes, closed.answer))
+    binding = closed.terms.binding
+    return tuple(map(_hash, copies)) == expected.copies and bool(binding and binding.tenant == closed.tenant)
+
+
+def _hash(record: Record) -> int:
+    return hash(_encode(record))
+
+
+def _compare_open(
+    row: Request, records: list[Record], first: int, last: int, *, pruned: bool
+) -> Iterator[TableMismatch]:
     asked, *later = records
     name = f"the request {row.asked.id}"
     if asked.v == 1:  # its record lacks the binding
@@ -104,7 +129,8 @@ def _compare_open(row: Request, records: list[Record], first: int, last: int) ->
         rebuilt = Request.opened_by(asked)
     for record in later:
         rebuilt = rebuilt.after(record)
-    if asked.v == 1:
+    # Each failure of the policy adds a round, and pruning keeps no record of those.
+    if asked.v == 1 or (pruned and row.round > rebuilt.round):
         rebuilt = replace(rebuilt, round=row.round)
     if row.counters.at_least(rebuilt.counters) == row.counters.at_least(row.counters):
         rebuilt = replace(rebuilt, counters=row.counters)  # the call's siblings may have raised them since
@@ -116,6 +142,8 @@ def _compare_open(row: Request, records: list[Record], first: int, last: int) ->
 
 
 _OPEN = (State.PENDING, State.GRANTED)
+_ANSWERS = (Event.APPROVAL_VOTED, Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
+_encode = msgspec.json.Encoder(order="deterministic").encode
 
 
 def _may_have_a_row(asked: Record) -> bool:

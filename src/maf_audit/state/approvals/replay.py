@@ -120,9 +120,9 @@ class ApprovalsReplay(Replay):
     def _restore(self, index: int, record: Record) -> None:
         self._restored_at = index
 
-    def _moved(self, request: OpenRequest, index: int, state: State) -> None:
+    def _moved(self, request: OpenRequest, index: int, record: Record, state: State) -> None:
         if self._table and request.key:
-            self._table.move(request.key, request.id, index, state)
+            self._table.move(request.key, request.id, index, record, state)
 
     def _request(self, index: int, record: Record) -> None:
         approval = record.data.approval or _NO_APPROVAL
@@ -163,7 +163,7 @@ class ApprovalsReplay(Replay):
             request.indexes += (index,)
             request.action, request.changed = _action(record, request.held), changed
             request.tally = msgspec.structs.replace(request.tally, votes=())
-            self._moved(request, index, State.PENDING)
+            self._moved(request, index, record, State.PENDING)
         self.requests.put(request.id, request)
 
     def _vote(self, index: int, record: Record) -> None:
@@ -185,7 +185,7 @@ class ApprovalsReplay(Replay):
         else:
             request.indexes += (index,)
             request.tally = request.tally.after(record)
-            self._moved(request, index, State.PENDING)
+            self._moved(request, index, record, State.PENDING)
         self.requests.put(request.id, request)
 
     def _grant(self, index: int, record: Record) -> None:
@@ -210,7 +210,7 @@ class ApprovalsReplay(Replay):
         else:
             request.indexes += (index,)
             request.state, request.grant, request.approver = state, record.id, approval.approver
-            self._moved(request, index, state)
+            self._moved(request, index, record, state)
         self.requests.put(request.id, request)
 
     def _spend(self, index: int, record: Record) -> tuple[int, ...]:
@@ -219,7 +219,7 @@ class ApprovalsReplay(Replay):
         if request is None:
             self.wrong(index, record, "uses a request that is not on record, or is already spent or closed")
             return ()
-        self._moved(request, index, State.SPENT)
+        self._moved(request, index, record, State.SPENT)
         asked = f"record {request.indexes[0]}"
         if next_state(request.state, record, request.tally, held=request.held) is None:
             self.wrong(index, record, f"uses the request in {asked}, which nobody granted")
@@ -252,7 +252,7 @@ class ApprovalsReplay(Replay):
             return
         state = next_state(request.state, record, request.tally, held=request.held)
         if state:
-            self._moved(request, index, state)
+            self._moved(request, index, record, state)
         if state is request.state:
             self.requests.put(request.id, request)
 

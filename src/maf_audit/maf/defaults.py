@@ -149,7 +149,6 @@ class _Filling:
 
         name, is_argument = path[-1], len(path) == 1
         value: object
-        value: object
         if not field.is_certain or (is_argument and name in self._from_host):
             value = _UNKNOWN
         elif type(default) in _SCALARS:

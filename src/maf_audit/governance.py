@@ -99,16 +99,16 @@ class Governance(AgentMiddleware):
     ) -> None:
         self_check.require_working_maf()
         settings = Settings(
-            mode,
-            approval_ttl,
-            plain_approvals,
-            on_call_id_gap,
-            inherit,
-            on_policy_change,
-            inbox,
-            inbox_history,
-            on_log_failure,
-            approval_wait,
+            mode=mode,
+            approval_ttl=approval_ttl,
+            plain_approvals=plain_approvals,
+            on_call_id_gap=on_call_id_gap,
+            inherit=inherit,
+            on_policy_change=on_policy_change,
+            inbox=inbox,
+            inbox_history=inbox_history,
+            on_log_failure=on_log_failure,
+            approval_wait=approval_wait,
         )
         settings.check_policy(policy)
         if resolver is not None and not callable(resolver):

@@ -15,7 +15,7 @@ from maf_audit.evidence import facts
 from maf_audit.evidence.facts import Facts, Halt, Host
 from maf_audit.evidence.identity import Gap
 from maf_audit.gate.decide import MAX_ROUNDS
-from maf_audit.log import writer
+from maf_audit.log import committer
 from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 from maf_audit.review.verify import verify_log
@@ -79,7 +79,7 @@ async def test_a_start_that_no_halt_covers_still_takes_one_statement(open_bank, 
     if halted:
         await bank.governance.halt(tools="wire", **WHO)
     await bank.run(call("pay", amount=1))
-    with mock.patch.object(writer, "transaction", wraps=writer.transaction) as long_way:
+    with mock.patch.object(committer, "transaction", wraps=committer.transaction) as long_way:
         await bank.run(call("pay", amount=2))
     assert (len(bank.effects), long_way.call_count) == (2, 0)
 

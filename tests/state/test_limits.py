@@ -9,7 +9,7 @@ from agent_framework import AgentSession, tool
 from pydantic import SecretStr
 
 from maf_audit import AuditError, Decision, MafAuditError, Rules, combine
-from maf_audit.log import writer
+from maf_audit.log import committer
 from maf_audit.log.change import AddAmount
 from maf_audit.log.journal import Journal
 from maf_audit.log.schema import Table
@@ -316,7 +316,7 @@ async def test_an_edit_keeps_the_total_while_id_and_meaning_stay(open_bank, edit
 async def test_a_tool_with_no_limit_keeps_its_one_statement(open_bank):
     bank = open_bank(Rules(capped().text.replace("'*'", "wire")))
     await bank.run(*pay(1))
-    with mock.patch.object(writer, "transaction", wraps=writer.transaction) as long_way:
+    with mock.patch.object(committer, "transaction", wraps=committer.transaction) as long_way:
         await bank.run(*pay(1000))
     assert (paid(bank), long_way.call_count) == ([1, 1000], 0)
 

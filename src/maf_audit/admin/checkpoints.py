@@ -122,7 +122,7 @@ def _cosign(log: str | None, checkpoint: Checkpoint, policy: WitnessPolicy) -> T
     """No lock or snapshot is held while a witness is asked, so a slow one holds up no agent."""
     # Only the log's own signatures are sent: witnesses limit a request's size, and ML-DSA's are large.
     own = replace(checkpoint, signatures=checkpoint.own_signatures)
-    answers = _at_once([partial(_ask, witness, own, log) for witness in policy.witnesses])
+    answers = _in_parallel([partial(_ask, witness, own, log) for witness in policy.witnesses])
     by_name = dict(zip((witness.name for witness in policy.witnesses), answers, strict=True))
     failed = {name: answer for name, answer in by_name.items() if isinstance(answer, _Failed)}
     cosigned = {name: answer for name, answer in by_name.items() if isinstance(answer, _Cosigned)}
@@ -142,7 +142,7 @@ def _cosign(log: str | None, checkpoint: Checkpoint, policy: WitnessPolicy) -> T
     return Taken(checkpoint, failures, quorum is not None or policy.quorum == NO_QUORUM, not_kept)
 
 
-def _at_once(jobs: Sequence[Callable[[], _Cosigned | _Failed]]) -> list[_Cosigned | _Failed]:
+def _in_parallel(jobs: Sequence[Callable[[], _Cosigned | _Failed]]) -> list[_Cosigned | _Failed]:
     """Daemon threads, since a socket's timeout does not bound a peer that sends a byte at a time."""
     answers: list[_Cosigned | _Failed] = [_Failed(f"no answer in {WITNESS_SECONDS:g} s")] * len(jobs)
     errors: list[Exception] = []

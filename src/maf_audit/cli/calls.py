@@ -35,7 +35,7 @@ from maf_audit.cli.verify import CheckpointsOption, KeyOption, WitnessesOption
 from maf_audit.evidence.words import clock, count_text
 from maf_audit.review.calls import OUTCOMES
 from maf_audit.review.check.proof import Proof
-from maf_audit.review.check.verification import Verification, asides, records_text
+from maf_audit.review.check.verification import Verification, control_caveats, records_text
 from maf_audit.review.listing.call_formats import csv_lines, json_lines
 from maf_audit.review.listing.call_list import CallList, WantedCalls, vouched_for
 from maf_audit.review.listing.call_rows import CallRow
@@ -203,8 +203,8 @@ def _statement(found: CallList, verification: Verification) -> Iterator[tuple[st
         )
     for note in found.notes(verification):
         yield "note", note
-    for aside in asides(verification):
-        yield "note", f"From `verify`: {aside}"
+    for caveat in control_caveats(verification):
+        yield "note", f"From `verify`: {caveat}"
 
 
 def _never_seen(what: str, tool: str, known: set[str]) -> str:

@@ -85,7 +85,7 @@ class Webhook:
         retry(lambda: self._try(message_id, body, about), self._retry_for, self._report)
 
     def _try(self, message_id: str, body: bytes, about: str) -> None:
-        self._keep_to_the_rates()
+        self._wait_for_rate_limit()
         sent = str(int(time.time()))  # of this try: receivers refuse an old one as a replay
         headers = {"content-type": "application/json", "webhook-id": message_id, "webhook-timestamp": sent}
         if self._secrets:
@@ -111,7 +111,7 @@ class Webhook:
             raise MafAuditError(f"{failure}, so it takes no more messages at this URL.")
         raise Unavailable(failure, retry_after(answer.headers.get("retry-after", "")))
 
-    def _keep_to_the_rates(self) -> None:
+    def _wait_for_rate_limit(self) -> None:
         for count, seconds in self._service.rates:
             if len(self._posted_at) >= count:
                 time.sleep(max(0, self._posted_at[-count] + seconds - time.monotonic()))

@@ -37,6 +37,8 @@ Admitted = Record | Denied | Refused | Paused | Waiting
 
 
 class Admission:
+    """Takes one judged call to its first record. `commit` may run `_plan` several times."""
+
     def __init__(
         self, run: Run, step: Step, judgement: Judgement, claimed: Request | None, tool: Parameters
     ) -> None:
@@ -53,7 +55,7 @@ class Admission:
         self._waiting: Waiting | None = None
         self._additions: Additions | None = None
 
-    async def settle(self) -> Admitted:
+    async def decide_and_commit(self) -> Admitted:
         """Raises `Outdated`, with nothing recorded or counted, if the call must be judged again."""
         try:
             if self._judgement.proposed.answered:
@@ -120,7 +122,9 @@ class Admission:
                 )
             case Deny(ruling, pauses):
                 self._record_denial(attempt, ruling, request)
-                return self._paused() if pauses else Denied(ruling.decision.reason, bool(ruling.halt_id))
+                if pauses:
+                    return self._paused()
+                return Denied(ruling.decision.reason, by_halt=bool(ruling.halt_id))
             case Refuse(refusal, pauses):
                 await self._record_refusal(attempt, refusal, pauses)
                 return self._paused() if pauses else Refused(refusal)
@@ -128,14 +132,17 @@ class Admission:
     def _candidate(self) -> Candidate:
         proposed, claimed = self._judgement.proposed, self._claimed
         caller = proposed.call.caller
+        identity = None
+        if claimed:
+            identity = self._judgement.as_approved_by(claimed).identity
         return Candidate(
-            proposed.call.name,
-            caller.facts,
-            caller.tenant_to_ask_in,
-            self._judgement.as_approved_by(claimed).identity if claimed else None,
-            proposed.answered,
-            proposed.cannot_pause,
-            proposed.may_repeat_request,
+            tool=proposed.call.name,
+            caller=caller.facts,
+            tenant=caller.tenant_to_ask_in,
+            identity=identity,
+            answered=proposed.answered,
+            cannot_pause=proposed.cannot_pause,
+            may_repeat_request=proposed.may_repeat_request,
             mcp_names=proposed.call.mcp_names,
             tool_asks=proposed.tool_asks,
             paused_already=claimed is not None and claimed.key in self._run.budget.paused_again,
@@ -221,7 +228,7 @@ class Admission:
     async def _record_refusal(self, attempt: Attempt, refusal: Refusal, pauses: bool) -> None:
         request = self._claimed
         assert request
-        facts = await unjudged(self._run, self._judgement.proposed)
+        facts = await unjudged_facts(self._run, self._judgement.proposed)
         if refusal is Refusal.VOTES_MISSING and pauses:  # nothing is wrong: the answer is early
             facts = replace(facts, approval=request.reference(), reason=refusal.value)
             attempt.note(Event.APPROVAL_DEFERRED, facts, request.links, self._step)
@@ -254,7 +261,7 @@ def _would_ask(disposition: Disposition, request: Request | None) -> bool:
     return disposition.ruling.decision.outcome == "require_approval"
 
 
-async def unjudged(run: Run, proposed: ProposedCall) -> Facts:
+async def unjudged_facts(run: Run, proposed: ProposedCall) -> Facts:
     facts = await off_loop(proposed.arguments.final, run.unjudged, proposed.call, proposed.arguments)
     return replace(facts, attempt=proposed.attempt, rewritten=proposed.rewritten)
 

@@ -13,7 +13,7 @@ from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import Facts, Parent
 from maf_audit.evidence.record import Record
 from maf_audit.gate import changed_calls, requests, waiting
-from maf_audit.gate.admission import Admission, unjudged, why_skipped
+from maf_audit.gate.admission import Admission, unjudged_facts, why_skipped
 from maf_audit.gate.call import Denied, Outcome, Parameters, ProposedCall, Refused, Returned, Tool, Waiting
 from maf_audit.gate.decide import halted
 from maf_audit.gate.judgement import Judgement, judge
@@ -31,24 +31,13 @@ from maf_audit.telemetry.live import Step
 
 async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> Outcome:
     """Judge the call, record its start, run it and record its end. What the tool raises passes through."""
-    outcome = await _pass(run, proposed, tool)
-    if not isinstance(outcome, Waiting):
-        return outcome
-
-    # Its run cannot pause. So it waits here, and with a grant it comes through the whole gate again.
-    request_id = outcome.request_id
-    try:
-        while isinstance(outcome, Waiting):
-            granted = await waiting.for_grant(run, outcome.request_id)
-            if isinstance(granted, Refused):
-                return granted
-            outcome = await _pass(run, outcome.answered, tool, granted)
-        return outcome
-    finally:
-        await waiting.end(run, request_id)
+    outcome = await _judge_and_run(run, proposed, tool)
+    if isinstance(outcome, Waiting):
+        return await _wait_in_place(run, outcome, tool)
+    return outcome
 
 
-async def _pass(
+async def _judge_and_run(
     run: Run, proposed: ProposedCall, tool: Tool, granted: Request | None = None
 ) -> Outcome | Waiting:
     """`granted` is the request for which the call has waited in place."""
@@ -64,21 +53,13 @@ async def _pass(
         # 1. An answer only refers to a request. See in the log that it is open, and for this call.
         request = granted
         if proposed.answered and not granted:
-            proposed, request = await requests.claimed(run, proposed)
-        if request and not granted:
-            assert proposed.shown is not None
-            refusal = await requests.why_refused(
-                run, request, proposed.shown, policy.version, edited=proposed.answer_is_edited
-            )
-            if refusal:
-                facts = await unjudged(run, proposed)
-                await commit(
-                    run, partial(requests.refuse, request=request, refusal=refusal, facts=facts, step=step)
-                )
-                return Refused(refusal)
-            caller = proposed.call.caller.going_on_from(request, run.keys)
-            proposed = proposed._replace(call=dataclasses.replace(proposed.call, caller=caller))
-            run.resume(request)
+            proposed, request = await requests.find_for_answer(run, proposed)
+            if request:
+                refused = await _check_answer(run, step, proposed, request, policy.version)
+                if refused:
+                    return refused
+                proposed = _for_whoever_asked(run, proposed, request)
+                run.resume(request)
 
         while True:
             # 2. Ask the policy, on resume too: an approval never lifts a deny.
@@ -89,26 +70,66 @@ async def _pass(
 
             # 3. Decide, and record that. A start is durable, with all that it spends, before the tool runs.
             try:
-                admitted = await Admission(run, step, judgement, request, tool).settle()
+                admitted = await Admission(run, step, judgement, request, tool).decide_and_commit()
                 break
             except Outdated:  # the conversation has remembered more than the policy was shown
                 await judgement.memories[0].refresh(run.log_if_able())
-        if not isinstance(admitted, Record):
+        if not isinstance(admitted, Record):  # denied, refused, paused or waiting
             return admitted
 
         # 4. Run it, and record the end.
         return await _run(run, step, admitted, judgement, tool)
     except BaseException:
         if not step.ended:
-            changes = {
-                "reason": why_skipped(run),
-                "attempt": proposed.attempt,
-                "rewritten": proposed.rewritten,
-            }
-            run.note(
-                Event.TOOL_SKIPPED, run.unjudged(proposed.call, proposed.arguments, **changes), step=step
-            )
+            _record_skipped(run, step, proposed)
         raise
+
+
+async def _wait_in_place(run: Run, first: Waiting, tool: Tool) -> Outcome:
+    """For a call whose run cannot pause. With a grant, it comes through the whole gate again."""
+    outcome: Outcome | Waiting = first
+    try:
+        while isinstance(outcome, Waiting):
+            granted = await waiting.for_grant(run, outcome.request_id)
+            if isinstance(granted, Refused):
+                return granted
+            outcome = await _judge_and_run(run, outcome.answered, tool, granted)
+        return outcome
+    finally:
+        await waiting.end(run, first.request_id)
+
+
+async def _check_answer(
+    run: Run, step: Step, proposed: ProposedCall, request: Request, policy_version: str | None
+) -> Refused | None:
+    """If the call may not use `request`, record the refusal and return it."""
+    assert proposed.shown is not None
+    refusal = await requests.why_refused(
+        run, request, proposed.shown, policy_version, edited=proposed.answer_is_edited
+    )
+    if refusal is None:
+        return None
+    facts = await unjudged_facts(run, proposed)
+    await commit(run, partial(requests.refuse, request=request, refusal=refusal, facts=facts, step=step))
+    return Refused(refusal)
+
+
+def _for_whoever_asked(run: Run, proposed: ProposedCall, request: Request) -> ProposedCall:
+    """An approved call runs for the user of its request, and not for whoever sent the answer."""
+    caller = proposed.call.caller.going_on_from(request, run.keys)
+    return proposed._replace(call=dataclasses.replace(proposed.call, caller=caller))
+
+
+def _record_skipped(run: Run, step: Step, proposed: ProposedCall) -> None:
+    """The call was cancelled, or the log failed, before a decision was on record."""
+    facts = run.unjudged(
+        proposed.call,
+        proposed.arguments,
+        reason=why_skipped(run),
+        attempt=proposed.attempt,
+        rewritten=proposed.rewritten,
+    )
+    run.note(Event.TOOL_SKIPPED, facts, step=step)
 
 
 async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outcome | None:
@@ -121,7 +142,7 @@ async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outco
         return None
     with run.step(nested=True) as step:
         try:
-            outcome = await Admission(run, step, judgement, None, tool).settle()
+            outcome = await Admission(run, step, judgement, None, tool).decide_and_commit()
         except Outdated:
             await judgement.memories[0].refresh(run.log_if_able())
             return await ask_ahead(run, proposed, tool)
@@ -155,7 +176,9 @@ async def _run(run: Run, step: Step, start: Record, judgement: Judgement, tool: 
                 run.queue(Change([end], given_back(start, end)))
         finally:
             step.end(start, end)
-    return check.withheld if check and check.withheld and check.enforced else Returned(result)
+    if check and check.withheld and check.enforced:
+        return check.withheld
+    return Returned(result)
 
 
 async def observe(run: Run, proposed: ProposedCall, tool: Tool) -> Returned | Denied:

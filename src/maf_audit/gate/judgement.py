@@ -176,7 +176,9 @@ async def _judge(
     arguments, shown = proposed.arguments, proposed.shown
     memories = run.memories(policy.judge, call.caller, is_known="run" not in call.gaps)
     try:
-        arguments, copy, identity = await off_loop(arguments.final, _fixed, call, arguments, policy.may_wait)
+        arguments, copy, identity = await off_loop(
+            arguments.final, _private_copies, call, arguments, policy.may_wait
+        )
     except Undigestible as error:
         proposed = proposed._replace(call=call.with_gap("input_identity", Gap(error.code)))
         # Code may pass objects that have no digest. That matters only to a policy which is enforced.
@@ -315,7 +317,9 @@ class _Validator:
         return self.validate(given).final
 
 
-def _fixed(call: Call, arguments: Arguments, untrusted: bool) -> tuple[Arguments, dict[str, Any], str]:
+def _private_copies(
+    call: Call, arguments: Arguments, untrusted: bool
+) -> tuple[Arguments, dict[str, Any], str]:
     """A copy that no middleware can still edit, another for a policy that might, and their identity."""
     try:
         final = detach(arguments.final)

@@ -16,10 +16,10 @@ from maf_audit.evidence.events import STARTS
 from maf_audit.evidence.facts import UNCHECKED
 from maf_audit.evidence.record import Record
 from maf_audit.log.change import Change, HasRecord, PutRow
+from maf_audit.log.jobs import Job
 from maf_audit.log.journal import Journal
 from maf_audit.log.schema import Table
 from maf_audit.log.store import Store
-from maf_audit.log.writer import Job
 from maf_audit.state.commit import Attempt, Log, StepLike, commit
 
 T = TypeVar("T")

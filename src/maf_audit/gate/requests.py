@@ -314,7 +314,7 @@ async def load_for_use(run: Run, request_id: object) -> Request | None:
     return await rows.load(run, request_id)
 
 
-async def claimed(run: Run, proposed: ProposedCall) -> tuple[ProposedCall, Request | None]:
+async def find_for_answer(run: Run, proposed: ProposedCall) -> tuple[ProposedCall, Request | None]:
     """The request that an answered call refers to. The call takes its salt, so that equal actions match."""
     request = await load_for_use(run, proposed.handle) if proposed.handle else None
     if request is None:

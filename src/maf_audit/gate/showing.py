@@ -29,7 +29,7 @@ class Question(NamedTuple):
 
 def for_approver(tool: Parameters, judged: Arguments, enforced: Arguments) -> Question:
     """Raises ValueError if JSON cannot show the call."""
-    shown = _that_can_come_back(tool, enforced)
+    shown = _fullest_valid_json(tool, enforced)
     runs = will_run(tool, enforced, shown)
     as_sent = tool.show(enforced.less(left_to_tool(enforced.defaults)))
     unsent = _numbers_of_fields(shown, beyond=as_sent) if enforced.defaults else ()
@@ -99,7 +99,7 @@ def _left_to_tool_again(tool: Parameters, arguments: Arguments, defaults: list[D
     return tool.with_defaults(arguments.given, passed)
 
 
-def _that_can_come_back(tool: Parameters, arguments: Arguments) -> dict[str, Any]:
+def _fullest_valid_json(tool: Parameters, arguments: Arguments) -> dict[str, Any]:
     """The fullest JSON of `arguments` that the tool accepts."""
     unsent = left_to_tool(arguments.defaults)
     nulls = [each for each in unsent if each.value is None]

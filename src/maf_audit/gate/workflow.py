@@ -169,7 +169,7 @@ class WorkflowRun:
         # A resolver is first asked when an agent runs, and the workflow may have paused before that.
         if whose is None or (has_resolver and not (has_user or carried.is_settled)):
             self._has_guessed = True
-            caller = _dropping_what_it_lacks(caller)
+            caller = _with_gaps_for_missing_user(caller)
             return caller, _Whose.of(caller)
         if resume.takes_over(caller):
             return caller, _Whose.of(caller)
@@ -237,7 +237,7 @@ def _going_on_for(whose: _Whose, caller: Caller, resume: Resume, keys: Keys) -> 
     return resumed._replace(facts=facts, lost_facts=LostFacts.named(lost, keys))
 
 
-def _dropping_what_it_lacks(caller: Caller) -> Caller:
+def _with_gaps_for_missing_user(caller: Caller) -> Caller:
     if caller.user is not None:
         return caller
     lost = ["host.user"] if caller.tenant else ["host.user", "host.tenant"]

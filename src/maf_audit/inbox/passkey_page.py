@@ -44,7 +44,7 @@ class PasskeyPage:
             has_key=bool(keys),
             max_name=enrolment.MAX_NAME,
             options=ceremonies.to_enrol(site, self._log.origin, visit.me, keys, visit.token),
-            came_from=_came_from(visit),
+            came_from=_return_address(visit),
             at_ip_address=at_ip_address(visit),
         )
 
@@ -64,7 +64,7 @@ class PasskeyPage:
             await commit(self._state, partial(enrolment.enrol, key=key))
         except ApprovalError as error:
             raise HTTPException(409, str(error)) from None
-        return RedirectResponse(_came_from(visit) or f"{visit.root}/passkeys", 303)
+        return RedirectResponse(_return_address(visit) or f"{visit.root}/passkeys", 303)
 
     async def withdraw(self, visit: Visit) -> Response:
         own = {record.id: record.data.passkey for record in await self.keys_of(visit.me)}
@@ -91,7 +91,7 @@ def at_ip_address(visit: Visit) -> bool:
     return True
 
 
-def _came_from(visit: Visit) -> str | None:
+def _return_address(visit: Visit) -> str | None:
     """The page of the request for which they want a key."""
     request_id = visit.http.query_params.get("request")
     return View.around(visit).request(request_id) if request_id else None

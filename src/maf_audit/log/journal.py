@@ -28,11 +28,13 @@ from maf_audit.log import restores
 from maf_audit.log.change import Change
 from maf_audit.log.database import Location, Password, StoreError, is_postgres, resolve
 from maf_audit.log.drivers import open_database
+from maf_audit.log.forks import no_fork
+from maf_audit.log.jobs import Job, Read, Sign
 from maf_audit.log.signing import Keys, KeySource, open_for_writing
 from maf_audit.log.store import Head, Store, read_store
 from maf_audit.log.transaction import Encoded, encoded, leaf_of
 from maf_audit.log.waits import Waits
-from maf_audit.log.writer import Job, Read, Sign, Writer, no_fork
+from maf_audit.log.writer import Writer
 from maf_audit.tlog.note import Checkpoint
 
 MAX_BACKLOG = 100_000

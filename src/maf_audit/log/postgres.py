@@ -206,17 +206,17 @@ class Postgres:
         """An update writes a new row, and the server's vacuum frees the old one."""
 
     def is_copy(self) -> bool:
-        return self._is_at_home() == [(False,)]
+        return self._is_original_database() == [(False,)]
 
     def claim(self) -> None:
-        if self._is_at_home() != [(True,)]:
+        if self._is_original_database() != [(True,)]:
             stamp = _HOME.format(transaction="pg_current_xact_id()::xid")
             self.execute(
                 f"INSERT INTO {Table.RESTORES} VALUES ('home', 'home', {stamp})"
                 " ON CONFLICT (key) DO UPDATE SET body = excluded.body"
             )
 
-    def _is_at_home(self) -> list[Any]:
+    def _is_original_database(self) -> list[Any]:
         stamp = _HOME.format(transaction="xmin")
         return self.execute(f"SELECT body = {stamp} FROM {Table.RESTORES} WHERE key = 'home'")
 

@@ -43,7 +43,7 @@ class Scrubber:
 
     def scrub(self, second: Database) -> None:
         """`second` is another connection to the database."""
-        self._outwait_snapshots()
+        self._wait_for_older_snapshots()
         sql = "SELECT pg_total_relation_size(?::regclass) <= ? AND to_regclass(?) IS NULL"
         if self._database.execute(sql, (self._table, SMALL_TABLE, self._aside)) == [(True,)]:
             self._rewrite()
@@ -69,15 +69,15 @@ class Scrubber:
             " WITH (autovacuum_enabled = false);"  # it would keep the table from being dropped
             f" ALTER TABLE {aside} ALTER body SET STATISTICS 0"
         )
-        self._outwait_snapshots()  # so that no statement is under way that was planned without it
+        self._wait_for_older_snapshots()  # so that no statement is under way that was planned without it
         for _ in range(2):  # the second time for what workers added meanwhile
             self._move(table, aside)
-        self._outwait_snapshots()
+        self._wait_for_older_snapshots()
         # After this the index, by which the rewrite reads, leads to no row that has moved.
         execute(f"VACUUM (TRUNCATE false, INDEX_CLEANUP true) {table}")
         self._rewrite()
         self._move(aside, table)
-        self._outwait_snapshots()
+        self._wait_for_older_snapshots()
         with self._database.writing():
             self._database.defer(_IMPATIENT)
             self._database.defer(f"LOCK ONLY {table}")  # first, as every query does
@@ -108,7 +108,7 @@ class Scrubber:
             # Like VACUUM FULL, which would skip a table that is not ours, with only a warning.
             self._database.execute(f"CLUSTER {self._table} USING {self._table}_pkey")
 
-    def _outwait_snapshots(self) -> None:
+    def _wait_for_older_snapshots(self) -> None:
         [(now,)] = self._database.execute("SELECT pg_current_xact_id()::xid::text")
         deadline = time.monotonic() + self._timeout
         while keepers := self._database.execute(_KEEPERS, [now] * _KEEPERS.count("?")):

@@ -61,7 +61,7 @@ class SQLite:
         self._read_unlocked: _Stamp | None = None
         """The database file as a reader found it, if that reader may not make the side files for locks."""
         self._busy_since = 0.0
-        self._patient = True
+        self._waits_if_busy = True
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         try:
@@ -101,7 +101,7 @@ class SQLite:
 
     def insert_if(self, update: Statement, table: str, rows: Rows) -> bool:
         # `writing` spelt out, since a call waits for this and its four context managers would show.
-        moved, self._patient = False, False
+        moved, self._waits_if_busy = False, False
         try:
             lock = self._take_turn()
             assert self._connection
@@ -119,7 +119,7 @@ class SQLite:
             if moved or not isinstance(failure, _Busy):  # with the head moved, it may have landed
                 raise failure from None
         finally:
-            self._patient = True
+            self._waits_if_busy = True
         return moved
 
     @contextmanager
@@ -130,7 +130,7 @@ class SQLite:
     def tidy(self) -> None:
         """Checkpoint now if the lock is free, which spares the next commit from doing it."""
         if self._wal_pages >= _CHECKPOINT_PAGES:
-            with suppress(_Busy), self._impatient(), self._turn():
+            with suppress(_Busy), self._without_waiting(), self._turn():
                 pass
 
     def scrub(self, table: str) -> None:
@@ -143,7 +143,7 @@ class SQLite:
 
     def _empty_wal(self) -> bool:
         """One try, since to wait for readers with the lock in hand would stop the writers."""
-        with self._turn() as lock, self._impatient():
+        with self._turn() as lock, self._without_waiting():
             self._checkpoint(lock, self._check_database(lock), "TRUNCATE")
             return _size(self._wal) == 0
 
@@ -209,7 +209,7 @@ class SQLite:
         if _size(self.name) == 1:  # SQLite would take it for empty
             raise apsw.NotADBError
         has_wal = _size(self._wal) > 0
-        self._refuse_a_parted_wal(has_wal)
+        self._require_its_wal(has_wal)
         if self._access == "create":
             make_folder(self._path.parent)
             create_database(self._path)
@@ -287,12 +287,12 @@ class SQLite:
         return lock
 
     @contextmanager
-    def _impatient(self) -> Iterator[None]:
-        self._patient = False
+    def _without_waiting(self) -> Iterator[None]:
+        self._waits_if_busy = False
         try:
             yield
         finally:
-            self._patient = True
+            self._waits_if_busy = True
 
     def _start_writing(self) -> WriterLock:
         self._use_wal()
@@ -331,7 +331,7 @@ class SQLite:
 
     def _wait(self, attempt: int) -> bool:
         # SQLite's own handler backs off to 100 ms, which starves a writer among busy ones.
-        if not self._patient:
+        if not self._waits_if_busy:
             return False
         if attempt == 0:
             self._busy_since = time.monotonic()
@@ -364,7 +364,7 @@ class SQLite:
 
     # What others do to the files.
 
-    def _refuse_a_parted_wal(self, has_wal: bool) -> None:
+    def _require_its_wal(self, has_wal: bool) -> None:
         """A log that was moved without its WAL lacks its newest records, and so what they spent."""
         if not _size(self.name):
             if has_wal:  # SQLite would delete the WAL

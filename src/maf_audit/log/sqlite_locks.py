@@ -149,11 +149,11 @@ _in_use: dict[tuple[int, int], InUse] = {}
 _mutex = threading.RLock()
 
 
-def _forget_the_parents() -> None:
+def _reset_in_child() -> None:
     global _mutex
     _mutex = threading.RLock()
     _in_use.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents)
+    os.register_at_fork(after_in_child=_reset_in_child)

@@ -24,7 +24,7 @@ def as_json(value: object, sent: object = _NOT_SENT) -> Any:
 
     Raises ValueError if JSON would hide or change a value.
     """
-    return _Beside(sent).visit(value)
+    return _WalkerWithSent(sent).visit(value)
 
 
 def with_placeholders(value: object, sent: object) -> Any:
@@ -40,7 +40,7 @@ def can_show(value: object) -> bool:
     return True
 
 
-class _Beside(Walker):
+class _WalkerWithSent(Walker):
     """Walks a value beside what was sent for it."""
 
     max_depth = MAX_DEPTH
@@ -96,7 +96,7 @@ class _Beside(Walker):
             return False
 
 
-class _WithPlaceholders(_Beside):
+class _WithPlaceholders(_WalkerWithSent):
     def visit(self, value: Any, depth: int = 0) -> Any:
         try:
             return super().visit(value, depth)

@@ -79,7 +79,11 @@ class Redactor:
         spans = []
         for rule in self.counts:
             for pattern in rule.patterns:
-                found = [match.span() for match in pattern.finditer(text) if _is_news(text, *match.span())]
+                found = [
+                    match.span()
+                    for match in pattern.finditer(text)
+                    if _has_unmasked_text(text, *match.span())
+                ]
                 self.counts[rule] += len(found)
                 spans += found
         if not spans:
@@ -93,7 +97,7 @@ class Redactor:
         return "".join((*parts, text[done:]))
 
 
-def _is_news(text: str, start: int, end: int) -> bool:
+def _has_unmasked_text(text: str, start: int, end: int) -> bool:
     """Whether a match has any text that is not part of a mask. A result may pass through here twice."""
     return start < end and text.find(MASK, max(0, end - len(MASK)), start + len(MASK)) == -1
 

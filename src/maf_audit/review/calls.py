@@ -87,7 +87,7 @@ class LoggedCall:
         for step in reversed(self.steps):
             if step.record.event == Event.TOOL_STARTED:
                 return step.record
-        for record in reversed(self._that_stood):
+        for record in reversed(self._effective_records):
             if record.event in (Event.TOOL_DENIED, Event.APPROVAL_CHANGED, *REQUESTS):
                 return record
         return self.steps[0].record
@@ -160,7 +160,7 @@ class LoggedCall:
     @cached_property
     def decided(self) -> Record | None:
         """The record whose decision stood: that of the last release, else the last one made."""
-        records = self._records(Event.TOOL_STARTED) or self.tries or self._that_stood
+        records = self._records(Event.TOOL_STARTED) or self.tries or self._effective_records
         return next((record for record in reversed(records) if record.data.decision), None)
 
     @property
@@ -281,7 +281,7 @@ class LoggedCall:
         return stops[-1] if stops else None
 
     @property
-    def _that_stood(self) -> list[Record]:
+    def _effective_records(self) -> list[Record]:
         """All its records, but the denials that its request outlived, such as a halt's."""
         records = [step.record for step in self.steps]
         if self._request_state in (None, State.DENIED) or self._was_denied_while_waiting:

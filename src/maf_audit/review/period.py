@@ -61,7 +61,7 @@ def export_period(
             f"The given checkpoints cover more than the {len(dates):,} records of {source.name}."
         )
     key = source.key()
-    notes = tuple(map(str, _worth_carrying(own)))
+    notes = tuple(map(str, _checkpoints_to_include(own)))
     heading = Heading(
         "maf-audit-period-v1", since, until, run.start, run.stop, str(key) if key else None, notes
     )
@@ -191,7 +191,7 @@ def _own_checkpoints(source: Source, reach: int) -> list[Checkpoint]:
     return sorted({*first, *cosigned, *newest}, key=lambda checkpoint: checkpoint.size)
 
 
-def _worth_carrying(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+def _checkpoints_to_include(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     """The newest, and the newest that witnesses cosigned."""
     cosigned = [checkpoint for checkpoint in checkpoints if checkpoint.cosignatures]
     return list(dict.fromkeys([*cosigned[-1:], *checkpoints[-1:]]))

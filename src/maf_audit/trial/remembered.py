@@ -118,7 +118,7 @@ class ReplayedMemory:
             return
         for entry in self._covering(record):
             if entry.moment == "start":
-                self._add(record, entry, _worked_out(entry, call), is_sure=fate is Fate.RUNS)
+                self._add(record, entry, _computed_from(entry, call), is_sure=fate is Fate.RUNS)
             elif not really_runs:
                 self._add(record, entry, _Held(doubt="depends on a call that did not run, and has no result"))
 
@@ -157,7 +157,7 @@ class ReplayedMemory:
                     self._add(record, entry, _Held(is_set=True))
 
     def _entry(self, record: Record, conversation: str, entry: RememberEntry) -> _Held:
-        in_shadow = self._side_with(record, entry)
+        in_shadow = self._was_in_shadow(record, entry)
         if entry.moment != "input":
             held = self._held.get(f"{conversation} {entry.id}") or _Held()
         elif in_shadow is None:
@@ -195,14 +195,14 @@ class ReplayedMemory:
         if not (is_in_force or entry.is_flag) and (may_be_withheld or was_withheld):
             return _Held(doubt="depends on whether a rule would have withheld a result")
         if not (entry.reads_result or was_withheld):
-            return _worked_out(entry, call)
-        in_shadow = self._side_with(end, entry)
+            return _computed_from(entry, call)
+        in_shadow = self._was_in_shadow(end, entry)
         if in_shadow is None:
             return _Held(doubt=_NOT_KEPT)
         added = (each for each in end.data.remembered if (each.id, each.shadow) == (entry.id, in_shadow))
         return next((_added(end, each, unsealed) for each in added), _Held())
 
-    def _side_with(self, record: Record, entry: RememberEntry) -> bool | None:
+    def _was_in_shadow(self, record: Record, entry: RememberEntry) -> bool | None:
         """False if the policy in force had this very entry, True if its shadow had, and else None."""
         for is_shadow, verdict in ((False, record.data.decision), (True, record.data.shadow)):
             members = self._policies.members(verdict.policy_version) if verdict else []
@@ -239,7 +239,7 @@ class ReplayedMemory:
         return encode([*names, session_id or unfit.get("session_id") or run_id]).decode()
 
 
-def _worked_out(entry: RememberEntry, call: RecordedCall) -> _Held:
+def _computed_from(entry: RememberEntry, call: RecordedCall) -> _Held:
     try:
         values = find([entry], entry.moment, call).additions.get(entry.id)
     except Undecided as cause:

@@ -26,7 +26,7 @@ from maf_audit.evidence.identity import person
 from maf_audit.evidence.record import Record
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.text import read_text
-from maf_audit.review.check.verification import Verification, add_aside
+from maf_audit.review.check.verification import Verification, add_control_caveat
 
 _MAX_LIST = 32 * 2**20
 _GRANTED = Event.APPROVAL_GRANTED  # an enum's lookup would show in `verify`'s rate
@@ -71,19 +71,19 @@ class PasskeyChecks:
 
     def add_caveats(self) -> None:
         for (voter, owner), index in self._renamed.items():
-            add_aside(
+            add_control_caveat(
                 self._result,
                 f"The vote of {voter} in record {index} is signed with a key that the same account "
                 f"enrolled as {owner}.",
             )
         if self._listed is None and self._result.passkey_votes:
-            add_aside(
+            add_control_caveat(
                 self._result,
                 "The approvers' keys came from the log itself, where its operator can enrol one under any "
                 "name. Give your own list with --approvers.",
             )
         if self._listed is not None and self._unsigned:
-            add_aside(
+            add_control_caveat(
                 self._result,
                 f"Grants that no passkey signed, and that your list cannot vouch for: {self._unsigned:,}. "
                 f"The first is record {self._first_unsigned}.",

@@ -16,7 +16,7 @@ from maf_audit.evidence.facts import Passkey
 from maf_audit.evidence.record import Record
 from maf_audit.export.period_file import Omitted, PeriodFile
 from maf_audit.log.source import Entry
-from maf_audit.review.check.verification import Period, Verification, add_aside, gone, records_text
+from maf_audit.review.check.verification import Period, Verification, add_control_caveat, gone, records_text
 from maf_audit.review.check.verifier import LogVerifier, Reader, Watch
 from maf_audit.tlog.note import Checkpoint, Verifier
 
@@ -156,6 +156,6 @@ class PeriodVerifier(LogVerifier):
             )
         elif result.ok:
             count = len(self.incomparable)
-            add_aside(
+            add_control_caveat(
                 result, f"Given checkpoints that end among omitted records were not compared: {count:,}."
             )

@@ -211,7 +211,7 @@ class Verification:
     period: Period | None = None
     """Set for the file of one period. `records` then counts those that the file has."""
     restores: list[Restored] = field(default_factory=list)
-    _asides: list[str] = field(default_factory=list, init=False, repr=False)
+    _control_caveats: list[str] = field(default_factory=list, init=False, repr=False)
     _gone: Gone = field(default_factory=Gone, init=False, repr=False, compare=False)
 
     @property
@@ -249,14 +249,14 @@ class Verification:
         return {"verdict": self.verdict, **fields, "unsigned": self.unsigned}
 
 
-def add_aside(result: Verification, caveat: str) -> None:
+def add_control_caveat(result: Verification, caveat: str) -> None:
     """Add a caveat that is about a control, and leaves no doubt that the records are whole."""
     result.caveats.append(caveat)
-    result._asides.append(caveat)
+    result._control_caveats.append(caveat)
 
 
-def asides(result: Verification) -> list[str]:
-    return result._asides
+def control_caveats(result: Verification) -> list[str]:
+    return result._control_caveats
 
 
 def gone(result: Verification) -> Gone:

@@ -38,7 +38,7 @@ from maf_audit.review.check.verification import (
     Pruned,
     Restored,
     Verification,
-    add_aside,
+    add_control_caveat,
     gone,
     records_text,
 )
@@ -115,7 +115,7 @@ class LogVerifier:
         self.report_caveats(needs_quorum)
         self.report_unchecked_limits()
         for caveat in self.replay.caveats():
-            add_aside(self.result, caveat)
+            add_control_caveat(self.result, caveat)
         self.passkeys.add_caveats()
         return self.result
 
@@ -320,7 +320,7 @@ class LogVerifier:
     def report_unchecked_limits(self) -> None:
         result = self.result
         if self.replay[LimitsReplay].has_limits and result.pruned and result.prunings:
-            add_aside(
+            add_control_caveat(
                 result,
                 "Limits were added up without the pruned records, so a total could have been exceeded unseen "
                 f"in a window that began before {max(each.before for each in result.prunings)}.",

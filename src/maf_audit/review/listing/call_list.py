@@ -15,7 +15,7 @@ from maf_audit.log.sealed import Unsealed
 from maf_audit.log.source import Entry
 from maf_audit.policy.values import ABSENT, Unjudgeable
 from maf_audit.review.calls import LoggedCall, is_of_a_call
-from maf_audit.review.check.verification import Verification, asides, gone, records_text
+from maf_audit.review.check.verification import Verification, control_caveats, gone, records_text
 from maf_audit.review.joining import IN_MEMORY, WITHOUT_EFFECT, CallJoiner
 from maf_audit.review.listing.call_rows import CallRow, RecordedArguments
 from maf_audit.review.phrases import record_text
@@ -69,7 +69,7 @@ class WantedCalls:
 
 
 @dataclass
-class _Sightings:
+class _Occurrences:
     """How many records of a kind there were, and the first few."""
 
     count: int = 0
@@ -103,11 +103,11 @@ class CallList:
         self._unattributed = 0
         self._open_runs = 0
         self._best_effort_runs = 0
-        self._restores = _Sightings()
+        self._restores = _Occurrences()
         self._latest = ""
         """The date of the last record of a run. Commands may write between a restore and its record."""
         self._signs_of_loss = {
-            event: _Sightings() for event in (Event.RUN_OBSERVED, Event.LOG_DROPPED, Event.LOG_OVERFLOWED)
+            event: _Occurrences() for event in (Event.RUN_OBSERVED, Event.LOG_DROPPED, Event.LOG_OVERFLOWED)
         }
 
     def read(self, entry: Entry, record: Record | None) -> None:
@@ -246,7 +246,7 @@ def vouched_for(verification: Verification) -> int:
 
 
 def _caveats_of_trust(verification: Verification) -> list[str]:
-    return [caveat for caveat in verification.caveats if caveat not in asides(verification)]
+    return [caveat for caveat in verification.caveats if caveat not in control_caveats(verification)]
 
 
 def _tail(verification: Verification) -> Iterator[tuple[str, str]]:

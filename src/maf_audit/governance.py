@@ -118,7 +118,10 @@ class Governance(AgentMiddleware):
         carries_on = on_log_failure == "continue"
         open_log = DeferredAuditLog if carries_on else AuditLog
         self._owns_log = not isinstance(audit, AuditLog)
-        self.audit = audit if isinstance(audit, AuditLog) else open_log(audit)
+        if isinstance(audit, AuditLog):
+            self.audit = audit
+        else:
+            self.audit = open_log(audit)
         """The log, to which the application may add records of its own."""
         journal, telemetry = self.audit._journal, Telemetry(tracer_provider, meter_provider, judge.rule_ids)
         self._services = Services(settings, journal, judge, telemetry, AuditFailure, shadow=second)
@@ -288,7 +291,9 @@ class Governance(AgentMiddleware):
         """
         log, watch = self._services.log, self._services.watch
         found = await resuming.responses(log, watch, paused, host.in_scope().tenant, wait)
-        return Message("user", list(found.values())) if found and isinstance(paused, AgentSession) else found
+        if found and isinstance(paused, AgentSession):
+            return Message("user", list(found.values()))
+        return found
 
     def use(self, policy: Policy) -> None:
         """Judge by `policy` from the next call on, also in runs that are under way. This does not block."""
@@ -392,7 +397,9 @@ class Governance(AgentMiddleware):
         passkey: str | None = None,
         arguments: Mapping[str, Any] | None = None,
     ) -> Content | None:
-        call = request.function_call if isinstance(request, Content) else None
+        call = None
+        if isinstance(request, Content):
+            call = request.function_call
         if not (isinstance(request, str) or (call and request.type == "function_approval_request")):
             raise TypeError(
                 "request must be an approval request, as found in result.user_input_requests, or its ID"
@@ -414,4 +421,6 @@ class Governance(AgentMiddleware):
             gaps=scoped.gaps,
         )
         await record_answer(self._services.log, answer)
-        return None if isinstance(request, str) else request.to_function_approval_response(approved)
+        if isinstance(request, str):
+            return None
+        return request.to_function_approval_response(approved)

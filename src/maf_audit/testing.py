@@ -68,7 +68,9 @@ class ScriptedClient(
             for content in self._next_turn():
                 yield ChatResponseUpdate(contents=[content], role="assistant")
 
-        return ResponseStream(updates(), finalizer=ChatResponse.from_updates) if stream else respond()
+        if stream:
+            return ResponseStream(updates(), finalizer=ChatResponse.from_updates)
+        return respond()
 
     def _next_turn(self) -> list[Content]:
         turn = self.turns.popleft() if self.turns else "done"
@@ -92,7 +94,8 @@ class Capture:
         """The records, as in docs/reference/records.md. `events` picks some by their name or its start."""
         found = self._kept
         if found is None:
-            if not (journal := self.governance.audit._journal).closed:
+            journal = self.governance.audit._journal
+            if not journal.closed:
                 journal.flush()
             with read_store(self.log) as store:
                 found = [json.loads(body) for _, body in store.rows("body") if body]

@@ -86,7 +86,9 @@ def take(
 def _publish(objects: Objects, checkpoint: Checkpoint) -> None:
     # Cosignatures may come after the size was published, and an object is never replaced.
     note = str(checkpoint).encode()
-    version = f"-{sha256(note).hexdigest()[:12]}" if checkpoint.cosignatures else ""
+    version = ""
+    if checkpoint.cosignatures:
+        version = f"-{sha256(note).hexdigest()[:12]}"
     name = f"{checkpoint.size:018d}{version}{CHECKPOINT_SUFFIX}"
     try:
         objects.create(name, note, public=True)
@@ -102,7 +104,9 @@ def _newest_published(objects: Objects) -> Checkpoint | None:
     if "://" not in objects.name:
         Path(objects.name).mkdir(parents=True, exist_ok=True)
     name = max((name for name in objects.names() if name.endswith(CHECKPOINT_SUFFIX)), default=None)
-    return read_checkpoint(objects, name) if name else None
+    if not name:
+        return None
+    return read_checkpoint(objects, name)
 
 
 def _require_extension(store: Store, checkpoint: Checkpoint, place: str, published: Checkpoint) -> None:
@@ -126,7 +130,8 @@ def _cosign(log: str | None, checkpoint: Checkpoint, policy: WitnessPolicy) -> T
     by_name = dict(zip((witness.name for witness in policy.witnesses), answers, strict=True))
     failed = {name: answer for name, answer in by_name.items() if isinstance(answer, _Failed)}
     cosigned = {name: answer for name, answer in by_name.items() if isinstance(answer, _Cosigned)}
-    if forks := [f"The witness {name} {answer.reason}." for name, answer in failed.items() if answer.fork]:
+    forks = [f"The witness {name} {answer.reason}." for name, answer in failed.items() if answer.fork]
+    if forks:
         advice = "The log was rewritten, cut, or restored from a backup. Nothing was kept or published."
         raise Contradiction("\n".join([*forks, advice]))
     not_kept = None
@@ -178,7 +183,9 @@ def _ask(witness: Witness, checkpoint: Checkpoint, log: str | None) -> _Cosigned
         status, text = answer
         if status == 200:
             return _read_cosignature(witness, checkpoint, text)
-        known = int(text) if status == 409 and re.fullmatch(r"[0-9]{1,19}\n?", text) else None
+        known = None
+        if status == 409 and re.fullmatch(r"[0-9]{1,19}\n?", text):
+            known = int(text)
         # Earlier versions of the protocol answer 409 to another root at the same size.
         # Every log extends the empty one, so a refusal from size 0 has some other cause.
         if old and (status == 422 or known == old == checkpoint.size):
@@ -209,7 +216,8 @@ def _post(url: str | None, body: str) -> tuple[int, str] | _Failed:
         ) as response:
             content = b""
             for chunk in response.iter_content(_MAX_ANSWER):
-                if len(content := content + chunk) > _MAX_ANSWER:
+                content = content + chunk
+                if len(content) > _MAX_ANSWER:
                     return _Failed(f"its answer is over {_MAX_ANSWER // 2**10} KiB")
             return response.status_code, content.decode(errors="replace")
     except (requests.RequestException, ValueError) as error:  # its text may hold a password from the URL

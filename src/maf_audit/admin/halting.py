@@ -97,7 +97,9 @@ def _unknown_callers(store: Store, terms: Halt) -> Iterator[str]:
 def _unknown(kind: str, name: str, known: Iterable[str]) -> str:
     folded = {each.casefold(): each for each in sorted(known)}
     nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
-    advice = f"The nearest is {folded[nearest[0]]}." if nearest else "Check its spelling and its case."
+    advice = "Check its spelling and its case."
+    if nearest:
+        advice = f"The nearest is {folded[nearest[0]]}."
     return f"No {kind} that the log knows matches {name}. {advice}"
 
 

@@ -154,7 +154,9 @@ def end_on_problems(source: Source) -> None:
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
     """`items`, counted as they pass in a bar on standard error, if that is a terminal."""
-    return _shown(items, label, total) if sys.stderr.isatty() else iter(items)
+    if sys.stderr.isatty():
+        return _shown(items, label, total)
+    return iter(items)
 
 
 def _shown(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:

@@ -34,7 +34,9 @@ def demo(log: LogOption = None) -> None:
             print(paint(name, "dim"))
         for position, record in enumerate(own):
             event = paint(f"{record.event:<19}", record_tone(record))
-            values = values_text(record.data) if record.event in _WITH_VALUES else ""
+            values = ""
+            if record.event in _WITH_VALUES:
+                values = values_text(record.data)
             text = "; ".join(filter(None, (values, record_text(record))))
             print(f"{stem if position else name:<{_TREE_WIDTH}}{event}{plain(text)}".rstrip())
 
@@ -43,10 +45,13 @@ def demo(log: LogOption = None) -> None:
         fail("\n".join(finding.message for finding in result.findings), CHECK_FAILED)
     print(f"\nRefunds paid: {' and '.join(map(str, paid))}. A call and an approval were sent twice.")
     print(plain(f"Verified {result.signed} signed records in {result.log}."))
-    if endpoint := export_spans(spans):
+    endpoint = export_spans(spans)
+    if endpoint:
         print(plain(endpoint))
 
-    option = "" if log is None else " --log " + shlex.quote(result.log)
+    option = ""
+    if log is not None:
+        option = " --log " + shlex.quote(result.log)
     approved = next(record for record in records if record.event == Event.APPROVAL_GRANTED).data.correlation
     print("\nTry next:")
     for command in (f"explain {approved and approved.call_id}", "list --outcome deny", "verify"):

@@ -104,7 +104,9 @@ def reconcile(
     from maf_audit.export.sink import read_sink
     from maf_audit.log.store import read_store
 
-    destination = _destination(endpoint, to, retry_for) if resend else None
+    destination = None
+    if resend:
+        destination = _destination(endpoint, to, retry_for)
     with read_store(log):  # a mistyped log should not cost the reading of a large sink
         pass
     read = partial(
@@ -112,7 +114,9 @@ def reconcile(
     )
     with read() as held, read_store(log) as store:
         reconciler = Reconciler(store, held, shared=shared, watch=partial(progress, label="Comparing"))
-        sent = destination.deliver(progress(reconciler.absent(), "Sending")) if destination else 0
+        sent = 0
+        if destination:
+            sent = destination.deliver(progress(reconciler.absent(), "Sending"))
     if destination and sent:  # an acknowledgement does not show that the sink kept them
         warn(f"Sent {count_text(sent, 'span')} to {destination.name}.")
         with read() as held, read_store(log) as store:
@@ -205,7 +209,10 @@ def _lines(source: Source, form: ExportFormat, period: Query, report: Report) ->
     from maf_audit.review.sources import within_period
 
     period = within_period(source, period)
-    entries = source.find(period) if period.since or period.until else in_sequence(source.entries(), report)
+    if period.since or period.until:
+        entries = source.find(period)
+    else:
+        entries = in_sequence(source.entries(), report)
     if form is ExportFormat.CLOUDEVENTS:
         key = source.key()
         return cloud_events(entries, report, key.name if key else "maf-audit")
@@ -216,7 +223,9 @@ def _config_folder() -> Path:
     """A wheel has it inside the package, and a checkout at its top."""
     package = Path(__file__).resolve().parents[1]
     packed = package / "collector-config"
-    return packed if packed.is_dir() else package.parents[1] / "collector-config"
+    if packed.is_dir():
+        return packed
+    return package.parents[1] / "collector-config"
 
 
 @app.command()

@@ -87,7 +87,9 @@ def inbox(
         listener = stack.enter_context(server.listen(host, port))
         # By name, since a passkey cannot belong to an IP address.
         home = (url or f"http://localhost:{listener.getsockname()[1]}").rstrip("/")
-        tokens = sign_in.tokens if isinstance(sign_in, Links) else {}
+        tokens = {}
+        if isinstance(sign_in, Links):
+            tokens = sign_in.tokens
         links = {f"{home}/sign-in?token={token}": person.name for token, person in tokens.items()}
         say = partial(print, flush=True)
         say(plain(f"The inbox is at {home}/ until Ctrl-C."))

@@ -90,7 +90,9 @@ def check(
         count = len(rules.rule_ids) - 1
         kind = f"{count} {'rule' if count == 1 else 'rules'}"
     print(f"{plain(file)} is valid: {kind}, version {rules.version}")
-    problems = _print_findings(file, rules, log) if isinstance(rules, Rules) else 0
+    problems = 0
+    if isinstance(rules, Rules):
+        problems = _print_findings(file, rules, log)
     if log and not isinstance(rules, Rules):
         fail("--log checks only a rules file.")
     if tool is not None:
@@ -151,7 +153,8 @@ def test(
         print(plain(f"{cases}:{case.line}: {case.name}: {how}"))
     reached = {name for _, given in results for name in given.reached}
     names = (*rules.rule_ids, *(limit.id for limit in rules.limits)) if isinstance(rules, Rules) else ()
-    if unreached := [name for name in names if name not in reached]:
+    unreached = [name for name in names if name not in reached]
+    if unreached:
         print(f"No case reached: {plain(', '.join(unreached))}")
     print(f"{len(results) - len(missed):,} of {count_text(len(results), 'case')} passed.")
     if missed:
@@ -189,7 +192,9 @@ def shadow(
 def _print_comparison(result: ShadowComparison) -> None:
     rows = []
     for (*answers, version), count, latest in result.differences:
-        short = version[:19] if version and version.startswith("sha256:") and "+" not in version else version
+        short = version
+        if version and version.startswith("sha256:") and "+" not in version:
+            short = version[:19]
         rows.append([f"{count:,}", *answers, short, latest])
     if rows:
         shadows = ("SHADOW RULE", "SHADOW DECISION", "SHADOW VERSION")
@@ -234,7 +239,9 @@ def _moment(text: str | None) -> datetime:
     from maf_audit.policy.cases import moment
 
     try:
-        return datetime.now(UTC) if text is None else moment(text)
+        if text is None:
+            return datetime.now(UTC)
+        return moment(text)
     except ValueError as error:
         fail(f"--now {error}.")
 

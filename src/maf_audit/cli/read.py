@@ -61,14 +61,18 @@ def explain(
 ) -> None:
     """Tell which decision and whose approval allowed an action."""
     key = lookup_value(wanted)
-    within = {} if session is None else {"session_id": lookup_value(session)}
+    within = {}
+    if session is not None:
+        within = {"session_id": lookup_value(session)}
     with failing_on_contradiction(), open_source(log) as source:
         if checkpoint or public_key or isinstance(source, PeriodFile):
             require_verified(source, checkpoint, public_key)
         try:
             # A run's own record stands for the run, as a call's does for the call.
             first = next(find_records(source, Query(equal={"id": key})), None)
-            run_id = first.record.run_id if first and first.record.event.startswith("run.") else None
+            run_id = None
+            if first and first.record.event.startswith("run."):
+                run_id = first.record.run_id
             ids = (key, run_id or wanted)
             if first and first.record.event == Event.LOG_HALTED:
                 story = tell_of_halt(source, key, within.get("session_id"))
@@ -76,7 +80,9 @@ def explain(
                 story = tell_of_id(source, ids, within)
         except TooLong as error:
             fail(f"{error} Narrow them with --session, or take a run's or record's ID from `maf-audit list`.")
-        unsealed = _unsealed(source, story, key_file) if unseal else {}
+        unsealed = {}
+        if unseal:
+            unsealed = _unsealed(source, story, key_file)
         why_not = _why_not(source, story)
     if not story.matches:
         absent = f"No record in {source.name} has the ID {plain(wanted[:300])}. See `maf-audit list`."
@@ -171,7 +177,9 @@ class _StoryPrinter:
     def call(self, call: LoggedCall, shown: dict[str, list[str]] | None = None) -> Iterator[str]:
         tool = self.paint(call.tool or "(no tool on record)", "bold")
         yield f"{tool}: {self.paint(call.outcome_text, call.tone)}"
-        refusals = f"{count_text(call.refusals, 'answer')} refused" if call.refusals else None
+        refusals = None
+        if call.refusals:
+            refusals = f"{count_text(call.refusals, 'answer')} refused"
         if call.approval_text:  # otherwise the first record says it all
             chain = (call.decision_text, call.asker_text, call.approval_text, refusals)
             yield "  " + plain("; ".join(filter(None, chain)))

@@ -84,7 +84,8 @@ def list_records(
 
     with open_source(log, snapshot=False) as source:
         steps = find_records(source, wanted if transformed or wanted.whose else replace(wanted, last=last))
-        steps = _transformed(steps) if transformed else steps
+        if transformed:
+            steps = _transformed(steps)
         if last:
             steps = iter(deque(steps, last))
         first = list(islice(steps, MEASURED_ROWS))
@@ -165,6 +166,8 @@ class _ListPrinter:
 
 def _row(step: LoggedRecord) -> TextRow:
     record = step.record
-    call_id = record.data.correlation.call_id if record.data.correlation else None
+    call_id = None
+    if record.data.correlation:
+        call_id = record.data.correlation.call_id
     names = (clock(record.time), record.id, record.session_id, call_id, record.data.tool, record.event)
     return TextRow([*names, record_text(record)], {0: "dim", 1: "dim", 5: record_tone(record)})

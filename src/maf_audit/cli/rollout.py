@@ -168,12 +168,14 @@ def _notes(
         yield f"Not checked: {count_text(tally.results, 'result')} that a rule acted on. None is on record."
     if tally.inputs:
         yield f"Not checked: {count_text(tally.inputs, 'decision')} on a run's input, which is not on record."
-    if pruned := gone(verification).since(since):
+    pruned = gone(verification).since(since)
+    if pruned:
         yield f"{count_text(len(pruned), 'record')} had been pruned. Their calls are not counted."
 
 
 def _what_is_proven(verification: Verification, wanted: Query) -> Iterator[str]:
-    if period := verification.period:
+    period = verification.period
+    if period:
         yield from (f"{label.capitalize()}: {text}." for label, text in period.statement())
         if not period.includes(wanted.since, wanted.until):
             yield "The replay reaches beyond the period, where calls are missing."
@@ -203,7 +205,10 @@ def _as_json(
 
 
 def _print(tally: "Tally", never_fired: Sequence[str], *, is_trial: bool) -> None:
-    new = ("NEW RULE", "NEW DECISION") if is_trial else ("POLICY'S RULE", "POLICY'S DECISION")
+    if is_trial:
+        new = "NEW RULE", "NEW DECISION"
+    else:
+        new = "POLICY'S RULE", "POLICY'S DECISION"
     for headings, rows in (
         (("CHANGED" if is_trial else "WRONG", "RULE", "DECISION", *new), tally.changes),
         (("UNDECIDED", "TOOL", "BECAUSE"), tally.lacks),

@@ -41,7 +41,10 @@ class TextTable:
         self._headings = headings
         self._paint = painter()
         fits = sys.stdout.isatty() or "COLUMNS" in os.environ
-        self._limit = max(20, shutil.get_terminal_size().columns) if fits else sys.maxsize
+        if fits:
+            self._limit = max(20, shutil.get_terminal_size().columns)
+        else:
+            self._limit = sys.maxsize
         columns = zip(headings, *(_texts(row) for row in first), strict=True)
         self._widths = [min(max(map(cell_len, column)), _WIDEST_COLUMN) for column in columns]
         self._kept = list(range(len(headings) - 1))

@@ -139,11 +139,14 @@ def _lines(result: Verification) -> Iterator[tuple[str, str]]:
     if result.proof:
         yield from _proof(result.proof)
     elif result.ok and result.signed:
-        given = f"; given checkpoints cover {result.witnessed:,}" if result.witnessed else ""
+        given = ""
+        if result.witnessed:
+            given = f"; given checkpoints cover {result.witnessed:,}"
         yield "signed", f"{records_text(0, result.signed)}{given}"
         if result.unsigned:
             yield "unsigned", f"{records_text(result.signed, result.reach)}: no checkpoint covers them yet"
-    if cosigned := result.cosigned:
+    cosigned = result.cosigned
+    if cosigned:
         names = ", ".join(cosigned.witnesses)
         yield "witnessed", f"{records_text(0, cosigned.size)}, as of {cosigned.time}, by {names}"
     if result.ok and result.passkey_votes:
@@ -153,10 +156,15 @@ def _lines(result: Verification) -> Iterator[tuple[str, str]]:
         yield "pruned", f"{what}, by {pruning.actor} at {pruning.time}{' (forced)' * pruning.forced}"
     yield from _more(len(result.prunings) - _SHOWN)
     for restore in result.restores[-_SHOWN:]:
-        when = "not on record until a worker starts" if restore.index is None else f"record {restore.index}"
+        if restore.index is None:
+            when = "not on record until a worker starts"
+        else:
+            when = f"record {restore.index}"
         yield "restored", f"{when}{f', {restore.time}' if restore.time else ''}: {restore_text(restore.seen)}"
     yield from _more(len(result.restores) - _SHOWN)
-    no_end = "has no end in this proof" if result.proof else "has no end: still running, or its process died"
+    no_end = "has no end: still running, or its process died"
+    if result.proof:
+        no_end = "has no end in this proof"
     for start in result.unfinished[:_SHOWN]:
         yield "unfinished", f"record {start.index} ({start.event} {start.id}) {no_end}"
     yield from _more(result.unfinished_count - _SHOWN)
@@ -174,7 +182,9 @@ def _summary(result: Verification) -> str:
         records += " for one period"
     if result.restores:
         records += f", and {count_text(len(result.restores), 'restore')} in which others may be lost"
-    return records if result.signed else f"{records}, consistent, but no signature covers them"
+    if result.signed:
+        return records
+    return f"{records}, consistent, but no signature covers them"
 
 
 def _proof(proof: Proven) -> Iterator[tuple[str, str]]:
@@ -184,12 +194,14 @@ def _proof(proof: Proven) -> Iterator[tuple[str, str]]:
             f"record {index}",
             "  ".join(filter(None, (record.time, record.event, record.data.tool, record_text(record)))),
         )
-        if (text := values_text(record.data)) and text != values:
+        text = values_text(record.data)
+        if text and text != values:
             yield "", (values := text)
     for opened in proof.unsealed:
         where = f"{'record' if len(opened.indexes) == 1 else 'records'} {', '.join(map(str, opened.indexes))}"
         yield "unsealed", f"{opened.name.removeprefix(RECORDED)} = {opened.json}, as in {where}"
-    if shown := proof.disclosed:
+    shown = proof.disclosed
+    if shown:
         yield "arguments", f"{shown.tool} {json.dumps(shown.arguments, ensure_ascii=False)}"
         yield "", _ROLES[shown.role]
 
@@ -275,8 +287,12 @@ def prove(
     """Write a proof of one call's records that reveals no others. `verify --log FILE` checks it."""
     if output and output.exists() and not (output.is_file() and is_proof(output)):
         fail(f"{output} exists and is no proof, so it is left as it is. Name another file.")
-    disclosed = None if arguments is None else _arguments(arguments)
-    checkpoints = [] if checkpoint is None else read_checkpoints(checkpoint)
+    disclosed = None
+    if arguments is not None:
+        disclosed = _arguments(arguments)
+    checkpoints = []
+    if checkpoint is not None:
+        checkpoints = read_checkpoints(checkpoint)
     with failing_on_contradiction(), open_source(log) as source:
         if not isinstance(source, StoreSource):
             fail(f"A proof is made from the log's database, and {source.name} is not one.")

@@ -39,7 +39,9 @@ def key_fingerprint(key: Passkey) -> str:
 
 def key_text(name: str | None, fingerprint: str) -> str:
     """Such as: "Work laptop" (1a2b ...)."""
-    return f'"{name}" ({fingerprint})' if name else fingerprint
+    if name:
+        return f'"{name}" ({fingerprint})'
+    return fingerprint
 
 
 def signing_key_text(assertion: Assertion) -> str:

@@ -36,7 +36,9 @@ class _Copier(Walker):
 
     def mapping(self, value: Mapping[Any, Any], depth: int) -> Any:
         items = {key: self.visit(item) for key, item in value.items()}
-        return items if isinstance(value, dict) else _of_its_own_type(value, otherwise=items)
+        if isinstance(value, dict):
+            return items
+        return _of_its_own_type(value, otherwise=items)
 
     def sequence(self, value: Any, depth: int) -> Any:
         items = [self.visit(item) for item in value]
@@ -55,14 +57,18 @@ class _Copier(Walker):
     def secret(self, value: Any, depth: int) -> Any:
         held = value.get_secret_value()
         twin = self.visit(held)
-        return value if twin is held else type(value)(twin)
+        if twin is held:
+            return value
+        return type(value)(twin)
 
     def model(self, value: Any, depth: int) -> Any:
         if id(value) in self._twins:
             return self._twins[id(value)][1]
         twin = copy.copy(value)
         self._twins[id(value)] = value, twin
-        extra = twin.model_extra if isinstance(twin, pydantic.BaseModel) else None
+        extra = None
+        if isinstance(twin, pydantic.BaseModel):
+            extra = twin.model_extra
         # Not by assignment: the model may be frozen, or validate what it is given.
         for name, item in fields_of(value).items():
             if extra and name in extra:

@@ -46,7 +46,9 @@ def with_items(sequence: Any, items: list[Any]) -> Any:
     """A list, tuple or deque like `sequence`."""
     if isinstance(sequence, deque):
         return deque(items, sequence.maxlen)
-    return tuple.__new__(type(sequence), items) if isinstance(sequence, tuple) else items
+    if isinstance(sequence, tuple):
+        return tuple.__new__(type(sequence), items)
+    return items
 
 
 def _without(value: Any, paths: list[Path]) -> Any:

@@ -41,7 +41,10 @@ class Undigestible(ValueError):
 
 def canonical(tool: str, arguments: object) -> bytes:
     """The bytes that stand for one action. Raises `Undigestible`."""
-    name = tool if tool.isascii() and type(tool) is str else _Canonical().visit(tool)
+    if tool.isascii() and type(tool) is str:
+        name = tool
+    else:
+        name = _Canonical().visit(tool)
     return _encode({"arguments": _Canonical().visit(arguments), "tool": name})
 
 
@@ -56,7 +59,9 @@ def same(one: object, other: object) -> bool:
 
 async def off_loop(value: object, work: Callable[..., T], *arguments: object) -> T:
     """`work(*arguments)`, on a thread if `value` is so large that walking it would stall the event loop."""
-    return await asyncio.to_thread(work, *arguments) if _is_large(value) else work(*arguments)
+    if _is_large(value):
+        return await asyncio.to_thread(work, *arguments)
+    return work(*arguments)
 
 
 def _is_large(value: object) -> bool:

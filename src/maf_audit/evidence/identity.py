@@ -55,7 +55,8 @@ def id_gap(value: object) -> Gap | None:
 
 def checked_id(field: str, value: object, gaps: Gaps) -> str | None:
     """`value` if it is a valid ID. Otherwise None, and `gaps[field]` says why."""
-    if gap := id_gap(value):
+    gap = id_gap(value)
+    if gap:
         gaps[field] = gap
         return None
     assert isinstance(value, str)

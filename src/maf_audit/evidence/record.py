@@ -113,12 +113,19 @@ def lookup(record: Record) -> Lookup:
     session_id = record.session_id
     call_id = correlation.call_id if correlation else None
     occurrence_id = correlation.occurrence_id if correlation else None
-    request_id = facts.approval.request_id if facts.approval else None
+    if facts.approval:
+        request_id = facts.approval.request_id
+    else:
+        request_id = None
     if gaps:
-        session_id = _left_out(gaps, "session_id") if session_id is None else session_id
-        call_id = _left_out(gaps, "call_id") if call_id is None else call_id
-        occurrence_id = _left_out(gaps, "occurrence_id") if occurrence_id is None else occurrence_id
-        request_id = _left_out(gaps, "request_id") if request_id is None else request_id
+        if session_id is None:
+            session_id = _left_out(gaps, "session_id")
+        if call_id is None:
+            call_id = _left_out(gaps, "call_id")
+        if occurrence_id is None:
+            occurrence_id = _left_out(gaps, "occurrence_id")
+        if request_id is None:
+            request_id = _left_out(gaps, "request_id")
     columns = (
         record.id,
         record.time,
@@ -137,4 +144,6 @@ def lookup(record: Record) -> Lookup:
 
 def _left_out(gaps: Gaps, field: str) -> str | None:
     gap = gaps.get(field)
-    return "sha256:" + gap.sha256 if gap and gap.sha256 else None
+    if gap and gap.sha256:
+        return "sha256:" + gap.sha256
+    return None

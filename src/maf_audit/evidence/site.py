@@ -37,7 +37,9 @@ class Site(Part, frozen=True):
         )
 
     def _record(self, event: Event, facts: Facts, span: Span) -> Record:
-        session_id = facts.correlation.session_id if facts.correlation else None
+        session_id = None
+        if facts.correlation:
+            session_id = facts.correlation.session_id
         ids = (self.run_id, session_id, self.link.trace_id, self.link.span_id)
         return Record(FORMAT, new_id(), now(), str(event), *ids, span, self.service, self.environment, facts)
 
@@ -53,16 +55,24 @@ def span_name(event: str, facts: Facts) -> str:
         unnamed = "workflow" if facts.workflow else None
         verb, subject = "run", facts.agent.name if facts.agent else unnamed
         if decision and decision.outcome == "deny":
-            verb = "deny run" if decision.enforced else "would_deny run"
+            if decision.enforced:
+                verb = "deny run"
+            else:
+                verb = "would_deny run"
     else:
         verb, subject = event, facts.tool if facts.registered else None
         if decision and event != Event.APPROVAL_REFUSED:
-            verb = "transform" if decision.transformed and decision.outcome == "allow" else decision.outcome
+            if decision.transformed and decision.outcome == "allow":
+                verb = "transform"
+            else:
+                verb = decision.outcome
             if not decision.enforced and verb != "allow":
                 verb = "would_" + verb
             elif event == Event.TOOL_STARTED and facts.approval and facts.approval.grant_record:
                 verb = "approved"
-    return f"{verb} {subject}" if subject else verb
+    if subject:
+        return f"{verb} {subject}"
+    return verb
 
 
 def untraced(

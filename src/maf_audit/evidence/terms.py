@@ -81,7 +81,8 @@ def checked_editable(given: str | Iterable[str]) -> tuple[str, ...]:
 
 def _checked(given: object) -> Approvers:
     if isinstance(given, Mapping):
-        if unknown := [key for key in given if key not in KEYS]:
+        unknown = [key for key in given if key not in KEYS]
+        if unknown:
             raise ValueError(f"approvers has no key {unknown[0]!r}. Use: {', '.join(KEYS)}")
         given = Approvers(**given)
     if not isinstance(given, Approvers):

@@ -47,7 +47,9 @@ def types_in(value: object, path: tuple[Any, ...], unsent: Collection[tuple[Any,
     if type(value) in (str, int, float, bool):
         return None
     found = set(_types(value, path, unsent))
-    return None if found <= _PLAIN else " ".join(sorted(found))
+    if found <= _PLAIN:
+        return None
+    return " ".join(sorted(found))
 
 
 def restored(value: Any, types: Collection[str]) -> Any:
@@ -60,11 +62,17 @@ def restored(value: Any, types: Collection[str]) -> Any:
         items = [restored(item, types) for item in value]
         if "set" not in types:
             return items
-        return Ambiguous if "list" in types or Ambiguous in items else sorted(items, key=repr)
+        if "list" in types or Ambiguous in items:
+            return Ambiguous
+        return sorted(items, key=repr)
     if not types:
-        return float(value) if isinstance(value, Decimal) and _is_a_double(value) else value
+        if isinstance(value, Decimal) and _is_a_double(value):
+            return float(value)
+        return value
     readings = list(_readings(value, types))
-    return readings[0] if len(readings) == 1 else Ambiguous
+    if len(readings) == 1:
+        return readings[0]
+    return Ambiguous
 
 
 def _types(value: Any, path: tuple[Any, ...], unsent: Collection[tuple[Any, ...]]) -> Iterator[str]:

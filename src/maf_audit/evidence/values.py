@@ -32,7 +32,9 @@ def value_at(arguments: object, name: str, limit: int) -> bytes | Gap:
         return Gap(unfit.args[0])
     except Exception:  # such as text that is no Unicode. No argument may keep a call from its record
         return Gap("unsupported")
-    return text if len(text) <= limit else Gap("too_large")
+    if len(text) <= limit:
+        return text
+    return Gap("too_large")
 
 
 def argument_at(arguments: object, name: str) -> object:
@@ -51,7 +53,10 @@ def is_secret(arguments: object, path: Sequence[str]) -> bool:
     try:
         value = _unwrapped(arguments)
         for part in path:
-            value = _unwrapped(value.get(part)) if isinstance(value, Mapping) else None
+            if isinstance(value, Mapping):
+                value = _unwrapped(value.get(part))
+            else:
+                value = None
     except _Unfit as unfit:
         return unfit.args == ("secret",)
     return False
@@ -60,7 +65,9 @@ def is_secret(arguments: object, path: Sequence[str]) -> bool:
 def double_or_text(number: str) -> float | str:
     """A JSON number for a reader that has only doubles. What those would round stays text."""
     double = float(number)
-    return double if Decimal(repr(double)) == Decimal(number) else number
+    if Decimal(repr(double)) == Decimal(number):
+        return double
+    return number
 
 
 def _unwrapped(value: object) -> object:

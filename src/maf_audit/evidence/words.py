@@ -64,13 +64,17 @@ def restore_text(seen: int | None) -> str:
 def revocation_text(facts: Facts) -> str:
     if facts.reason == RESTORED:
         return "revoked, as the log was restored and may have lost its use"
-    return f"revoked by {facts.actor}" if facts.actor else "withdrawn, as its call had stopped waiting"
+    if facts.actor:
+        return f"revoked by {facts.actor}"
+    return "withdrawn, as its call had stopped waiting"
 
 
 def halt_text(halt: Halt) -> str:
     """What a halt stops."""
     agent = f" of the agent {halt.agent}" if halt.agent else ""
-    tenant = f" for the tenant {halt.tenant}" if halt.tenant else ""
+    tenant = ""
+    if halt.tenant:
+        tenant = f" for the tenant {halt.tenant}"
     return (", ".join(halt.tools) or "all tools") + agent + tenant
 
 
@@ -93,7 +97,9 @@ def count_text(number: int, noun: str) -> str:
 
 def reason_text(facts: Facts) -> str:
     reason = facts.reason or "no reason on record"
-    return f"{reason} ({_REASONS[reason]})" if reason in _REASONS else reason
+    if reason in _REASONS:
+        return f"{reason} ({_REASONS[reason]})"
+    return reason
 
 
 # Runs.
@@ -140,7 +146,9 @@ def tool_observed(facts: Facts) -> str:
 
 
 def _raised(facts: Facts) -> str:
-    return f"; {facts.error_type}" if facts.error_type else ""
+    if not facts.error_type:
+        return ""
+    return f"; {facts.error_type}"
 
 
 # Approvals.
@@ -206,14 +214,18 @@ def _approval(facts: Facts) -> Approval:
 
 def _by_whom(facts: Facts) -> str:
     approver = _approval(facts).approver
-    return f"by {approver}" if approver else "with no approver on record"
+    if approver:
+        return f"by {approver}"
+    return "with no approver on record"
 
 
 # Policies.
 
 
 def policy_loaded(facts: Facts) -> str:
-    return f"version {facts.policy.version}" if facts.policy else ""
+    if not facts.policy:
+        return ""
+    return f"version {facts.policy.version}"
 
 
 def policy_refused(facts: Facts) -> str:
@@ -275,7 +287,9 @@ def pruned(facts: Facts) -> str:
 
 
 def rotated(facts: Facts) -> str:
-    return f"the key is now {facts.rotation.current}" if facts.rotation else ""
+    if not facts.rotation:
+        return ""
+    return f"the key is now {facts.rotation.current}"
 
 
 def enrolled(facts: Facts) -> str:

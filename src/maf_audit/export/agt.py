@@ -101,7 +101,8 @@ class SessionSink:
 
 
 def _with_session(entry: AuditEntry) -> AuditEntry:
-    if mark := entry.data.get("maf_audit"):
+    mark = entry.data.get("maf_audit")
+    if mark:
         entry.session_id = mark["session_id"]
     return entry
 

@@ -146,7 +146,8 @@ class ExportFile:
 
     def entries(self) -> Iterator[Entry]:
         for position, (number, line) in enumerate(self._lines()):
-            if pruned := _PRUNED.fullmatch(line):
+            pruned = _PRUNED.fullmatch(line)
+            if pruned:
                 yield Entry(position, None, base64.b64decode(pruned[1]))
                 continue
             try:
@@ -173,7 +174,8 @@ class ExportFile:
                     if len(line) >= _MAX_LINE:
                         self._note(f"line {number} is longer than any record; the rest was not read")
                         return
-                    if line := trimmed(line):
+                    line = trimmed(line)
+                    if line:
                         yield number, line
             except (EOFError, zlib.error, gzip.BadGzipFile):
                 self._note(f"the gzip data is cut or damaged after line {number}")

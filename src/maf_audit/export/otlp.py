@@ -80,7 +80,10 @@ def read_settings(
 
     url = (endpoint or get("ENDPOINT")).strip() or f"http://localhost:{4317 if protocol == 'grpc' else 4318}"
     # The specification's default is HTTP and Agent Framework's is gRPC, so the port decides.
-    grpc = protocol == "grpc" if protocol else bool(re.search(r":4317/?$", url))
+    if protocol:
+        grpc = protocol == "grpc"
+    else:
+        grpc = bool(re.search(r":4317/?$", url))
     if grpc and "://" not in url:
         url = f"{'http' if get('INSECURE').lower() == 'true' else 'https'}://{url}"
     if grpc and bool(get("CLIENT_CERTIFICATE")) != bool(get("CLIENT_KEY")):  # gRPC would abort the process
@@ -110,7 +113,9 @@ def _url(url: str, suffix: str) -> str:
         valid = False
     if not valid:
         raise MafAuditError("The OTLP endpoint must be a URL such as http://127.0.0.1:4318.")
-    return urlunsplit(parts._replace(path=parts.path.rstrip("/") + suffix)) if suffix else url
+    if suffix:
+        return urlunsplit(parts._replace(path=parts.path.rstrip("/") + suffix))
+    return url
 
 
 def _headers(text: str) -> dict[str, str]:
@@ -162,7 +167,10 @@ def _send_http(settings: OtlpSettings, body: bytes) -> Any:
     headers = {**settings.headers, "content-type": "application/x-protobuf"}
     if settings.compression != "none":
         headers["content-encoding"] = settings.compression
-        body = gzip.compress(body, 6) if settings.compression == "gzip" else zlib.compress(body)
+        if settings.compression == "gzip":
+            body = gzip.compress(body, 6)
+        else:
+            body = zlib.compress(body)
     certificate, key = settings.client_certificate, settings.client_key
     try:
         with requests.post(
@@ -219,7 +227,9 @@ def _parse(content: bytes, kind: str, message: Any) -> Any:
             if not isinstance(fields, dict) or fields.get("error") or fields.get("errors"):
                 return None
             return json_format.ParseDict(fields, message, ignore_unknown_fields=True)
-        return None if content and kind.startswith("text/") else message.FromString(content)
+        if content and kind.startswith("text/"):
+            return None
+        return message.FromString(content)
     except (DecodeError, json_format.ParseError, ValueError, TypeError, RecursionError):
         return None
 
@@ -264,4 +274,6 @@ def _retry_delay(error: Any) -> float | None:
         found = any(detail.Unpack(info) for detail in Status.FromString(packed).details)
     except DecodeError:
         return None
-    return info.retry_delay.ToMilliseconds() / 1000 if found else None
+    if not found:
+        return None
+    return info.retry_delay.ToMilliseconds() / 1000

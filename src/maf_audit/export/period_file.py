@@ -98,4 +98,6 @@ class PeriodFile(ExportFile):
 def open_export(path: Path) -> ExportFile:
     """An export of a whole log, or of a period."""
     export = ExportFile(path)
-    return PeriodFile(path) if export.first_line.startswith(PERIOD_START) else export
+    if export.first_line.startswith(PERIOD_START):
+        return PeriodFile(path)
+    return export

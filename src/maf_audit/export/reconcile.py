@@ -93,7 +93,10 @@ class Reconciler:
     def _compare_records(self) -> None:
         result, origin = self.result, self._key.name
         for first, last in _runs(self._missing_records()):
-            which = f"records {first} to {last}" if last > first else f"record {first}"
+            if last > first:
+                which = f"records {first} to {last}"
+            else:
+                which = f"record {first}"
             result.missing.add(which, last - first + 1)
         for index, _, _, place in self._spool.records(origin, result.records):
             result.foreign.add(f"record {index} is beyond the end of the log: {place}")
@@ -153,8 +156,13 @@ class Reconciler:
                 continue  # what it carries has been judged, and it claims nothing more
             if span.name == UNRECORDED and not span.attributes:
                 continue
-            if records := list(self._sink.records_on(span)) if shipped else self._named_by(span):
-                if wrong := _disagreements(span, records, may_be_cut=not shipped):
+            if shipped:
+                records = list(self._sink.records_on(span))
+            else:
+                records = self._named_by(span)
+            if records:
+                wrong = _disagreements(span, records, may_be_cut=not shipped)
+                if wrong:
                     self.result.altered.add(
                         f"the span of record {records[0].id} has another {wrong}: {place}"
                     )
@@ -168,7 +176,9 @@ class Reconciler:
             ids.append(id_)
         entries = (entry for id_ in ids for entry in entries_with(self._store, "id", id_))
         records = [entry.record for entry in entries if entry.record]
-        return records if len(records) == len(ids) else []
+        if len(records) != len(ids):
+            return []
+        return records
 
     def _name_other_logs(self) -> None:
         for origin, count, place in self._spool.totals():

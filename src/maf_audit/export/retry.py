@@ -58,4 +58,6 @@ def root_cause(error: BaseException) -> str:
     while cause := error.__cause__ or error.__context__:
         error = cause
     is_plain = isinstance(error, OSError) and not isinstance(error, requests.RequestException)
-    return str(error) if is_plain else type(error).__name__
+    if is_plain:
+        return str(error)
+    return type(error).__name__

@@ -93,11 +93,9 @@ class Shipper:
 
     def _with_last_object(self, after: Cursor) -> Cursor:
         """If the sink was made anew during this delivery, the old name stays, and the next pass misses it."""
-        return (
-            after
-            if self._is_lost()
-            else replace(after, last_object=self.destination.last_object or after.last_object)
-        )
+        if self._is_lost():
+            return after
+        return replace(after, last_object=self.destination.last_object or after.last_object)
 
     def _gather(self, store: Store, start: Cursor, size: int) -> tuple[_Shipment, Cursor]:
         """One page, or as many as the destination likes to get at once."""
@@ -144,7 +142,8 @@ def add_gauges(provider: MeterProvider, shipper: Shipper) -> None:
 
     def age(_: CallbackOptions) -> Iterator[Observation]:
         with suppress(MafAuditError), read_store(shipper.location) as store:
-            if last := store.last_checkpoint():
+            last = store.last_checkpoint()
+            if last:
                 yield Observation(max(0, time.time_ns() - nanoseconds(last[1])) / 1e9)
 
     def records(_: CallbackOptions) -> Iterator[Observation]:

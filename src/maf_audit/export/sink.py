@@ -80,7 +80,8 @@ def _split_origin(location: str | os.PathLike[str]) -> tuple[str, str | None]:
 def is_sink(location: str | os.PathLike[str]) -> bool:
     """Whether `location` is a folder, a prefix in a bucket or a file of OTLP JSON."""
     sink, _ = _split_origin(location)
-    if (path := local_path(sink)) is None:
+    path = local_path(sink)
+    if path is None:
         return is_bucket(sink)
     if not path.is_file():
         return path.is_dir()
@@ -116,7 +117,10 @@ def _choose_origin(sink: "Sink", wanted: str | None) -> str:
         raise MafAuditError("\n".join([f"{sink.name} {cause}", *sink.problems[:5]]))
     if wanted in origins or (wanted is None and len(origins) == 1):
         return wanted or origins[0]
-    cause = f"does not hold {wanted}" if wanted else f"holds {len(origins):,} logs"
+    if wanted:
+        cause = f"does not hold {wanted}"
+    else:
+        cause = f"holds {len(origins):,} logs"
     choices = (f"  {sink.name}#{origin}" for origin in origins[:20])
     raise MafAuditError("\n".join([f"{sink.name} {cause}. Name one of:", *choices]))
 
@@ -178,9 +182,13 @@ class Sink:
             raise ValueError(f"it lacks {ORIGIN}; check the Collector's allow-list")
         for parts in _record_parts(span):
             self._add_record(origin, parts, place)
-        if (note := span.attributes.get(CHECKPOINT)) is not None:
+        note = span.attributes.get(CHECKPOINT)
+        if note is not None:
             checkpoint, verifier = Checkpoint.parse(str(note)), span.attributes.get(KEY)
-            verifier = None if verifier is None else str(Verifier.parse(str(verifier)))
+            if verifier is None:
+                verifier = None
+            else:
+                verifier = str(Verifier.parse(str(verifier)))
             self.spool.add_checkpoint(origin, checkpoint, verifier, place)
 
     def _add_record(self, origin: str, parts: dict[str, Value], place: str) -> None:
@@ -197,13 +205,18 @@ class Sink:
 def _record_parts(span: SinkSpan) -> list[dict[str, Value]]:
     records: dict[str, dict[str, Value]] = {}
     for key, value in span.attributes.items():
-        if match := _RECORD.fullmatch(key):
+        match = _RECORD.fullmatch(key)
+        if match:
             records.setdefault(match[1], {})[match[2]] = value
     return [records[number] for number in sorted(records)]
 
 
 def _bytes(body: Value) -> bytes | None:
-    return body.encode() if isinstance(body, str) else body if isinstance(body, bytes) else None
+    if isinstance(body, str):
+        return body.encode()
+    if not isinstance(body, bytes):
+        return None
+    return body
 
 
 class _Json(msgspec.Struct, rename="camel", gc=False):
@@ -267,7 +280,9 @@ def _read_spans(stream: io.BufferedReader, report: Callable[[str], None]) -> Ite
                     unread, first_unread = unread + 1, first_unread or number
                 continue
             if unread and not any_batch:
-                more = f", as are {unread - 1:,} more after it" if unread > 1 else ""
+                more = ""
+                if unread > 1:
+                    more = f", as are {unread - 1:,} more after it"
                 report(f"line {first_unread} is torn or damaged{more}")
             any_batch = True
             for span in _ours(batch):
@@ -300,13 +315,15 @@ def _lines(stream: io.BufferedReader, report: Callable[[str], None]) -> Iterator
 
 def _batches(line: bytes) -> Iterator[_Batch | bytes]:
     """The batches on a line, and the bytes that are none."""
-    if isinstance(whole := _batch(line), _Batch):
+    whole = _batch(line)
+    if isinstance(whole, _Batch):
         yield whole
         return
     # After a full disk, the next batch follows the torn one on the same line.
     starts = (match.start() for match in _BATCH_START.finditer(line))
     for start, end in pairwise([0, *starts, len(line)]):
-        if (piece := trimmed(line[start:end])) not in (b"", b"{}"):
+        piece = trimmed(line[start:end])
+        if piece not in (b"", b"{}"):
             yield _batch(piece)
 
 

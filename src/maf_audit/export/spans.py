@@ -49,7 +49,9 @@ def entries_between(store: Store, start: int, stop: int) -> list[DecodedEntry]:
 
 def entries_with(store: Store, column: str, value: str | None) -> list[DecodedEntry]:
     """The entries that have `value` in one of the lookup columns."""
-    return list(map(decoded, StoreSource(store).find(Query(equal={column: value})))) if value else []
+    if not value:
+        return []
+    return list(map(decoded, StoreSource(store).find(Query(equal={column: value}))))
 
 
 def decoded(entry: Entry) -> DecodedEntry:
@@ -190,4 +192,6 @@ def _value(value: object) -> AnyValue:
         return AnyValue(int_value=value)
     if isinstance(value, float):
         return AnyValue(double_value=value)
-    return AnyValue(bytes_value=value) if isinstance(value, bytes) else AnyValue(string_value=str(value))
+    if isinstance(value, bytes):
+        return AnyValue(bytes_value=value)
+    return AnyValue(string_value=str(value))

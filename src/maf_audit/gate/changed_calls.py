@@ -21,7 +21,9 @@ def applied(proposed: ProposedCall, tool: Parameters, values: dict[str, Any]) ->
         return None
     sent = without(question.arguments, fields_numbered(question.arguments, question.unsent))
     changed = tool.validate((json.loads(question.original) if question.original else sent) | values)
-    return None if changed.error else changed
+    if changed.error:
+        return None
+    return changed
 
 
 def as_approver_saw(tool: Parameters, arguments: Arguments, values: dict[str, Any]) -> dict[str, Any]:

@@ -153,7 +153,9 @@ async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outco
 async def _run(run: Run, step: Step, start: Record, judgement: Judgement, tool: Tool) -> Returned | Withheld:
     call = judgement.proposed.call
     as_call = Parent(run.id, start.id, call.occurrence_id)
-    check = ResultCheck(run, judgement, start) if has_use_for_result(judgement) else None
+    check = None
+    if has_use_for_result(judgement):
+        check = ResultCheck(run, judgement, start)
     failure = None
     run.tool_ran = True
     try:
@@ -165,7 +167,10 @@ async def _run(run: Run, step: Step, start: Record, judgement: Judgement, tool: 
             raise run.fail(error) from None  # a child's fault: its `tool_ran` is not the whole truth here
         raise
     finally:
-        event = Event.TOOL_COMPLETED if failure is None else Event.TOOL_FAILED
+        if failure is None:
+            event = Event.TOOL_COMPLETED
+        else:
+            event = Event.TOOL_FAILED
         end = step.site.end_of(start, event, ran=tool.ran(failure), error_type=error_type(failure))
         is_cancelled = not isinstance(failure, Exception | None)
         failure = None  # or this frame and the error's traceback would keep each other alive

@@ -40,7 +40,9 @@ class HeldResult(NamedTuple):
         """As the log's lookup columns have it."""
         name = self.occurrence_id or self.call_id
         gap = id_gap(name)
-        return name if gap is None else gap.sha256 and f"sha256:{gap.sha256}"
+        if gap is None:
+            return name
+        return gap.sha256 and f"sha256:{gap.sha256}"
 
 
 async def set_flags(run: Run, caller: Caller, held: Callable[[], Iterable[HeldResult]]) -> None:
@@ -121,12 +123,16 @@ def _of_the_same_call(records: Sequence[Record], result: HeldResult, caller: Cal
     if result.occurrence_id:
         return same
     same = [record for record in same if _owner(record.data) == _owner(caller.facts)]
-    session_id = caller.facts.correlation.session_id if caller.facts.correlation else None
+    session_id = None
+    if caller.facts.correlation:
+        session_id = caller.facts.correlation.session_id
     return [record for record in same if record.session_id == session_id] or same
 
 
 def _owner(facts: Facts) -> tuple[str | None, str | None]:
-    return (facts.host.tenant, facts.host.user) if facts.host else (None, None)
+    if facts.host:
+        return facts.host.tenant, facts.host.user
+    return None, None
 
 
 def _sets_nothing(result: HeldResult, records: Sequence[Record], flag: str) -> bool:

@@ -112,7 +112,9 @@ class KeptScope:
 
 def keep_scope() -> KeptScope | None:
     """None outside any scope."""
-    return KeptScope(_in_force()) if _open_layers() else None
+    if not _open_layers():
+        return None
+    return KeptScope(_in_force())
 
 
 def in_scope() -> Asserted:
@@ -201,7 +203,9 @@ def _given(values: Mapping[str, Any]) -> dict[str, object]:
 def _checked(values: Mapping[str, Any], gaps: Gaps) -> Asserted:
     name = values.get("tenant")
     # A tenant that could not be told must not pass for "no tenant", which is a tenant of its own.
-    unknown = UNKNOWN_TENANT if name is not None or gaps else None
+    unknown = None
+    if name is not None or gaps:
+        unknown = UNKNOWN_TENANT
     fields = {
         field: _FIELDS[field](f"host.{field}", value, gaps)
         for field, value in values.items()

@@ -77,7 +77,10 @@ class PolicyKeeper:
         except AuditError:
             raise
         except Exception as error:
-            cause = str(error) if isinstance(error, PolicyError) else type(error).__name__
+            if isinstance(error, PolicyError):
+                cause = str(error)
+            else:
+                cause = type(error).__name__
             logger.error("The last good policy stays in force. %r: %s", watched, cause)
             return f"{watched!r}: {cause}"
         return None
@@ -100,4 +103,6 @@ def _as_now(policy: Policy | None) -> Policy | None:
     if not _watched(policy):
         return policy
     now = tuple(each.current if isinstance(each, Watched) else each for each in members(policy))
-    return Combined(now) if isinstance(policy, Combined) else now[0]
+    if isinstance(policy, Combined):
+        return Combined(now)
+    return now[0]

@@ -58,8 +58,11 @@ async def _judge(
             ruling = await run.ask(policy, _question(run, words, seen_in(memories, shadow=False)))
 
     # 2. What cannot be remembered must not reach the model.
-    found = _found_in(run, memories, words, said()) if memories else {}
-    if memory := in_force(memories):
+    found = {}
+    if memories:
+        found = _found_in(run, memories, words, said())
+    memory = in_force(memories)
+    if memory:
         facts = replace(facts, recalled=memory.recalled(None))
         ruling = ruling and memory.checked(ruling)
         problem = found[memory].problem
@@ -70,10 +73,18 @@ async def _judge(
     # 3. Record it.
     gaps = dict(facts.gaps)
     fields = run.recorder.verdicts(policy.recording, "", ruling, second, gaps)
-    correlation = with_engine(facts.correlation, ruling, gaps) if ruling else facts.correlation
+    if ruling:
+        correlation = with_engine(facts.correlation, ruling, gaps)
+    else:
+        correlation = facts.correlation
     facts = replace(facts, correlation=correlation, gaps=gaps, **fields)
-    denial = ruling.decision if ruling and ruling.outcome == "deny" else None
-    first = run.span.site.record(Event.RUN_DENIED, facts) if denial else run.new_start(facts)
+    denial = None
+    if ruling and ruling.outcome == "deny":
+        denial = ruling.decision
+    if denial:
+        first = run.span.site.record(Event.RUN_DENIED, facts)
+    else:
+        first = run.new_start(facts)
     if memories:
         await _record_with_additions(run, first, found)
     else:

@@ -84,12 +84,16 @@ def _spelt_out(names: Names, given: Collection[Any], declared: Collection[str]) 
         if name in declared and is_plain_name(name) and len(spelt) < MAX_NAMES - 1:
             spelt.setdefault(name, True)
     has_rest = not all(is_plain_name(name) and name in spelt for name in given)
-    return spelt | {REST: True} if has_rest else spelt
+    if has_rest:
+        return spelt | {REST: True}
+    return spelt
 
 
 def _declared(call: Call) -> Collection[str]:
     try:
-        return set(call.schema().get("properties", ())) if call.schema else ()
+        if not call.schema:
+            return ()
+        return set(call.schema().get("properties", ()))
     except Exception:  # a type that has no schema
         return ()
 

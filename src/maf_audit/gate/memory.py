@@ -164,7 +164,9 @@ class Additions:
         """
         self._unmatched += map(memory.name_of, found.unmatched)
         may_guess = self._attempt.is_first or not found.additions
-        fresh = {} if may_guess else await memory.refresh(self._attempt.log)
+        fresh = {}
+        if not may_guess:
+            fresh = await memory.refresh(self._attempt.log)
         pending, problem = [], None
         for entry in memory.entries:
             if entry.id not in found.additions or not memory.keys:

@@ -41,7 +41,8 @@ class Offers:
         offer = agent, digest, judge
         if offer in self._settled:
             return []
-        if unsent := self._unsent.get(offer):
+        unsent = self._unsent.get(offer)
+        if unsent:
             return unsent
         tools = describe()
         self._warn_of_near_misses(judge, tools)
@@ -82,7 +83,8 @@ class Offers:
             for typed in rule.names:
                 if is_glob(typed) or typed in self._names or (rule.id, typed) in self._warned:
                     continue
-                if meant := nearest(typed, uncovered, _NEAR_MISS):
+                meant = nearest(typed, uncovered, _NEAR_MISS)
+                if meant:
                     self._warned.add((rule.id, typed))
                     logger.warning(
                         "The rule %s denies the tool %s, which the agent does not have. Did you mean %r?",

@@ -62,22 +62,28 @@ class Recorder:
     ) -> dict[str, Any]:
         """The facts that hold the values which `recording` names. What is left out joins `gaps`."""
         kept = KeptValues(gaps, self._seal)
-        if names := names_for(recording, call.tool):
+        names = names_for(recording, call.tool)
+        if names:
             if final is None or asked is None:
                 kept.none_of(names, Gap("not_reported"))
             elif not (call.registered or call.hosted):  # only the tool's own types say what is secret
                 kept.none_of(names, Gap("unknown_tool"))
             else:
                 kept.arguments(names, final, asked, call)
-        if fact_names := facts_for(recording, call.tool):
+        fact_names = facts_for(recording, call.tool)
+        if fact_names:
             kept.facts(fact_names, call.caller.host_facts)
-        return kept.fields() if names or fact_names else {}
+        if names or fact_names:
+            return kept.fields()
+        return {}
 
     def shares(
         self, policy: Snapshot, tool: str, charges: Sequence[Charge]
     ) -> tuple[tuple[Share, ...], dict[str, str]]:
         """`limits` of a call's facts, and what joins `sealed`. An amount is as secret as its parts."""
-        sums = {limit.id: limit.sum for limit in policy.limits} if policy.recording else {}
+        sums = {}
+        if policy.recording:
+            sums = {limit.id: limit.sum for limit in policy.limits}
         shares, sealed = [], {}
         for share, _ in charges:
             summed = sums.get(share.id)
@@ -104,7 +110,9 @@ class Recorder:
             for name, commitment in (record.data.sealed or {}).items():
                 if commitment not in rows and (opening := self.unwritten.get(commitment)):
                     approval = record.data.approval
-                    asked = self.requests.get(approval.request_record) if approval else None
+                    asked = None
+                    if approval:
+                        asked = self.requests.get(approval.request_record)
                     sources = filter(None, (record.data, asked, *around))
                     owners = [owner for facts in sources for owner in Owner.all_of(facts)]
                     rows[commitment] = row_of(keys, record, name, opening, owners)
@@ -121,17 +129,24 @@ class Recorder:
 def _verdict(ruling: Ruling, transformed: bool, in_clear: bool, gaps: Gaps) -> tuple[Verdict, str | None]:
     """`ruling` as it may be recorded, and its reason if that must be sealed: code may quote the call."""
     decision, hidden = ruling.decision, None
-    reason = " ".join(decision.reason.split()) if decision.reason else None
+    if decision.reason:
+        reason = " ".join(decision.reason.split())
+    else:
+        reason = None
     if reason and (len(reason) > MAX_REASON or not reason.isprintable()):
         gaps["reason"] = Gap("too_long" if reason.isprintable() else "not_printable")
         reason = None
     elif reason and not (in_clear or isinstance(decision.reason, FixedReason)):
         reason, hidden = None, reason
-    rule = None if decision.rule is None else checked_name("rule", decision.rule, gaps)
+    rule = None
+    if decision.rule is not None:
+        rule = checked_name("rule", decision.rule, gaps)
     if ruling.later_version is not None:
         # We can't tell a policy that decided and then reloaded from one that reloaded first.
         gaps["policy_version"] = Gap("changed_while_deciding", fingerprint(ruling.later_version))
-    version = None if ruling.version is None else checked_name("policy_version", ruling.version, gaps)
+    version = None
+    if ruling.version is not None:
+        version = checked_name("policy_version", ruling.version, gaps)
     return Verdict(
         decision.outcome, ruling.enforced, transformed, ruling.source, rule, reason, version
     ), hidden

@@ -54,7 +54,9 @@ class Settings:
     @property
     def keep_seconds(self) -> int:
         """For how long a closed request's call stays sealed."""
-        return int(self.inbox_history.total_seconds()) if self.inbox else 0
+        if not self.inbox:
+            return 0
+        return int(self.inbox_history.total_seconds())
 
     @property
     def enforcing(self) -> bool:

@@ -25,7 +25,9 @@ async def ask_shadow(judge: Judge, question: ToolCall | RunInput, arguments: obj
     token = spare_threads.set(_THREADS)
     try:
         ruling = await judge.snapshot().ask(question)
-        changed = None if ruling.decision.outcome == "deny" else ruling.decision.arguments
+        changed = None
+        if ruling.decision.outcome != "deny":
+            changed = ruling.decision.arguments
         transformed = changed is not None and not await off_loop(changed, same, dict(changed), arguments)
         return Shadow(ruling._replace(enforced=False), transformed)
     except Exception as error:  # from its `version`, or a transform that has no digest

@@ -28,7 +28,9 @@ async def for_grant(run: Run, request_id: str) -> Request | Refused:
         run.budget.count_rejection(request.asked.id, request.counters)
         return Refused(Refusal.REJECTED, await reason_of(run.keys, run, request.answer))
     closed = request.closed_because()
-    return Refused(closed) if closed else request
+    if closed:
+        return Refused(closed)
+    return request
 
 
 async def end(run: Run, request_id: str) -> None:

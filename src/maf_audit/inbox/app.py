@@ -47,7 +47,9 @@ def create_app(
         trace_url: A trace's page in your viewer, such as `https://jaeger.example/trace/{trace_id}`.
     """
     site = PublicAddress(url)
-    sign_in = authenticate if isinstance(authenticate, SignIn) else None
+    sign_in = None
+    if isinstance(authenticate, SignIn):
+        sign_in = authenticate
     if not (sign_in or callable(authenticate)):
         raise TypeError("The inbox never serves without a sign-in: authenticate must be a function, or OIDC")
     if isinstance(sign_in, Links) and not site.is_local:
@@ -64,7 +66,9 @@ def create_app(
     one = RequestPage(governance, pages, keys)
     change = ChangePage(governance, pages, one, keys)
     cookies = Cookies(secret, is_secure=site.is_secure)
-    sessions = Sessions(sign_in, cookies, governance._services.log) if sign_in else None
+    sessions = None
+    if sign_in:
+        sessions = Sessions(sign_in, cookies, governance._services.log)
 
     def route(path: str, page: _Page, method: str = "GET") -> Route:
         """Every page is reached through here, so none sees a stranger or an unchecked form."""
@@ -79,7 +83,9 @@ def create_app(
                 me = await ask_host(authenticate, request)
             if me is None:
                 return await turn_away(request)
-            form = await forms.read(request, me.name, me.tenant) if method == "POST" else {}
+            form = {}
+            if method == "POST":
+                form = await forms.read(request, me.name, me.tenant)
             visit = Visit(request, me, forms.token(me.name, me.tenant), form)
             try:
                 return await page(visit)

@@ -42,7 +42,9 @@ def to_sign(site: str, challenge: bytes, keys: Iterable[Passkey]) -> str | None:
         "allowCredentials": allowed,
         "userVerification": "required",
     }
-    return json.dumps({"get": options}) if allowed else None
+    if not allowed:
+        return None
+    return json.dumps({"get": options})
 
 
 def _credentials(site: str, keys: Iterable[Passkey]) -> list[dict[str, str]]:

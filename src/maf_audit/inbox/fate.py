@@ -62,7 +62,10 @@ def obstacles(store: Store, services: Services, request: Request) -> Obstacles:
     halt, judge = halts.in_force(store).stopping(request.asked.data), services.judge
     if judge.has_policy and refuses(request, judge.version, services.settings) is Refusal.POLICY_CHANGED:
         return Obstacles(halt, "changed")
-    shadows = {text.version for text in services.shadow.texts} if services.shadow else set()
+    if services.shadow:
+        shadows = {text.version for text in services.shadow.texts}
+    else:
+        shadows = set()
     is_other = judge.has_policy and judge.version != request.policy_version
     if request.kind != "hosted" and (is_other or policies.loaded_after(store, request.asked) - shadows):
         return Obstacles(halt, "may_have_changed")

@@ -45,11 +45,18 @@ class PublicAddress:
 
     def origin(self, scope: Scope) -> str | None:
         """The origin that this request was sent to, or None if its Host is not the inbox's."""
-        scheme = self._origin.partition(":")[0] if self._origin else scope["scheme"]
+        if self._origin:
+            scheme = self._origin.partition(":")[0]
+        else:
+            scheme = scope["scheme"]
         origin = _origin(f"{scheme}://{Headers(scope=scope).get('host', '')}")
         if self._origin:
-            return origin if origin == self._origin else None
-        return origin if origin and urlsplit(origin).hostname in LOOPBACK else None
+            if origin != self._origin:
+                return None
+            return origin
+        if origin and urlsplit(origin).hostname in LOOPBACK:
+            return origin
+        return None
 
 
 def _origin(url: str) -> str | None:

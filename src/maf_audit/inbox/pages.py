@@ -53,7 +53,9 @@ class Visit(NamedTuple):
 def address_of(http: Request, request_id: str) -> str:
     """A request's page. It keeps the query, which says from what list the reader came."""
     path = f"{http.scope.get('root_path', '')}/requests/{quote(request_id, safe='')}"
-    return f"{path}?{http.query_params}" if http.query_params else path
+    if http.query_params:
+        return f"{path}?{http.query_params}"
+    return path
 
 
 class Pages:
@@ -72,10 +74,14 @@ class Pages:
         self, http: Request, error: Exception, visit: Visit | None = None, typed: str | None = None
     ) -> Response:
         """The page for an `HTTPException`, or for a log that fails. It gives back what was `typed`."""
-        answered = http.path_params.get("id") if http.method == "POST" else None
+        answered = None
+        if http.method == "POST":
+            answered = http.path_params.get("id")
         if not isinstance(error, HTTPException):
             logger.error("The inbox cannot use the audit log: %s", error)
-            advice = "Open the request to see whether your answer is on record." if answered else "Try later."
+            advice = "Try later."
+            if answered:
+                advice = "Open the request to see whether your answer is on record."
             error = HTTPException(503, f"The audit log does not answer. {advice}")
         values = {
             "title": _TITLES.get(error.status_code) or HTTPStatus(error.status_code).phrase,

@@ -94,4 +94,6 @@ def at_ip_address(visit: Visit) -> bool:
 def _return_address(visit: Visit) -> str | None:
     """The page of the request for which they want a key."""
     request_id = visit.http.query_params.get("request")
-    return View.around(visit).request(request_id) if request_id else None
+    if not request_id:
+        return None
+    return View.around(visit).request(request_id)

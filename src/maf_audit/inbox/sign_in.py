@@ -142,7 +142,10 @@ class Sessions:
             raise HTTPException(403, "Your account has more roles than the inbox can keep. Use app roles.")
         # A second tab renews the browser's sign-in, so that one sign-out ends every cookie that it had.
         is_renewed = await self.approver(request) == approver
-        name = request.session["id"] if is_renewed else secrets.token_urlsafe(16)
+        if is_renewed:
+            name = request.session["id"]
+        else:
+            name = secrets.token_urlsafe(16)
         request.session.clear()
         request.session.update(id=name, approver=person, until=time.time() + self._sign_in.seconds)
         return response
@@ -153,7 +156,9 @@ class Sessions:
             return None
         approver = Approver(*session["approver"])
         ended = partial(sign_outs.has_ended, person=_row_key(approver), sign_in=session["id"])
-        return None if await run_in_threadpool(self._log.journal.query, ended) else approver
+        if await run_in_threadpool(self._log.journal.query, ended):
+            return None
+        return approver
 
     async def end(self, request: Request, approver: Approver, response: Response) -> None:
         keep_until = time.time() + 2 * self._sign_in.seconds  # workers' clocks differ
@@ -247,7 +252,9 @@ class OIDC(SignIn):
     async def begin(self, request: Request, cookies: Cookies) -> Response:
         await self._discover()
         # A provider that remembers the browser would otherwise sign it straight back in.
-        again = {"prompt": "login"} if cookies.get(request, "out", _SIGNED_OUT_SECONDS) else {}
+        again = {}
+        if cookies.get(request, "out", _SIGNED_OUT_SECONDS):
+            again = {"prompt": "login"}
         made = await self._provider.create_authorization_url(f"{_home(request)}/sign-in", **again)
         response = RedirectResponse(made["url"], 302)
         cookies.drop(response, *cookies.names(request, "in.")[: 1 - _MAX_BEGUN])
@@ -312,7 +319,10 @@ class OIDC(SignIn):
         for claim in filter(None, self._claims):
             if not claims.get(claim):
                 raise HTTPException(403, f'Your account has no "{claim}" claim. Ask whoever runs this inbox.')
-        held = [claims[roles]] if isinstance(claims[roles], str) else claims[roles]
+        if isinstance(claims[roles], str):
+            held = [claims[roles]]
+        else:
+            held = claims[roles]
         account = claims.get("oid") or claims["sub"]
         try:
             return Approver(claims[name], held, claims[tenant] if tenant else None, account, claims["iss"])
@@ -326,4 +336,6 @@ def _address_of(request: Request) -> str:
     path = request.scope.get("raw_path", b"").decode("latin-1")
     query = request.scope["query_string"].decode("latin-1")
     address = f"{path}?{query}" if query else str(path)
-    return address if address.startswith(root + "/") and len(address) < _MAX_ADDRESS else root + "/"
+    if address.startswith(root + "/") and len(address) < _MAX_ADDRESS:
+        return address
+    return root + "/"

@@ -99,7 +99,9 @@ def _direction(line: str) -> str:
     if line.isascii():
         return "ltr"
     kinds = Counter(unicodedata.bidirectional(word[0]) for word in re.findall(r"[^\W\d_]+", line))
-    return "rtl" if kinds["R"] + kinds["AL"] >= max(kinds["L"], 1) else "ltr"
+    if kinds["R"] + kinds["AL"] >= max(kinds["L"], 1):
+        return "rtl"
+    return "ltr"
 
 
 def _signed(text: str) -> set[int]:

@@ -45,7 +45,9 @@ class View:
 
     @property
     def section(self) -> str:
-        return "/history" if self.is_history else "/"
+        if self.is_history:
+            return "/history"
+        return "/"
 
     @property
     def filters(self) -> dict[str, str]:
@@ -105,7 +107,10 @@ class View:
         me, field = self.visit.me, self.fields.get
         state = "pending"
         if self.is_history:
-            state = "closed" if field("state", "pending") == "pending" else self.fields["state"]
+            if field("state", "pending") == "pending":
+                state = "closed"
+            else:
+                state = self.fields["state"]
         tenant = listing.tenant_filter(me.tenant or "", None)
         return listing.selection(
             state, me.roles, tenant=tenant, tool=field("tool"), user=field("user")

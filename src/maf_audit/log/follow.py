@@ -102,7 +102,9 @@ class Follower:
     def skip_to(self, since: str | None) -> None:
         """Move to the first record from that time on. With no such record or no time, to the log's end."""
         with read_store(self.location) as store:
-            first = next(StoreSource(store).find(Query(since=since)), None) if since else None
+            first = None
+            if since:
+                first = next(StoreSource(store).find(Query(since=since)), None)
             size = first.position if first else store.head().tree.size
             if size:
                 [last] = _entries_between(store, size - 1, size)

@@ -63,7 +63,10 @@ class Journal:
         database = open_database(location, "create" if create else "append", timeout, password)
         store = Store(database)
         self.name = database.name
-        place = resolve(location) if is_postgres(database.name) else database.name
+        if is_postgres(database.name):
+            place = resolve(location)
+        else:
+            place = database.name
         self.reading = partial(read_store, place, timeout, password=password)
         """Opens a snapshot on a connection of its own, for a read that would hold the writer up."""
         self.key_source = KeySource(key_file, database.default_key_file)
@@ -134,7 +137,10 @@ class Journal:
     def write_blocking(self, change: Change, body: bytes | None = None) -> bool:
         """`write` for callers with no event loop. `body` is the stored form of an application's record."""
         self._require_open()
-        task = Encoded(change, [leaf_of(change.records[0], body)]) if body else encoded(change)
+        if body:
+            task = Encoded(change, [leaf_of(change.records[0], body)])
+        else:
+            task = encoded(change)
         return bool(self._block_on(task))
 
     async def read(self, query: Callable[[Store], T]) -> T:
@@ -155,7 +161,8 @@ class Journal:
     def query(self, read: Callable[[Store], T]) -> T:
         """Run `read` on one snapshot. It blocks, on a connection of its own, so no agent waits for it."""
         self._require_open()
-        if (queued := self._writer.last_of_state) and not queued.finished:
+        queued = self._writer.last_of_state
+        if queued and not queued.finished:
             self.flush()
         with nullcontext() if is_postgres(self.name) else no_fork, self.reading() as store:
             return read(store)
@@ -180,7 +187,8 @@ class Journal:
         try:
             self._block_on(Sign())
         except AuditError as error:
-            if unwritten := self._writer.kept:
+            unwritten = self._writer.kept
+            if unwritten:
                 raise AuditError(f"{error}. Queued writes that may be lost: {unwritten:,}") from None
             raise
         finally:
@@ -189,7 +197,8 @@ class Journal:
     async def _await(self, task: Encoded | Read) -> object:
         self._require_open()
         loop = asyncio.get_running_loop()
-        if (waits := self._waits.get(id(loop))) is None:
+        waits = self._waits.get(id(loop))
+        if waits is None:
             waits = self._waits[id(loop)] = Waits(loop, self._timeout, self._writer.hurry)
         woken = waits.begin()
         job = Job(task, woken)
@@ -259,7 +268,8 @@ class AuditLog:
             raise ValueError("timeout and checkpoint_interval must be above zero, and a day at most")
         if password is not None and not callable(password):
             raise TypeError("password must be a function. A fixed password goes in the URL, or in PGPASSWORD")
-        create = _create_by_default() if create is None else create
+        if create is None:
+            create = _create_by_default()
         self._journal = Journal(
             location, key_file, timeout, checkpoint_interval, create, password, self._may_be_down
         )
@@ -362,6 +372,7 @@ def _as_json(data: Mapping[str, Any]) -> dict[str, Any]:
             for value in level
             if isinstance(value, dict | list | tuple)
         )
-        if not (level := list(chain.from_iterable(containers))):
+        level = list(chain.from_iterable(containers))
+        if not level:
             return plain
     raise too_deep

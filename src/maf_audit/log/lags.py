@@ -30,7 +30,10 @@ def first_that_counts(window: Window, newest: Lag, last_before: Callable[[int], 
     end = window.since + window.lasts
     if is_behind(end, newest.taken):  # so is this caller's clock, which is then that of the lags
         passed = last_before(window.since)
-        passed = passed if passed and is_behind(end, passed.taken) else None
+        if not (passed and is_behind(end, passed.taken)):
+            passed = None
     else:  # the lags' clock may be another, so only the time between two of them is known to have passed
         passed = last_before(min(window.since, newest.dated - window.lasts))
-    return max(window.since, passed.taken + 1) if passed else window.since
+    if passed:
+        return max(window.since, passed.taken + 1)
+    return window.since

@@ -111,7 +111,9 @@ class Postgres:
         except (psycopg.Error, UnicodeError):
             given = None
         # An unescaped character shifts part of the password into a field that errors would quote.
-        address = f"{given.get('host', '')}{given.get('dbname', '')}" if given else ""
+        address = ""
+        if given:
+            address = f"{given.get('host', '')}{given.get('dbname', '')}"
         if given is None or "@" in address or not re.fullmatch(r"[\d,]*", str(given.get("port", ""))):
             raise StoreError("The PostgreSQL URL is malformed. Percent-encode any @ : / ? % in its password.")
         port = f":{given['port']}" if "port" in given else ""

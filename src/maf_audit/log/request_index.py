@@ -78,7 +78,9 @@ class _Row(msgspec.Struct):
             return None
         if self.answer:
             return self.answer.time
-        return self.closed.at if self.closed else self.request.time
+        if self.closed:
+            return self.closed.at
+        return self.request.time
 
     @property
     def answerers(self) -> str | None:
@@ -120,11 +122,14 @@ def first_difference(database: Database, store_format: int) -> str | None:
     while rows := database.execute(rows_sql, (after,)):
         last = rows[-1][0]
         expected = {entry[:width] for key, body in rows for entry in _entries(key, body)}
-        if differing := expected.symmetric_difference(database.execute(entries_sql, (after, last))):
+        differing = expected.symmetric_difference(database.execute(entries_sql, (after, last)))
+        if differing:
             return min(str(entry[0]) for entry in differing)
         after = last
     [(stray,)] = database.execute(f"SELECT min(key) FROM {_TABLE} WHERE key > ?", (after,))
-    return None if stray is None else str(stray)
+    if stray is None:
+        return None
+    return str(stray)
 
 
 def page(
@@ -152,7 +157,9 @@ def count(database: Database, wanted: Selection, after: Position | None, *, newe
 
 
 def _time_column(wanted: Selection) -> str:
-    return "settled" if wanted.by_answer else "asked"
+    if wanted.by_answer:
+        return "settled"
+    return "asked"
 
 
 def _ranges(wanted: Selection, after: Position | None, *, newest_first: bool) -> tuple[str, list[list[str]]]:
@@ -172,7 +179,10 @@ def _ranges(wanted: Selection, after: Position | None, *, newest_first: bool) ->
     if after:
         where.append(f"({_time_column(wanted)}, key) {'<' if newest_first else '>'} (?, ?)")
         values += after
-    audiences = [_ALL] if wanted.roles is None else [_ANY_ROLE, *{_ROLE + role for role in wanted.roles}]
+    if wanted.roles is None:
+        audiences = [_ALL]
+    else:
+        audiences = [_ANY_ROLE, *{_ROLE + role for role in wanted.roles}]
     ranges = [[stage.value, audience, *values] for stage in wanted.stages for audience in audiences]
     return " AND ".join(where), ranges
 
@@ -200,7 +210,10 @@ def _entries(key: str, body: bytes) -> list[tuple[str | None, ...]]:
     else:
         stage = Stage.DONE
     roles = {_ROLE + each.role if each.role else _ANY_ROLE for each in terms.approvers} or {_ANY_ROLE}
-    audiences = [_ALL, *sorted(roles)] if terms.request_id else [_UNLISTED]
+    if terms.request_id:
+        audiences = [_ALL, *sorted(roles)]
+    else:
+        audiences = [_UNLISTED]
     user, gap = terms.requester or (facts.host and facts.host.user), facts.gaps.get("session_id")
     shared = (
         *(stage.value, row.tenant or NO_TENANT, record.time, row.state, facts.tool),

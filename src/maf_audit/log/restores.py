@@ -46,7 +46,9 @@ def record_any(txn: Transaction) -> list[str]:
 
 def unrecorded_loss(store: Store) -> int | None:
     """If the log has lost records and does not say so yet, the most that a worker saw it have."""
-    return _most_seen(store, _new_marks(store)) if store.has(Table.RESTORES) else None
+    if not store.has(Table.RESTORES):
+        return None
+    return _most_seen(store, _new_marks(store))
 
 
 def _most_seen(store: Store, marks: list[str]) -> int | None:

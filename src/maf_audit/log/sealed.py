@@ -68,10 +68,13 @@ class Owner(NamedTuple):
             return facts.gaps[field].sha256 if field in facts.gaps else None  # it was not fit to record
 
         user = facts.host.user if facts.host else None
-        session_id = facts.correlation.session_id if facts.correlation else session_id
+        if facts.correlation:
+            session_id = facts.correlation.session_id
         own = cls(known_as(user, "host.user"), known_as(session_id, "session_id"))
         requester = facts.approval and facts.approval.requester
-        return [own, cls(fingerprint(requester), None)] if requester else [own]
+        if requester:
+            return [own, cls(fingerprint(requester), None)]
+        return [own]
 
 
 class _Box(msgspec.Struct, frozen=True, array_like=True):
@@ -117,7 +120,9 @@ def unseal(keys: Keys, store: Store, record: Record) -> Unsealed:
 def unseal_all(keys: Keys, store: Store, records: Sequence[Record]) -> list[Unsealed]:
     """`unseal` for each record, in few queries."""
     wanted = [commitment for record in records for commitment in (record.data.sealed or {}).values()]
-    bodies = store.bodies(Table.SEALED, wanted) if wanted and store.has(Table.SEALED) else {}
+    bodies = {}
+    if wanted and store.has(Table.SEALED):
+        bodies = store.bodies(Table.SEALED, wanted)
     return [_opened(keys, record, record.data.sealed or (), bodies) for record in records]
 
 
@@ -157,7 +162,10 @@ def _opened(keys: Keys, record: Record, names: Iterable[str], bodies: Mapping[st
     sealed, found = record.data.sealed or {}, Unsealed()
     for name in names:
         body = bodies.get(sealed[name])
-        found[name] = None if body is None else _decrypted(keys, name, sealed[name], body)
+        if body is None:
+            found[name] = None
+        else:
+            found[name] = _decrypted(keys, name, sealed[name], body)
         if body is not None and found[name] is None:
             raise Contradiction(f"The sealed value {name!r} is not what record {record.id} commits to")
     return found
@@ -170,7 +178,9 @@ def _decrypted(keys: Keys, name: str, commitment: str, body: bytes) -> Opening |
     except (InvalidTag, ValueError, TypeError):
         return None
     opening = Opening(plain[SALT_BYTES:], plain[:SALT_BYTES])
-    return opening if opening.commitment == commitment else None
+    if opening.commitment != commitment:
+        return None
+    return opening
 
 
 def _cipher(keys: Keys, commitment: str) -> AESGCM:

@@ -88,7 +88,10 @@ class KeySource:
     """Where the keys are: the given file, else `MAF_AUDIT_KEYS`, `MAF_AUDIT_KEY_FILE` or the default file."""
 
     def __init__(self, path: str | os.PathLike[str] | None, default: Path) -> None:
-        self._text = None if path else os.environ.get("MAF_AUDIT_KEYS") or None
+        if path:
+            self._text = None
+        else:
+            self._text = os.environ.get("MAF_AUDIT_KEYS") or None
         self.path = Path(path or os.environ.get("MAF_AUDIT_KEY_FILE") or default).expanduser().absolute()
         if _PREFIX + ":" in str(self.path):  # the secret would end up in messages and in a file's name
             raise AuditError("The key file's name holds the keys themselves. Put them in MAF_AUDIT_KEYS.")
@@ -98,7 +101,9 @@ class KeySource:
         return self._text is None
 
     def __str__(self) -> str:
-        return str(self.path) if self.is_file else "MAF_AUDIT_KEYS"
+        if self.is_file:
+            return str(self.path)
+        return "MAF_AUDIT_KEYS"
 
     def load(self) -> Keys:
         try:
@@ -206,7 +211,8 @@ def current_signer(head: Head, keys: Keys, source: KeySource) -> Signer:
 
 def sign_head(store: Store, head: Head, *signers: Signer) -> Checkpoint:
     """Sign `head`, unless it contradicts the last checkpoint. The first signer is the current key."""
-    if last := store.last_checkpoint():
+    last = store.last_checkpoint()
+    if last:
         if not last[0].signed_by(signers[0].verifier):
             raise Contradiction(
                 f"The last checkpoint in {store.database.name} is not signed by the log's key"
@@ -280,7 +286,9 @@ def endorsement_of(record: Record, body: bytes) -> Checkpoint | None:
     """The note in `record`, if it names this content. Its place and signatures are the caller's to check."""
     try:
         note = Checkpoint.parse(record.data.endorsement or "")
-        return note if note.extensions == [_line(body)] else None
+        if note.extensions != [_line(body)]:
+            return None
+        return note
     except (ValueError, RecursionError):
         return None
 

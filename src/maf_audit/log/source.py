@@ -113,11 +113,13 @@ class StoreSource:
         return [(size, str(note)) for size, note in self.store.database.execute(sql, (start, stop))]
 
     def find(self, query: Query) -> Iterator[Entry]:
-        if unknown := query.equal.keys() - set(Lookup._fields):
+        unknown = query.equal.keys() - set(Lookup._fields)
+        if unknown:
             raise ValueError(f"no such lookup column: {', '.join(sorted(unknown))}")
         if not all(map(_storable, query.equal.values())):
             return iter(())
-        if indexed := [name for name in ID_COLUMNS if name in query.equal]:
+        indexed = [name for name in ID_COLUMNS if name in query.equal]
+        if indexed:
             rows = self._at(self.store.positions(indexed[:1], [query.equal[indexed[0]]]))
         elif query.any_id:
             rows = self._at(self.store.positions(ID_COLUMNS, list(filter(_storable, query.any_id))))

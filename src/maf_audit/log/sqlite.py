@@ -107,7 +107,8 @@ class SQLite:
             assert self._connection
             try:
                 self._connection.execute(f"BEGIN IMMEDIATE; {update[0]}", update[1])
-                if moved := self._connection.changes() > 0:
+                moved = self._connection.changes() > 0
+                if moved:
                     sql = _insert(table, len(rows[0]), len(rows))
                     self._connection.execute(f"{sql}; COMMIT", [*chain(*rows)])
                     self._check_commit(lock)
@@ -149,7 +150,8 @@ class SQLite:
 
     def repack(self, table: str, where: str, parameters: Sequence[Any]) -> None:
         """A row that shrinks in place keeps its page, however empty. Deleting it merges pages."""
-        if rows := self.execute(f"SELECT * FROM {table} WHERE {where}", parameters):
+        rows = self.execute(f"SELECT * FROM {table} WHERE {where}", parameters)
+        if rows:
             self.execute(f"DELETE FROM {table} WHERE {where}", parameters)
             self.insert(table, rows)
 

@@ -56,7 +56,9 @@ class Encoded(NamedTuple):
 
 
 def encoded(change: Change) -> Encoded:
-    otherwise = encoded(change.otherwise) if change.otherwise else None
+    otherwise = None
+    if change.otherwise:
+        otherwise = encoded(change.otherwise)
     return Encoded(change, [leaf_of(record) for record in change.records], otherwise)
 
 

@@ -41,7 +41,9 @@ def install(for_every_agent: Sequence[object]) -> None:
         given = (*listed(getattr(endpoint.agent, "middleware", None)), *for_every_agent)
         recorder = next((each for each in given if isinstance(each, RecordsRejections)), None)
         events = original(*args, **kwargs)
-        return _recording(events, recorder) if recorder else events
+        if recorder:
+            return _recording(events, recorder)
+        return events
 
     def on_import(module: Any) -> None:
         undocumented.on_rejection(_collect)

@@ -46,7 +46,10 @@ class Answers:
         self._requests: dict[str, Request] = {}
         self._followed: list[str] = []
         """The IDs of the requests for which the run goes on."""
-        self._awaited = undocumented.awaited_calls(session) if session else {}
+        if session:
+            self._awaited = undocumented.awaited_calls(session)
+        else:
+            self._awaited = {}
         """The requests that the session waited for as the run began, by their IDs."""
         self._unanswered = dict(zip(map(request_key, self._awaited), self._awaited, strict=True))
         """The IDs of those that this run has no answer to, by their keys."""
@@ -57,9 +60,12 @@ class Answers:
     async def look_up(self) -> str | None:
         """Read the requests that the run follows from. Returns the ID of the run that asked."""
         run, resumed = self._run, None
-        unfinished = self._session.state.pop(_UNFINISHED, None) if self._session else None
+        unfinished = None
+        if self._session:
+            unfinished = self._session.state.pop(_UNFINISHED, None)
         for request_id in unfinished if isinstance(unfinished, list) else ():
-            if request := await rows.load(run, request_id):
+            request = await rows.load(run, request_id)
+            if request:
                 self._follow(request, str(request_id))
         for answer in self._open:
             request = await rows.load(run, answer.id)
@@ -135,7 +141,9 @@ class Answers:
             if not (request and request.state is State.PENDING and self._is_a_vote(answer, request)):
                 continue
             asked = self._awaited.get(str(answer.id), answer)  # a UI may drop the note that we left on it
-            shown = shown_by(asked.function_call) if asked.function_call else None
+            shown = None
+            if asked.function_call:
+                shown = shown_by(asked.function_call)
             if shown is None or await refuses_copy(run.keys, request, shown):  # the gate records that
                 continue
             vote = run.asserted.plain_answer(answer.id, shown, approved=answer.approved is True)
@@ -191,7 +199,8 @@ class Answers:
         self._unanswered.pop(key, None)
         if self._session and key in (counted := self._session.state.get(_COUNTED, ())):
             self._session.state[_COUNTED] = [each for each in counted if each != key]
-        if answers := [each for each in self._open if request_key(each.id) == key]:
+        answers = [each for each in self._open if request_key(each.id) == key]
+        if answers:
             taken = min(answers, key=lambda answer: self._refusal(answer) is Refusal.STALE)
             self._open = [answer for answer in self._open if answer is not taken]
 
@@ -231,7 +240,10 @@ class Answers:
                 why = reason and not_run(Refusal.REJECTED, reason)
             else:
                 closed = request.closed_because()
-                why = not_run(closed) if closed and not is_hosted else None
+                if closed and not is_hosted:
+                    why = not_run(closed)
+                else:
+                    why = None
             if not is_hosted:
                 mark_not_run(content, self.what_closed(content.id).value)
             if why and not is_hosted:
@@ -287,14 +299,16 @@ class Answers:
                 return
             self._requests[request.key] = moved
         # A request that is rejected has its record, from `Governance.reject` or another copy of the session.
-        if (refusal := self._refusal(answer) or Refusal.CONFLICT) is not Refusal.REJECTED:
+        refusal = self._refusal(answer) or Refusal.CONFLICT
+        if refusal is not Refusal.REJECTED:
             self._refuse(answer, refusal)
 
     def _request(self, answer: Content) -> Request | None:
         return self._requests.get(request_key(answer.id))
 
     def _refusal(self, answer: Content) -> Refusal | None:
-        if (request := self._request(answer)) is None:
+        request = self._request(answer)
+        if request is None:
             return Refusal.UNKNOWN
         return (
             request.refuses_tenant(self._run.caller.tenant)
@@ -309,7 +323,8 @@ class Answers:
     def _about(self, answer: Content, refusal: Refusal | None = None) -> Facts:
         """An answer's own copy of the call is the sender's word, so nothing is taken from it."""
         mine = self._run.caller.facts
-        if (request := self._request(answer)) is None:
+        request = self._request(answer)
+        if request is None:
             gaps = dict(mine.gaps)
             approval = Approval(checked_id("request_id", answer.id, gaps))
             return replace(mine, approval=approval, reason=refusal and refusal.value, gaps=gaps)

@@ -55,16 +55,24 @@ class _WalkerWithSent(Walker):
         sent = self._sent if type(self._sent) is dict else {}
         fields = {}
         for key, item in value.items():
-            name = key if type(key) is str else next(iter(to_jsonable_python({key: None})))
+            if type(key) is str:
+                name = key
+            else:
+                name = next(iter(to_jsonable_python({key: None})))
             fields[name] = type(self)(sent.get(name, _NOT_SENT)).visit(item, depth + 1)
         is_as_sent = fields.keys() == sent.keys() and all(fields[name] is sent[name] for name in sent)
         return sent if is_as_sent else fields
 
     def sequence(self, value: Any, depth: int) -> Any:
         is_paired = type(self._sent) is list and len(self._sent) == len(value)
-        sent = self._sent if is_paired else [_NOT_SENT] * len(value)
+        if is_paired:
+            sent = self._sent
+        else:
+            sent = [_NOT_SENT] * len(value)
         items = [type(self)(old).visit(item, depth + 1) for item, old in zip(value, sent, strict=True)]
-        return sent if all(item is old for item, old in zip(items, sent, strict=True)) else items
+        if all(item is old for item, old in zip(items, sent, strict=True)):
+            return sent
+        return items
 
     def double(self, value: float, depth: int) -> Any:
         if self._sent is _NOT_SENT and not math.isfinite(value):
@@ -80,7 +88,9 @@ class _WalkerWithSent(Walker):
         raise ValueError("it is an iterator")
 
     def other(self, value: Any, depth: int) -> Any:
-        return self._sent if self._spells(value) else to_jsonable_python(value)
+        if self._spells(value):
+            return self._sent
+        return to_jsonable_python(value)
 
     member = other
 
@@ -101,4 +111,6 @@ class _WithPlaceholders(_WalkerWithSent):
         try:
             return super().visit(value, depth)
         except ValueError:
-            return SECRET if isinstance(value, SECRETS) else LeftToTool.TEXT
+            if isinstance(value, SECRETS):
+                return SECRET
+            return LeftToTool.TEXT

@@ -38,7 +38,10 @@ class Declared:
 
     def __init__(self, tool: FunctionTool) -> None:
         shown = tool.parameters()  # this also completes a model that has forward references
-        self.schema = schemas.schema_of(tool.input_model) if tool.input_model else shown
+        if tool.input_model:
+            self.schema = schemas.schema_of(tool.input_model)
+        else:
+            self.schema = shown
         self.has_model = tool.input_model is not None
 
         # The function's own default is the one that runs, whatever a model or a schema says.
@@ -123,12 +126,14 @@ class _Filling:
 
     def _describing(self, value: object, described: list[Described]) -> _Found:
         key = tuple([(id(schema), is_certain) for schema, is_certain in described])
-        if known := self._found.get(key):
+        known = self._found.get(key)
+        if known:
             return known
         found = _Found(schemas.describing(value, described, self._root), [])
         for schema, is_certain in sorted(found.described, key=lambda each: not each.is_certain):
             for name, field in schemas.fields_in(schema).items():
-                if declared := schemas.keyword(field, "default", self._root):
+                declared = schemas.keyword(field, "default", self._root)
+                if declared:
                     found.with_defaults.append((name, Described(field, is_certain), declared[0]))
         # Which member of a union applies depends on the value.
         if not any("anyOf" in schema or "oneOf" in schema for schema, _ in found.described):
@@ -173,7 +178,9 @@ def _made(factory: Factory, fields: dict[str, Any]) -> Any:
         value = _judgeable(factory.make(dict(fields)) if factory.takes_fields else factory.make())
     except Exception:
         return _UNKNOWN
-    return value if can_show(value) else _UNKNOWN
+    if can_show(value):
+        return value
+    return _UNKNOWN
 
 
 def _judgeable(default: object) -> Any:
@@ -190,7 +197,10 @@ def _judgeable(default: object) -> Any:
 
 def _defaults_in_signature(tool: FunctionTool, names: Collection[str]) -> dict[str, Any]:
     """A parameter that is not among `names` is no argument of the tool, and may be a credential."""
-    function = tool.func.func if isinstance(tool.func, FunctionTool) else tool.func
+    if isinstance(tool.func, FunctionTool):
+        function = tool.func.func
+    else:
+        function = tool.func
     try:
         parameters = inspect.signature(function).parameters.values()  # type: ignore[arg-type]
     except (TypeError, ValueError):  # no function, or a builtin with no signature

@@ -54,4 +54,6 @@ def _denied_by(message: Message) -> int | None:
     if message.role != "assistant" or not message.contents:
         return None
     count = message.contents[0].additional_properties.get(_MARK)
-    return count if isinstance(count, int) else None
+    if not isinstance(count, int):
+        return None
+    return count

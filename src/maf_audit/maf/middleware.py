@@ -71,7 +71,8 @@ class ToolLoops:
 
     def _mark_if_not_run(self, result: Content) -> None:
         """Only as it leaves the run. Any sooner, MAF would count it as an error, and stop after a few."""
-        if why := self.stopped.pop(result.id or result.call_id, None):
+        why = self.stopped.pop(result.id or result.call_id, None)
+        if why:
             invocation.mark_not_run(result, why)
         elif undocumented.is_rejection(result):
             invocation.mark_not_run(result, self.answers.what_closed(result.id).value)
@@ -121,7 +122,11 @@ class ToolLoops:
 
 def listed(middleware: object) -> list[Any]:
     """MAF takes one middleware or several."""
-    return list(middleware) if isinstance(middleware, Sequence) else [middleware] if middleware else []
+    if isinstance(middleware, Sequence):
+        return list(middleware)
+    if not middleware:
+        return []
+    return [middleware]
 
 
 def with_ours_first(present: object, ours: Callable[[], list[Any]], *, keep_ours: bool) -> list[Any]:
@@ -177,7 +182,9 @@ class _Turns(ChatMiddleware):
     def _note_tools(self, context: ChatContext) -> None:
         run = self._loops.run
         if run.setup and run.setup.tools:
-            agent = run.caller.facts.agent.name if run.caller.facts.agent else None
+            agent = None
+            if run.caller.facts.agent:
+                agent = run.caller.facts.agent.name
             run.offered += run.services.offers.new_among(
                 agent,
                 run.setup.tools,
@@ -295,9 +302,8 @@ class _Calls(FunctionMiddleware, batches.MayWait):
         calls, request = self._loops.calls, context.result
         if dispatch.request is None:
             answered = dispatch.shown if dispatch.answered else None
-            if refusal := await calls.record_middleware_request(
-                dispatch.call, dispatch.tool, request, answered
-            ):
+            refusal = await calls.record_middleware_request(dispatch.call, dispatch.tool, request, answered)
+            if refusal:
                 context.result, dispatch.stopped_as = invocation.not_run(refusal), refusal.value
                 return
         calls.mark_on_record(request)
@@ -313,7 +319,10 @@ class _Calls(FunctionMiddleware, batches.MayWait):
         calls = self._loops.calls
         try:
             is_handoff = undocumented.is_handoff(dispatch.tool)  # only MAF's middleware knows its target
-            result = None if is_handoff else await invocation.ask_ahead(here, context)
+            if is_handoff:
+                result = None
+            else:
+                result = await invocation.ask_ahead(here, context)
             if result is None:
                 await calls.record_held(dispatch.call, dispatch.content, dispatch.tool)
         except BaseException:

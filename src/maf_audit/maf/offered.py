@@ -27,7 +27,9 @@ def described(tools: Sequence[object], agent: str | None) -> list[OfferedTool]:
 
 def _server(tool: FunctionTool) -> str | None:
     name = undocumented.mcp_server_of(tool)
-    return str(name) if is_name(name) else None
+    if not is_name(name):
+        return None
+    return str(name)
 
 
 def _mcp_names(tool: FunctionTool) -> tuple[str, ...]:
@@ -38,11 +40,16 @@ def _parameters(tool: FunctionTool) -> dict[str, str] | None:
     """None if they cannot all be told."""
     try:
         # A rule sees a field under its own name, and not under the alias that the model sends.
-        root = tool.input_model.model_json_schema(by_alias=False) if tool.input_model else tool.parameters()
+        if tool.input_model:
+            root = tool.input_model.model_json_schema(by_alias=False)
+        else:
+            root = tool.parameters()
         found = dict(islice(_fields(root, root, (), bool(tool.input_model)), _MAX_PARAMETERS + 1))
     except Exception:  # a type that has no schema, or a server's schema that is none
         return None
-    return found if len(found) <= _MAX_PARAMETERS else None
+    if len(found) <= _MAX_PARAMETERS:
+        return found
+    return None
 
 
 def _fields(schema: Schema, root: Schema, path: tuple[str, ...], parsed: bool) -> Iterator[tuple[str, str]]:

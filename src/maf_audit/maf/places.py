@@ -14,4 +14,6 @@ def place_in_workflow(gaps: Gaps) -> Workflow | None:
         for field, key in (("name", "gen_ai.workflow.name"), ("executor", "executor.id"))
         if key in attributes
     }
-    return Workflow(**names) if names else None
+    if not names:
+        return None
+    return Workflow(**names)

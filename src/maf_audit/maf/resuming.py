@@ -37,7 +37,8 @@ async def responses(
         raise ValueError(
             "wait must be a number of seconds. With math.inf, it waits until the requests expire"
         )
-    if not (requests := _requests_in(paused)):
+    requests = _requests_in(paused)
+    if not requests:
         return None
     deadline = time.monotonic() + wait
     while True:
@@ -48,7 +49,8 @@ async def responses(
             return {
                 key: requests[key].to_function_approval_response(bool(yes)) for key, yes in verdicts.items()
             }
-        if (left := deadline - time.monotonic()) <= 0:
+        left = deadline - time.monotonic()
+        if left <= 0:
             return None
         await watch.until_moved(unanswered, left)
 
@@ -65,7 +67,9 @@ async def _row_of(log: Log, asked: Content, tenant: str | None) -> Request:
 def _verdict(request: Request, asked: Content) -> bool | None:
     """Never a yes that could pass for a plain approval of a request that nobody has answered."""
     if request.refuses_id(asked.id):  # a newer copy of the session has the request that counts
-        return None if request.is_open else False
+        if request.is_open:
+            return None
+        return False
     if request.state is State.PENDING:
         return None
     # The gate tells the model that a spent approval was used, and asks an ambiguous call again.

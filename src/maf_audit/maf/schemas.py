@@ -60,7 +60,9 @@ def describing(value: object, schemas: list[Described], root: Schema) -> list[De
 
 def fields_in(schema: Schema) -> Mapping[str, Any]:
     fields = schema.get("properties")
-    return fields if isinstance(fields, Mapping) else {}
+    if not isinstance(fields, Mapping):
+        return {}
+    return fields
 
 
 def inside(schemas: list[Described], step: object, *, of_mapping: bool) -> list[Described]:
@@ -71,7 +73,10 @@ def inside(schemas: list[Described], step: object, *, of_mapping: bool) -> list[
             inner = fields_in(schema).get(step, schema.get("additionalProperties"))  # type: ignore[call-overload]
         else:
             first = _listed(schema.get("prefixItems", schema.get("items")))
-            inner = first[step] if isinstance(step, int) and step < len(first) else schema.get("items")
+            if isinstance(step, int) and step < len(first):
+                inner = first[step]
+            else:
+                inner = schema.get("items")
         if isinstance(inner, Mapping):
             found.append(Described(inner, is_certain))
     return found
@@ -128,7 +133,9 @@ def _fits(value: object, member: object, root: Schema) -> bool:
 
 
 def _listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else []
+    if not isinstance(value, list):
+        return []
+    return value
 
 
 def _from_core(node: Any, shared: list[Any], config: Schema | None = None) -> Schema:
@@ -138,7 +145,9 @@ def _from_core(node: Any, shared: list[Any], config: Schema | None = None) -> Sc
     """
 
     def convert(inner: Any) -> Schema:
-        return _from_core(inner, shared, node.get("config", config)) if inner else {}
+        if not inner:
+            return {}
+        return _from_core(inner, shared, node.get("config", config))
 
     if "schema_ref" in node:
         return {"$ref": f"#/$defs/{hash(node['schema_ref'])}"}
@@ -147,7 +156,10 @@ def _from_core(node: Any, shared: list[Any], config: Schema | None = None) -> Sc
     if "fields" in node and "schema" not in node:
         return _object(node, convert, node.get("config", config) or {})
     if "choices" in node:
-        choices = node["choices"].values() if isinstance(node["choices"], dict) else node["choices"]
+        if isinstance(node["choices"], dict):
+            choices = node["choices"].values()
+        else:
+            choices = node["choices"]
         members = [each[0] if isinstance(each, tuple) else each for each in choices]  # it may have a label
         distinct = {each.get("schema_ref", id(each)): each for each in members}  # or several tags
         return {"anyOf": [convert(each) for each in distinct.values()]}
@@ -157,7 +169,9 @@ def _from_core(node: Any, shared: list[Any], config: Schema | None = None) -> Sc
         return {"type": "object", "additionalProperties": convert(node.get("values_schema"))}
     if node["type"] == "tuple":
         items = [convert(each) for each in node["items_schema"]]
-        repeated = items[node["variadic_item_index"]] if "variadic_item_index" in node else {}
+        repeated = {}
+        if "variadic_item_index" in node:
+            repeated = items[node["variadic_item_index"]]
         return {"type": "array", "prefixItems": items, "items": repeated}
     if "items_schema" in node:
         return {"type": "array", "items": convert(node["items_schema"])}
@@ -173,7 +187,9 @@ def _from_core(node: Any, shared: list[Any], config: Schema | None = None) -> Sc
     for name in _INNER:
         if name in node:
             return convert(node[name])
-    return {} if node["type"] in ("any", "function-plain", "is-instance") else {"type": "scalar"}
+    if node["type"] in ("any", "function-plain", "is-instance"):
+        return {}
+    return {"type": "scalar"}
 
 
 def _object(node: Any, convert: Callable[[Any], Schema], config: Schema) -> Schema:
@@ -209,7 +225,9 @@ def _default(node: Any, shared: list[Any], config: Any) -> Schema:
         return {"default": Factory(partial(_validated_default, validator), may_vary=make is not None)}
     if make:
         return {"default": Factory(make, node.get("default_factory_takes_data", False))}
-    return {"default": node["default"]} if "default" in node else {}
+    if "default" not in node:
+        return {}
+    return {"default": node["default"]}
 
 
 def _validated_default(validator: SchemaValidator) -> Any:

@@ -23,7 +23,9 @@ def run(original: Callable[..., Any], runner: object, args: Any, kwargs: dict[st
         result = original(*args, **kwargs)
     else:
         result = _outermost(original, args, kwargs, may_name_approver=bool(kept or with_resolver))
-    return within(kept.entered, result) if kept else result
+    if kept:
+        return within(kept.entered, result)
+    return result
 
 
 def _outermost(

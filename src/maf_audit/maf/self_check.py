@@ -194,4 +194,6 @@ class _Model(FunctionInvocationLayer[Any], ChatMiddlewareLayer[Any], BaseChatCli
         async def updates() -> AsyncIterator[ChatResponseUpdate]:
             yield ChatResponseUpdate(contents=contents, role="assistant")
 
-        return ResponseStream(updates(), finalizer=ChatResponse.from_updates) if stream else respond()
+        if stream:
+            return ResponseStream(updates(), finalizer=ChatResponse.from_updates)
+        return respond()

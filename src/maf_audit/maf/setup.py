@@ -48,8 +48,13 @@ def as_sent(keys: Keys, context: ChatContext) -> Setup | None:
 
 
 def _setup(keys: Keys, model: object, instructions: object, tools: Sequence[object]) -> Setup | None:
-    name = str.__str__(model) if isinstance(model, str) and is_name(model) else None
-    text = instructions if type(instructions) is str or not instructions else _hash(instructions).hex()
+    name = None
+    if isinstance(model, str) and is_name(model):
+        name = str.__str__(model)
+    if type(instructions) is str or not instructions:
+        text = instructions
+    else:
+        text = _hash(instructions).hex()
     return _keyed(keys, name, text or None, tuple(map(_schema_hash, tools)))
 
 
@@ -58,11 +63,15 @@ def _keyed(keys: Keys, model: str | None, instructions: str | None, tools: tuple
     """Keyed, so that a reader of the log cannot test a guess at the instructions."""
 
     def keyed(purpose: str, content: bytes) -> str | None:
-        return keys.derive(purpose, hashlib.sha256(content).hexdigest())[:16].hex() if content else None
+        if not content:
+            return None
+        return keys.derive(purpose, hashlib.sha256(content).hexdigest())[:16].hex()
 
     text = (instructions or "").encode("utf-8", "surrogatepass")
     setup = Setup(model, keyed("instructions", text), keyed("tools", b"".join(sorted(tools))))
-    return setup if setup != Setup() else None
+    if setup == Setup():
+        return None
+    return setup
 
 
 def _schema_hash(tool: object) -> bytes:
@@ -79,7 +88,9 @@ def _schema_hash(tool: object) -> bytes:
 
 
 def _listed(tools: object) -> Sequence[object]:
-    return tools if isinstance(tools, list | tuple) else [tools] if tools else ()
+    if isinstance(tools, list | tuple):
+        return tools
+    return [tools] if tools else ()
 
 
 def _hash(value: object) -> bytes:

@@ -57,16 +57,23 @@ async def function(original: Action, executor: object, args: Any, kwargs: dict[s
 async def mcp_call(original: Action, server: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Stands in for `MCPTool.call_tool`. A rule knows the tool by the name that an agent's call has."""
     here, arguments = invocation.position.get(), dict(kwargs)
-    remote_name = args[0] if args else arguments.pop("tool_name", None)
+    if args:
+        remote_name = args[0]
+    else:
+        remote_name = arguments.pop("tool_name", None)
     if here is None or (here.inside and undocumented.remote_name(here.inside.tool) == remote_name):
         return await original(*args, **kwargs)
-    meta = {"_meta": arguments.pop("_meta")} if "_meta" in arguments else {}
+    meta = {}
+    if "_meta" in arguments:
+        meta = {"_meta": arguments.pop("_meta")}
 
     async def action(**final: Any) -> Any:
         return await original(remote_name, **final | meta)
 
     name, known = undocumented.mcp_tool(server, remote_name)
-    schema = _without_checks(known.parameters()) if known else {}
+    schema = {}
+    if known:
+        schema = _without_checks(known.parameters())
     try:
         return await _through_gate(name, action, arguments, schema, remote_name, registered=bool(known))
     except NotRun as refusal:
@@ -148,7 +155,9 @@ async def _through_gate(
     remote_name: str | None = None,
     registered: bool = True,
 ) -> Any:
-    properties = undocumented.mcp_properties(remote_name) if remote_name else {}
+    properties = {}
+    if remote_name:
+        properties = undocumented.mcp_properties(remote_name)
     properties[invocation.REGISTERED] = registered
     tool = FunctionTool(
         name=name, func=action, input_model={**schema, "type": "object"}, additional_properties=properties

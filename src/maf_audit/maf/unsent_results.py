@@ -50,7 +50,8 @@ class UnsentResults:
         if kept is None:
             return messages
         follows_denial = isinstance(kept, dict) and _AFTER_DENIAL in kept  # the history ends with their calls
-        if not (results := [Content.from_dict(each) for each in self._take()]):
+        results = [Content.from_dict(each) for each in self._take()]
+        if not results:
             return messages
         ids = {result.call_id for result in results}
         turns = (
@@ -64,7 +65,9 @@ class UnsentResults:
         )
         asked = _call_ids(messages[after - 1], "function_call") if after else dict.fromkeys(ids, 1)
         due = [result for result in results if sent[result.call_id] < asked.get(result.call_id, 0)]
-        return [*messages[:after], Message("tool", due), *messages[after:]] if due else messages
+        if due:
+            return [*messages[:after], Message("tool", due), *messages[after:]]
+        return messages
 
     def _history_comes_later(self, messages: Sequence[Message]) -> bool:
         """The service adds it, or MAF 1.23 does after us. `messages` then open with a result."""
@@ -73,10 +76,14 @@ class UnsentResults:
         return any(_call_ids(message, "function_result") for message in messages[:1])
 
     def _take(self) -> list[dict[str, object]]:
-        kept = self.session.state.pop(_KEY, None) if self.session else None
+        kept = None
+        if self.session:
+            kept = self.session.state.pop(_KEY, None)
         if not (self.session and isinstance(kept, dict)):
             return []
-        return list(kept["results"]) if kept.get("conversation") == self.session.service_session_id else []
+        if kept.get("conversation") != self.session.service_session_id:
+            return []
+        return list(kept["results"])
 
 
 def _call_ids(message: Message, kind: str) -> Counter[str | None]:

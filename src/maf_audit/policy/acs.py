@@ -57,7 +57,8 @@ class AcsPolicy:
         bound = self._engine.intervention_points
         if "pre_tool_call" not in bound:
             raise PolicyError(f"{path} binds no policy to pre_tool_call, so nothing would judge tool calls")
-        if idle := sorted({*bound} - {*_POINTS, *ignore}):
+        idle = sorted({*bound} - {*_POINTS, *ignore})
+        if idle:
             raise PolicyError(
                 f"{path} binds {', '.join(idle)}, but maf-audit enforces only input and pre_tool_call. "
                 f"Remove what is not enforced, or pass ignore={idle}"
@@ -223,7 +224,8 @@ def _read_sources(manifest: Path) -> _Sources:
 
 
 def _manifest_files(path: Path, seen: set[Path]) -> Iterator[_File]:
-    if (real := path.resolve()) in seen:  # the engine refuses a cycle
+    real = path.resolve()
+    if real in seen:  # the engine refuses a cycle
         return
     seen.add(real)
     content = _read(path).removeprefix(codecs.BOM_UTF8)

@@ -18,16 +18,25 @@ def with_terms(decision: Decision, document: Document, keys: Mapping[str, yaml.N
     for key in RULE_KEYS:
         if key in keys and decision.outcome != "require_approval":
             document.refuse(keys[key], f"{key} goes only with decision: require_approval")
-    if (node := keys.get("approvers")) is not None:
-        items = node.value if isinstance(node, yaml.SequenceNode) and node.value else [node]
+    node = keys.get("approvers")
+    if node is not None:
+        if isinstance(node, yaml.SequenceNode) and node.value:
+            items = node.value
+        else:
+            items = [node]
         decision = replace(decision, approvers=terms.joined(*(_read(document, each) for each in items)))
-    if (node := keys.get("expires")) is not None:
+    node = keys.get("expires")
+    if node is not None:
         try:
             decision = replace(decision, expires=terms.checked_expiry(document.text(node, "expires")))
         except ValueError as error:
             document.refuse(node, str(error))
-    if (node := keys.get("editable")) is not None:
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    node = keys.get("editable")
+    if node is not None:
+        if isinstance(node, yaml.SequenceNode):
+            items = node.value
+        else:
+            items = [node]
         names = [document.text(each, "editable") for each in items]
         try:
             decision = replace(decision, editable=terms.checked_editable(names))
@@ -49,7 +58,10 @@ def _read(document: Document, node: yaml.Node) -> terms.Terms:
         if key == "role":
             fields[key] = text
         elif key == "count":
-            fields[key] = int(text) if text.isdecimal() and len(text) < 10 else text
+            if text.isdecimal() and len(text) < 10:
+                fields[key] = int(text)
+            else:
+                fields[key] = text
         else:
             fields[key] = {"true": True, "false": False}.get(text.lower(), text)
         try:

@@ -74,8 +74,13 @@ class Asking:
         ):  # they are quick, and check their own reads
             return checked_answer(function(question), question)
         read: list[str] = []
-        shown = _guarded(question, read) if dropped_names(question) else question
-        answer = function(shown) if is_async(function) else await self._in_thread(function, shown)
+        shown = question
+        if dropped_names(question):
+            shown = _guarded(question, read)
+        if is_async(function):
+            answer = function(shown)
+        else:
+            answer = await self._in_thread(function, shown)
         if inspect.isawaitable(answer):
             answer = await self._timed(_awaited(answer))
         if read:  # it caught the error and went on
@@ -86,7 +91,8 @@ class Asking:
         """A thread of its own: in a pool, a policy that hangs would starve the tools and block the exit."""
         future: Future[tuple[object, BaseException | None]] = Future()
         future.set_running_or_notify_cancel()
-        if spare := spare_threads.get():
+        spare = spare_threads.get()
+        if spare:
             if not spare.acquire(blocking=False):
                 raise BadAnswer("The policy has yet to answer too many earlier questions")
             future.add_done_callback(lambda _: spare.release())

@@ -28,7 +28,8 @@ class CallFilter(Expression):
     def __init__(self, source: str) -> None:
         """Bad source raises ValueError."""
         super().__init__(source, "tool")
-        if other := next((read.path[0] for read in self.reads if read.path[0] not in _VARIABLES), None):
+        other = next((read.path[0] for read in self.reads if read.path[0] not in _VARIABLES), None)
+        if other:
             raise ValueError(f"{other} is not on record. It can read {', '.join(_VARIABLES)}")
         for literal in _DOUBLE.findall(code_in(source)):
             if abs(double := float(literal)) >= 2**53 or Decimal(repr(double)) != Decimal(literal):
@@ -43,7 +44,10 @@ class CallFilter(Expression):
         values, unfit = {}, None
         for path, value in known.items():
             try:
-                values[path] = value if value is ABSENT else ForEngine().convert(value)
+                if value is ABSENT:
+                    values[path] = value
+                else:
+                    values[path] = ForEngine().convert(value)
             except Unjudgeable as error:
                 unfit = str(error)
         lacking, withheld = self._lacks(tuple(values))
@@ -63,12 +67,16 @@ class CallFilter(Expression):
     def _path_of(self, argument: str) -> Path | None:
         """The path of an argument with this dotted name, unless the condition has no use for it."""
         path = ("arguments", *argument.split("."))
-        return path if any(_overlap(path, read.path) for read in self.reads) else None
+        if not any(_overlap(path, read.path) for read in self.reads):
+            return None
+        return path
 
     def _find_lacks(self, usable: tuple[Path, ...]) -> tuple[str | None, set[str]]:
         """The first read that `usable` cannot serve, in words, and the variables that CEL must not see."""
         unserved = [read for read in self.reads if not any(read.path[: len(p)] == p for p in usable)]
-        lacking = f"{'.'.join(unserved[0].path)} is not on record" if unserved else None
+        lacking = None
+        if unserved:
+            lacking = f"{'.'.join(unserved[0].path)} is not on record"
         return lacking, {read.path[0] for read in unserved if _would_guess(read, usable)}
 
     def _rewrite(self, calls: list[Node]) -> None:

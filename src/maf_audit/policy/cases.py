@@ -77,7 +77,9 @@ def _read_case(document: Document, node: yaml.Node, now: datetime) -> Case:
         document.refuse(keys["set"], "set goes only with expect: transform")
 
     around = _surroundings(document, keys, {"now": now})
-    earlier = _read_earlier(document, keys["earlier"], around) if "earlier" in keys else []
+    earlier = []
+    if "earlier" in keys:
+        earlier = _read_earlier(document, keys["earlier"], around)
     counters = Counters(denials=_count(document, keys["denials"], "denials") if "denials" in keys else 0)
     for each in earlier:
         if isinstance(each, ToolCall) and each.run_id == around.get("run_id", ""):

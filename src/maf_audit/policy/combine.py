@@ -41,12 +41,16 @@ def members(policy: Policy | None) -> tuple[Policy, ...]:
     """The single policies that make up `policy`."""
     if isinstance(policy, Combined):
         return policy.members
-    return () if policy is None else (policy,)
+    if policy is None:
+        return ()
+    return (policy,)
 
 
 def version_of(policy: Policy | None) -> str | None:
     version = getattr(policy, "version", None)
-    return None if version is None else str(version)
+    if version is None:
+        return None
+    return str(version)
 
 
 def judges_input(policy: Policy | None) -> bool:
@@ -63,7 +67,8 @@ def run_finished(policy: Policy | None, run_id: str) -> None:
     """Let each policy that keeps state for a run drop it."""
     for member in members(policy):
         try:
-            if finished := getattr(member, "run_finished", None):
+            finished = getattr(member, "run_finished", None)
+            if finished:
                 finished(run_id)
         except Exception as error:
             logger.warning("The policy's run_finished raised %s", type(error).__name__)
@@ -98,11 +103,15 @@ class Combined:
 
     def __call__(self, call: ToolCall) -> Decision | Awaitable[Decision]:
         answer = self.decide(call, _ask_directly)
-        return answer if any(map(is_async, self.members)) else _without_waiting(answer)
+        if any(map(is_async, self.members)):
+            return answer
+        return _without_waiting(answer)
 
     def judge_input(self, run: RunInput) -> Decision | Awaitable[Decision]:
         answer = self.decide(run, _ask_directly)
-        return answer if any(map(is_async, self._input_judges)) else _without_waiting(answer)
+        if any(map(is_async, self._input_judges)):
+            return answer
+        return _without_waiting(answer)
 
     def run_finished(self, run_id: str) -> None:
         run_finished(self, run_id)
@@ -128,12 +137,17 @@ class Combined:
         written = None  # before validation, which the gate must not apply twice
         while True:
             # The member that wrote these arguments has accepted them, and might change them a second time.
-            latest = {} if author is None else {author: transforms[author]}
+            latest = {}
+            if author is not None:
+                latest = {author: transforms[author]}
             changers = []
             for place, member in enumerate(self.members):
                 if place == author:
                     continue
-                own_copy = call if type(member) is Rules else _with_arguments(call, call.arguments)
+                if type(member) is Rules:
+                    own_copy = call
+                else:
+                    own_copy = _with_arguments(call, call.arguments)
                 answer = latest[place] = await ask(member, own_copy)
                 if answer.outcome == "deny":
                     return answer

@@ -41,7 +41,10 @@ class Expression:
         parsed = self._parsed()
         self.path = syntax.field_path(parsed.expr)
         tokens = (token[0] for token in TOKEN.finditer(source) if not token[0].startswith("//"))
-        self.spelling = ("field", *self.path) if self.path else ("code", *map(_in_single_quotes, tokens))
+        if self.path:
+            self.spelling = ("field", *self.path)
+        else:
+            self.spelling = ("code", *map(_in_single_quotes, tokens))
         """The same for sources that differ only in layout, comments or quotes."""
 
         reads = [read for read in syntax.reads(parsed.expr) if ".".join(read.path) not in TYPES]
@@ -51,7 +54,10 @@ class Expression:
             _want(self._wanted, read.path)
         self.reads = reads
         self._optional = _optional_arguments(reads)
-        self._only_tested = syntax.only_tested(parsed.expr) if "arguments" in self._wanted else set()
+        if "arguments" in self._wanted:
+            self._only_tested = syntax.only_tested(parsed.expr)
+        else:
+            self._only_tested = set()
 
         calls = list(syntax.calls(parsed.expr))
         for node in calls:
@@ -123,7 +129,9 @@ class Amount(Expression):
 
 
 def _in_single_quotes(token: str) -> str:
-    return f"'{token[1:-1]}'" if re.fullmatch(r'"[^"\'\\]*"', token) else token
+    if re.fullmatch(r'"[^"\'\\]*"', token):
+        return f"'{token[1:-1]}'"
+    return token
 
 
 def _want(tree: dict[str, Wanted], path: Path) -> None:
@@ -148,12 +156,17 @@ def _without_null_defaults(call: ToolCall, names: set[str]) -> ToolCall:
     """A default of None is how Python says "left out", so it must not pass a test for being there."""
     nulls = [each for each in call._defaults if each.value is None and each.path[-1] in names]
     nulls = [each for each in nulls if each.is_in(call.arguments)]  # another policy may have set it
-    return replace(call, arguments=without(dict(call.arguments), nulls)) if nulls else call
+    if nulls:
+        return replace(call, arguments=without(dict(call.arguments), nulls))
+    return call
 
 
 def _remove_null(value: Any, path: Path) -> bool:
     for name in path[:-1]:
-        value = value.get(name) if isinstance(value, dict) else None
+        if isinstance(value, dict):
+            value = value.get(name)
+        else:
+            value = None
     if not isinstance(value, dict) or value.get(path[-1], False) is not None:
         return False
     del value[path[-1]]

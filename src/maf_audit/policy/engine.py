@@ -104,8 +104,12 @@ def parse_tree(source: str) -> Node:
         found = re.search(
             r"ERROR: <input>:\d+:(\d+): (?:Syntax error: )?(.*?)(?: expecting .*)?$", str(error), re.M
         )
-        detail = f" at character {found[1]}: {found[2][:120]}" if found else ""
-        if stray := next((t[0] for t in TOKEN.finditer(source) if not _is_cel(t[0])), None):
+        if found:
+            detail = f" at character {found[1]}: {found[2][:120]}"
+        else:
+            detail = ""
+        stray = next((t[0] for t in TOKEN.finditer(source) if not _is_cel(t[0])), None)
+        if stray:
             detail += f". Only text in plain quotes may hold {stray[:60]!r}"
         raise ValueError(f"not valid CEL{detail.replace('<EOF>', 'end of text')}") from None
 

@@ -45,7 +45,9 @@ class Ruling(NamedTuple):
     @property
     def outcome(self) -> Outcome:
         """The outcome that takes effect."""
-        return self.decision.outcome if self.enforced else "allow"
+        if self.enforced:
+            return self.decision.outcome
+        return "allow"
 
     @property
     def bound_version(self) -> str | None:
@@ -150,7 +152,9 @@ class Snapshot:
     def for_handoff(self, tool: str) -> "Snapshot":
         """Only its rules, and the limits that name this handoff."""
         limits = tuple(limit for limit in self.limits if names_handoff(limit.tools, tool))
-        rules = Combined(self.judge.rules) if self.judge.rules else None
+        rules = None
+        if self.judge.rules:
+            rules = Combined(self.judge.rules)
         return replace(self, _policy=rules, limits=limits, may_wait=False)
 
     def validating(self, validate: Validate) -> "Snapshot":
@@ -162,7 +166,10 @@ class Snapshot:
     async def ask(self, question: ToolCall | RunInput) -> Ruling:
         if self._policy is None or (isinstance(question, RunInput) and not self.judges_input):
             return Ruling(_NO_POLICY, "no_policy", self.version)
-        function = self._policy if isinstance(question, ToolCall) else self._policy.judge_input
+        if isinstance(question, ToolCall):
+            function = self._policy
+        else:
+            function = self._policy.judge_input
         try:
             if self.may_wait:
                 return await self._ask_and_wait(function, question)
@@ -184,10 +191,15 @@ class Snapshot:
 
 
 def _failed(error: BaseException) -> Decision:
-    rule = error.rule if isinstance(error, RuleError) else None
+    rule = None
+    if isinstance(error, RuleError):
+        rule = error.rule
     if rule is not None:
         reason = f"Rule {rule} could not be evaluated"
     else:
-        reason = str(error) if isinstance(error, BadAnswer) else f"The policy raised {type(error).__name__}"
+        if isinstance(error, BadAnswer):
+            reason = str(error)
+        else:
+            reason = f"The policy raised {type(error).__name__}"
     logger.warning("%s", reason)
     return Decision.deny(FixedReason(reason), rule=rule)

@@ -48,9 +48,14 @@ class Limit:
     def share(self, call: ToolCall, digest: Callable[[bytes], str], *, enforced: bool) -> Share:
         """Raises `Unjudgeable`, which quotes nothing of the call."""
         name = self._name_of_total(call)
-        amount = digits(_amount(self.sum, call)) if self.sum else self.terms.amount
+        if self.sum:
+            amount = digits(_amount(self.sum, call))
+        else:
+            amount = self.terms.amount
         former = self._former_name(call) if call._defaults else None
-        former_key = digest(former) if former and former != name else None
+        former_key = None
+        if former and former != name:
+            former_key = digest(former)
         return replace(self.terms, key=digest(name), amount=amount, enforced=enforced, former_key=former_key)
 
     def _name_of_total(self, call: ToolCall) -> bytes:
@@ -100,7 +105,9 @@ def _read_limit(document: Document, node: yaml.Node) -> Limit:
         if key not in keys:
             document.refuse(node, f"this limit has no {key}")
     limit_id = read_id(document, keys["id"])
-    summed = read_expression(document, keys["sum"], "sum", "tool") if "sum" in keys else None
+    summed = None
+    if "sum" in keys:
+        summed = read_expression(document, keys["sum"], "sum", "tool")
     if summed and summed.is_constant:
         try:
             _amount(summed, ToolCall(tool="", arguments={}))
@@ -110,12 +117,23 @@ def _read_limit(document: Document, node: yaml.Node) -> Limit:
     window, zone = _read_window(document, keys)
     most = _read_max(document, keys["max"], counts=summed is None)
     choices = ("deny", "require_approval")
-    chosen = document.choice(keys["decision"], "decision", choices) if "decision" in keys else "deny"
+    chosen = "deny"
+    if "decision" in keys:
+        chosen = document.choice(keys["decision"], "decision", choices)
     outcome = cast(Literal["deny", "require_approval"], chosen)
 
-    what = most if summed else f"{most} call{'s' * (most != '1')}"
-    period = f"a {window}" if window in ("day", "month") else f"in {window}"
-    why = read_reason(document, keys["reason"]) if "reason" in keys else f"at most {what} {period}"
+    if summed:
+        what = most
+    else:
+        what = f"{most} call{'s' * (most != '1')}"
+    if window in ("day", "month"):
+        period = f"a {window}"
+    else:
+        period = f"in {window}"
+    if "reason" in keys:
+        why = read_reason(document, keys["reason"])
+    else:
+        why = f"at most {what} {period}"
     decision = Decision(outcome, FixedReason(f"Over the limit {limit_id}: {why}"), limit_id)
     return Limit(
         limit_id,
@@ -129,7 +147,12 @@ def _read_limit(document: Document, node: yaml.Node) -> Limit:
 
 
 def _read_per(document: Document, node: yaml.Node | None) -> "list[Expression]":
-    items = [] if node is None else node.value if isinstance(node, yaml.SequenceNode) else [node]
+    items = []
+    if node is not None:
+        if isinstance(node, yaml.SequenceNode):
+            items = node.value
+        else:
+            items = [node]
     return [read_expression(document, item, "per", "tool") for item in items]
 
 
@@ -169,7 +192,9 @@ class _Exact(Converter):
         return float(value)
 
     def decimal(self, value: Decimal | Fraction, depth: int) -> Any:
-        return value if isinstance(value, Decimal) else super().decimal(value, depth)
+        if isinstance(value, Decimal):
+            return value
+        return super().decimal(value, depth)
 
 
 def _amount(expression: "Expression", call: ToolCall) -> Decimal:
@@ -200,5 +225,8 @@ def _argument(arguments: Mapping[str, Any], path: tuple[str, ...]) -> object:
     except Exception:  # from a type of the application's own, whose message may quote the value
         raise Unjudgeable("it reads a value of a type that is no number") from None
     for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
+        if isinstance(value, dict):
+            value = value.get(name)
+        else:
+            value = None
     return value

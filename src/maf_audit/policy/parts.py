@@ -65,7 +65,9 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0) -> str | None:
 
     by_bare = {bare(each): each for each in sorted(known)}
     close = difflib.get_close_matches(bare(name), by_bare, 1, cutoff)
-    return by_bare[close[0]] if close else None
+    if not close:
+        return None
+    return by_bare[close[0]]
 
 
 def read_expression(
@@ -78,7 +80,10 @@ def read_expression(
     document.refuse_if_cut(node, what)
     for char in source:  # pasted into a quoted text, it would keep a deny from ever matching
         if not char.isprintable() and char not in "\n\t":
-            escape = f"\\u{ord(char):04x}" if char <= "\uffff" else f"\\U{ord(char):08x}"
+            if char <= "\uffff":
+                escape = f"\\u{ord(char):04x}"
+            else:
+                escape = f"\\U{ord(char):08x}"
             document.refuse(node, f"{what} holds an invisible character. Retype it, or write {escape}")
     if not unicodedata.is_normalized("NFC", source):  # valid, but it looks like text that it won't match
         document.warn(node, f"{what} has an accent apart from its letter, unlike most text. Save it as NFC")

@@ -34,7 +34,9 @@ _MAX_PORT = 65535
 
 def url(text: str) -> dict[str, str]:
     """Raises ValueError."""
-    found = _URL.fullmatch(text) if text.isprintable() and text == text.strip() else None
+    found = None
+    if text.isprintable() and text == text.strip():
+        found = _URL.fullmatch(text)
     if found is None:
         raise ValueError(UNCLEAR_URL)
     port, path = found["port"] or "", found["path"] or ""

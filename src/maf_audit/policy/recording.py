@@ -41,11 +41,14 @@ def read_recording(
         clear, sealed, facts = (
             _read_names(document, keys[kind], kind) if kind in keys else () for kind in (*_KINDS, "facts")
         )
-        reason = document.choice(keys["reason"], "reason", _KINDS) if "reason" in keys else None
+        reason = None
+        if "reason" in keys:
+            reason = document.choice(keys["reason"], "reason", _KINDS)
         if not (clear or sealed or facts or reason) or max(len(clear + sealed), len(facts)) > MAX_NAMES:
             document.refuse(item, f"an entry of record names 1 to {MAX_NAMES} arguments, in clear or sealed")
         for name in clear:
-            if secret := _disclosed_by(name, sealed):
+            secret = _disclosed_by(name, sealed)
+            if secret:
                 document.refuse(keys["clear"], f"{name} in clear would disclose {secret}, which is sealed")
         entries.append(ToRecord(read_tools(document, keys["tools"]), clear, sealed, reason, facts))
     return tuple(entries)

@@ -82,7 +82,10 @@ def find(entries: Iterable[RememberEntry], moment: Moment, question: ToolResult 
             continue
         try:
             if entry.when is None or entry.when.holds(question):
-                found.additions[entry.id] = _values(entry.values, question) if entry.values else []
+                if entry.values:
+                    found.additions[entry.id] = _values(entry.values, question)
+                else:
+                    found.additions[entry.id] = []
             elif entry.is_flag:
                 found.unmatched.append(entry.id)
         except Unjudgeable as error:
@@ -149,21 +152,29 @@ def read_remember(document: Document, node: yaml.Node) -> tuple[RememberEntry, .
 def _read_entry(document: Document, node: yaml.Node, keys: Mapping[str, yaml.Node]) -> RememberEntry:
     if "id" not in keys:
         document.refuse(node, "this entry has no id")
-    stage = document.choice(keys["stage"], "stage", ("tool", "input")) if "stage" in keys else "tool"
+    stage = "tool"
+    if "stage" in keys:
+        stage = document.choice(keys["stage"], "stage", ("tool", "input"))
     if stage == "tool" and "tools" not in keys:
         document.refuse(node, 'this entry has no tools. Name them, or write tools: "*", or stage: input')
     if stage == "input" and "tools" in keys:
         document.refuse(keys["tools"], "an entry with stage: input has no tools")
 
     sees = "input" if stage == "input" else "result"
-    when = read_expression(document, keys["when"], "when", sees) if "when" in keys else None
-    values = read_expression(document, keys["values"], "values", sees) if "values" in keys else None
+    when = None
+    if "when" in keys:
+        when = read_expression(document, keys["when"], "when", sees)
+    values = None
+    if "values" in keys:
+        values = read_expression(document, keys["values"], "values", sees)
     moment: Moment = "start"
     if stage == "input":
         moment = "input"
     elif values or _reads_result(when):
         moment = "result"
-    tools = read_tools(document, keys["tools"]) if stage == "tool" else None
+    tools = None
+    if stage == "tool":
+        tools = read_tools(document, keys["tools"])
     spelling = (when and when.spelling, values and values.spelling)
     name = read_id(document, keys["id"])
     return RememberEntry(name, fingerprint(name)[:16], tools, moment, spelling, when, values)

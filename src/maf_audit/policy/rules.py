@@ -99,7 +99,10 @@ class Rules:
         if "default" not in top:
             document.refuse(document.root, "default is missing. Add default: deny, or default: allow")
         default = document.choice(top["default"], "default", _DEFAULTS)
-        self.remember = read_remember(document, top["remember"]) if "remember" in top else ()
+        if "remember" in top:
+            self.remember = read_remember(document, top["remember"])
+        else:
+            self.remember = ()
         """`Governance` keeps these, since only the log knows what a conversation has seen."""
         seen = [entry.id for entry in self.remember]
         rules: dict[str, _Rule | ResultRule] = {}
@@ -108,13 +111,19 @@ class Rules:
             if rules.setdefault(rule.id, rule) is not rule:
                 document.refuse(node, f"an earlier rule has the id {rule.id}")
 
-        self.limits = read_limits(document, top["limits"], rules) if "limits" in top else ()
+        if "limits" in top:
+            self.limits = read_limits(document, top["limits"], rules)
+        else:
+            self.limits = ()
         """`Governance` enforces these, since only the log knows their totals."""
         self.text = text
         self.version = "sha256:" + hashlib.sha256(text.encode()).hexdigest()
         self.rule_ids = (*rules, DEFAULT)
         """Every rule that a decision can name."""
-        self._recording = read_recording(document, top["record"], read_tools) if "record" in top else ()
+        if "record" in top:
+            self._recording = read_recording(document, top["record"], read_tools)
+        else:
+            self._recording = ()
         self._default = Decision(cast(Outcome, default), _DEFAULTS[default], DEFAULT)
         self.result_rules = tuple(rule for rule in rules.values() if isinstance(rule, ResultRule))
         others = [rule for rule in rules.values() if isinstance(rule, _Rule)]
@@ -143,9 +152,11 @@ class Rules:
         return self._default
 
     def judge_input(self, run: RunInput) -> Decision:
-        run = self._with_seen(run) if self.remember else run
+        if self.remember:
+            run = self._with_seen(run)
         for rule in self._input_rules:
-            if decision := rule.decide(run):
+            decision = rule.decide(run)
+            if decision:
                 return decision
         return Decision.allow()
 
@@ -202,7 +213,9 @@ def has_rule_for(rules: Rules, tool: str) -> bool:
 
 def _read_rule(document: Document, node: yaml.Node, seen: Collection[str]) -> _Rule | ResultRule:
     keys = document.mapping(node, "a rule", _KEYS)
-    stage = document.choice(keys["stage"], "stage", _DECISIONS) if "stage" in keys else "tool"
+    stage = "tool"
+    if "stage" in keys:
+        stage = document.choice(keys["stage"], "stage", _DECISIONS)
     for key in ("id", "decision"):
         if key not in keys:
             document.refuse(node, f"this rule has no {key}")
@@ -218,7 +231,9 @@ def _read_rule(document: Document, node: yaml.Node, seen: Collection[str]) -> _R
         document.refuse(keys["redact"], "redact goes only with stage: result")
     if "set" in keys and decision != "transform":
         document.refuse(keys["set"], "set goes only with decision: transform")
-    changes = document.mapping(keys["set"], "set") if "set" in keys else {}
+    changes = {}
+    if "set" in keys:
+        changes = document.mapping(keys["set"], "set")
     if decision == "transform" and not changes:
         document.refuse(keys["decision"], "a transform needs set, with the arguments to change")
 

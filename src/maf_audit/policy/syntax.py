@@ -96,12 +96,16 @@ def reading_nodes(
     node: Node, local: frozenset[str] = frozenset(), use: Use = "value"
 ) -> Iterator[tuple[Node, FieldRead]]:
     """`reads`, each with its node."""
-    if read := _chain(node):
+    read = _chain(node)
+    if read:
         if read.path[0] not in local:
             yield node, read._replace(use="has" if node.select.test_only else use)
         return
     inside = local | {node.loop.item, node.loop.accumulator}
-    use = "equality" if node.call.function in ("_==_", "_!=_") else "value"
+    if node.call.function in ("_==_", "_!=_"):
+        use = "equality"
+    else:
+        use = "value"
     for place, child in enumerate(_children(node)):
         # A loop's first two run before it.
         yield from reading_nodes(child, local if place < 2 else inside, use)
@@ -110,7 +114,9 @@ def reading_nodes(
 def field_path(node: Node) -> Path:
     """What `node` reads, if it does no more than that, as `arguments.order["total"]`. Else empty."""
     read = _chain(node)
-    return read.path if read and not read.optional and not node.select.test_only else ()
+    if read and not read.optional and not node.select.test_only:
+        return read.path
+    return ()
 
 
 def calls(node: Node) -> Iterator[Node]:
@@ -153,7 +159,9 @@ def function_name(call: Node) -> str:
     namespace = call.target.variable.name
     # A macro's own variable may be named `lists` too, and then these are its methods.
     qualified = namespace in _NAMESPACES and call.function not in _METHODS
-    return f"{namespace}.{call.function}" if qualified else str(call.function)
+    if qualified:
+        return f"{namespace}.{call.function}"
+    return str(call.function)
 
 
 def wrap(node: Node, body: Node) -> None:
@@ -178,7 +186,8 @@ def _chain(node: Node) -> FieldRead | None:
         operand, field = args[0], args[1].constant.text
     else:
         return None
-    if (before := _chain(operand)) is None:
+    before = _chain(operand)
+    if before is None:
         return None
     path = (*before.path, field)
     return FieldRead(path, "value", (*before.optional, path) if "?" in function else before.optional)
@@ -189,7 +198,9 @@ def _children(node: Node) -> list[Node]:
         return [node.select.operand]
     if node.HasField("call"):
         has_target = node.call.HasField("target") and function_name(node.call) == node.call.function
-        return [node.call.target, *node.call.args] if has_target else list(node.call.args)
+        if has_target:
+            return [node.call.target, *node.call.args]
+        return list(node.call.args)
     if node.HasField("loop"):
         return [node.loop.range, node.loop.initial, node.loop.condition, node.loop.step, node.loop.result]
     return [*node.list.items, *(part for entry in node.map.entries for part in (entry.key, entry.value))]

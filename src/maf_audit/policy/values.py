@@ -89,7 +89,10 @@ class Converter(Walker):
         self._count(len(value if wanted is None else wanted))
         result = {}
         for key, item in value.items():
-            name = key if type(key) is str else self._plain_key(key, depth + 1)
+            if type(key) is str:
+                name = key
+            else:
+                name = self._plain_key(key, depth + 1)
             if wanted is not None and name not in wanted:
                 continue
             final = self.key(name)

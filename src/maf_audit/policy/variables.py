@@ -23,7 +23,9 @@ class ForEngine(Converter):
                 value.encode()
             except UnicodeEncodeError:
                 raise Unjudgeable("it reads text that is not valid Unicode") from None
-        return wrappers_pb2.StringValue(value=value) if "\0" in value else value
+        if "\0" in value:
+            return wrappers_pb2.StringValue(value=value)
+        return value
 
     def key(self, name: object) -> Any:
         if not isinstance(name, int | str) or (isinstance(name, str) and self.text(name) is not name):

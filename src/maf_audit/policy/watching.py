@@ -74,7 +74,8 @@ class Watched(Generic[R]):
 
     def tell(self, listener: Listener) -> None:
         """Tell `listener` of every change from now on, for as long as it lives."""
-        if (reference := weakref.ref(listener)) not in self._listeners:
+        reference = weakref.ref(listener)
+        if reference not in self._listeners:
             self._listeners.append(reference)
 
     def poll(self) -> None:
@@ -119,7 +120,8 @@ def _keep_polling(
 ) -> None:
     while not collected.wait(interval):
         try:
-            if watched := reference():
+            watched = reference()
+            if watched:
                 watched.poll()
         except Exception:
             logger.exception("A change to the policy's file could not be applied")

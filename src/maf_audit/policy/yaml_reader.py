@@ -33,7 +33,10 @@ _CLOSES = (yaml.BlockEndToken, yaml.FlowMappingEndToken, yaml.FlowSequenceEndTok
 def unknown(kind: str, name: str, known: Collection[str]) -> str:
     """Say that `name` is not among `known`, and what may have been meant."""
     close = difflib.get_close_matches(name.lower(), known, n=1)
-    advice = f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(known)}."
+    if close:
+        advice = f"Did you mean {close[0]}?"
+    else:
+        advice = f"Use one of: {', '.join(known)}."
     return f"unknown {kind} {name[:60]!r}. {advice}"
 
 
@@ -70,7 +73,9 @@ class Document:
                 text.count("\n", 0, error.position), f"the character U+{error.character:04X} is not allowed"
             )
         if root is None:
-            advice = ". It needs at least a line such as default: deny" if kind == "policy" else ""
+            advice = ""
+            if kind == "policy":
+                advice = ". It needs at least a line such as default: deny"
             self._refuse(0, f"the {kind} is empty{advice}")
         self.root: yaml.Node = root
 
@@ -142,7 +147,8 @@ class Document:
         line = mark.line if mark else 0
         if "'\\t'" in problem:
             self._refuse(line, "YAML does not allow a tab here. Use spaces.")
-        if pasted := re.search(r"(?:^ *-?|:)\xa0", self._text, re.MULTILINE):
+        pasted = re.search(r"(?:^ *-?|:)\xa0", self._text, re.MULTILINE)
+        if pasted:
             self._refuse(
                 self._text.count("\n", 0, pasted.start()), "YAML needs a plain space here, not a no-break one"
             )

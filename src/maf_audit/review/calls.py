@@ -51,7 +51,9 @@ class LoggedCall:
     def inside(self) -> str | None:
         """The start record of the call inside which this one was made, if there is one."""
         parent = self.steps[0].record.data.parent
-        return parent.start_id if parent else None
+        if not parent:
+            return None
+        return parent.start_id
 
     @property
     def user(self) -> str | None:
@@ -68,7 +70,9 @@ class LoggedCall:
     def agent(self) -> str | None:
         """Its name, else its ID."""
         agent = self.steps[0].record.data.agent
-        return (agent.name or agent.id) if agent else None
+        if not agent:
+            return None
+        return agent.name or agent.id
 
     @property
     def origin_text(self) -> str | None:
@@ -79,7 +83,9 @@ class LoggedCall:
         session = self.steps[0].record.session_id
         if session:
             words.append(f"in session {session}")
-        return " ".join(["asked", *words]) if words else None
+        if not words:
+            return None
+        return " ".join(["asked", *words])
 
     @property
     def proposal(self) -> Record:
@@ -96,7 +102,9 @@ class LoggedCall:
     def released_at(self) -> str | None:
         """When it was last let through to its tool or its provider."""
         releases = self._records(Event.TOOL_STARTED, Event.APPROVAL_FORWARDED)
-        return releases[-1].time if releases else None
+        if not releases:
+            return None
+        return releases[-1].time
 
     @property
     def ran_at(self) -> str | None:
@@ -125,14 +133,20 @@ class LoggedCall:
         if self._records(Event.APPROVAL_FORWARDED):
             return "forwarded"
         if self._request_state is State.PENDING:
-            return "held" if self._request and self._request.event == Event.TOOL_HELD else "pending"
+            if self._request and self._request.event == Event.TOOL_HELD:
+                return "held"
+            return "pending"
         if self._request_state is State.GRANTED:
             return "approved"
         if self._request_state and not self._was_denied_while_waiting:
             return self._request_state.value
         if self._stop:
-            return "denied" if self._stop.event == Event.TOOL_DENIED else "skipped"
-        return "refused" if self.refusals else "incomplete"
+            if self._stop.event == Event.TOOL_DENIED:
+                return "denied"
+            return "skipped"
+        if self.refusals:
+            return "refused"
+        return "incomplete"
 
     @property
     def tone(self) -> Tone:
@@ -165,11 +179,15 @@ class LoggedCall:
 
     @property
     def decision(self) -> Verdict | None:
-        return self.decided.data.decision if self.decided else None
+        if not self.decided:
+            return None
+        return self.decided.data.decision
 
     @property
     def decision_text(self) -> str | None:
-        return decision_text(self.decision) if self.decision else None
+        if not self.decision:
+            return None
+        return decision_text(self.decision)
 
     @property
     def asked(self) -> bool:
@@ -188,7 +206,9 @@ class LoggedCall:
     def approver(self) -> str | None:
         """Who allowed it. Whoever rejected it, or sent an answer that was refused, is no approver."""
         names = {approval.approver for approval in self._grants}
-        return names.pop() if len(names) == 1 else None
+        if len(names) != 1:
+            return None
+        return names.pop()
 
     @property
     def approvers(self) -> tuple[str, ...]:
@@ -250,7 +270,9 @@ class LoggedCall:
     def _request(self) -> Record | None:
         """The newest request, which has taken the place of any before it."""
         requests = self._records(*REQUESTS)
-        return requests[-1] if requests else None
+        if not requests:
+            return None
+        return requests[-1]
 
     @cached_property
     def _request_state(self) -> State | None:
@@ -300,7 +322,9 @@ class LoggedCall:
         records = self._records(
             Event.APPROVAL_REQUESTED, Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED, Event.APPROVAL_REVOKED
         )
-        return records[-1] if records and records[-1].event != Event.APPROVAL_REQUESTED else None
+        if records and records[-1].event != Event.APPROVAL_REQUESTED:
+            return records[-1]
+        return None
 
     def _records(self, *events: str) -> list[Record]:
         return [step.record for step in self.steps if step.record.event in events]
@@ -339,7 +363,10 @@ def _outcome_of_tries(tries: list[Record]) -> str:
         if end.data.ran not in ("yes", "no"):
             return "unknown"
         if end.data.ran == "yes" and outcome != "ran":
-            outcome = "ran" if end.event == Event.TOOL_COMPLETED else "failed"
+            if end.event == Event.TOOL_COMPLETED:
+                outcome = "ran"
+            else:
+                outcome = "failed"
     return outcome
 
 
@@ -363,7 +390,9 @@ def _answer_text(answer: Record) -> str:
         return revocation_text(answer.data)
     if approval.voters:
         return approval_text(approval)
-    verb = "approved" if answer.event == Event.APPROVAL_GRANTED else "rejected"
+    verb = "rejected"
+    if answer.event == Event.APPROVAL_GRANTED:
+        verb = "approved"
     if approval.approver:
         return f"{verb} by {approval.approver}"
     return f"{verb}, with no approver on record"

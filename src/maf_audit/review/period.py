@@ -125,9 +125,13 @@ def _dates(
 
 def _dated(time: str, since: str | None, until: str | None) -> Dated:
     if since and time < since:
-        return Dated.JUST_BEFORE if _are_close(time, since) else Dated.LONG_BEFORE
+        if _are_close(time, since):
+            return Dated.JUST_BEFORE
+        return Dated.LONG_BEFORE
     if until and time >= until:
-        return Dated.JUST_AFTER if _are_close(time, until) else Dated.LONG_AFTER
+        if _are_close(time, until):
+            return Dated.JUST_AFTER
+        return Dated.LONG_AFTER
     return Dated.WITHIN
 
 

@@ -38,7 +38,9 @@ _ORDER = ("call", "occurrence", "request", "session", "agent", "run", "trace")
 
 def kind_of(decision: Verdict) -> str:
     """The outcome, with a transform told apart from a plain allow."""
-    return "transform" if decision.transformed and decision.outcome == "allow" else decision.outcome
+    if decision.transformed and decision.outcome == "allow":
+        return "transform"
+    return decision.outcome
 
 
 def decision_text(decision: Verdict) -> str:
@@ -47,11 +49,16 @@ def decision_text(decision: Verdict) -> str:
     decider = _DECIDERS[decision.source]
     if decision.rule:
         rule = f"{'limit' if decision.source == 'policy_limit' else 'rule'} {decision.rule}"
-        decider = rule if decision.source in ("policy", "policy_limit") else f"{decider} under {rule}"
+        if decision.source in ("policy", "policy_limit"):
+            decider = rule
+        else:
+            decider = f"{decider} under {rule}"
     done, would = _VERBS[kind_of(decision)]
     if not decision.enforced:
         return f"not enforced: {decider} would have {would}"
-    changed = " and transformed" if decision.transformed and decision.outcome == "require_approval" else ""
+    changed = ""
+    if decision.transformed and decision.outcome == "require_approval":
+        changed = " and transformed"
     return f"{done}{changed} by {decider}"
 
 
@@ -75,7 +82,9 @@ def approval_text(approval: Approval) -> str:
 
 
 def _changers(approval: Approval) -> str:
-    return f", as changed by {' and '.join(dict.fromkeys(approval.changed.by))}" if approval.changed else ""
+    if not approval.changed:
+        return ""
+    return f", as changed by {' and '.join(dict.fromkeys(approval.changed.by))}"
 
 
 def terms_text(terms: Terms) -> str:
@@ -96,7 +105,9 @@ def recalled_text(recalled: Recalled, *, with_ids: bool = True) -> str:
     sources = [_origin_text(each) + f" (record {each.record})" * with_ids for each in recalled.origins]
     if not sources:
         return f"it read seen.{recalled.id}, from records that are pruned"
-    among = f", among {recalled.count:,} additions" if recalled.count > len(sources) else ""
+    among = ""
+    if recalled.count > len(sources):
+        among = f", among {recalled.count:,} additions"
     return f"it read seen.{recalled.id}, from {' and '.join(dict.fromkeys(sources))}{among}"
 
 
@@ -105,32 +116,45 @@ def _origin_text(origin: Origin) -> str:
         return "a run's input"
     if origin.via == "history":
         return f"a result of {origin.tool or 'a tool'} that the model was given"
-    approved = f" that {' and '.join(origin.approvers)} approved" if origin.approvers else ""
+    approved = ""
+    if origin.approvers:
+        approved = f" that {' and '.join(origin.approvers)} approved"
     return f"a call of {origin.tool or 'a tool'}{approved}"
 
 
 def _remembered_text(remembered: Remembered) -> str:
     whose = "the shadow's " if remembered.shadow else ""
-    why = f", as the model was given a result of {remembered.tool}" if remembered.tool else ""
+    why = ""
+    if remembered.tool:
+        why = f", as the model was given a result of {remembered.tool}"
     return f"remembered in {whose}seen.{remembered.id}{why}"
 
 
 def _result_text(verdict: ResultVerdict) -> str:
-    who = f"rule {verdict.rule}" if verdict.rule else "the policy"
+    who = "the policy"
+    if verdict.rule:
+        who = f"rule {verdict.rule}"
     what = f'withheld the result ("{verdict.reason}")'
     if verdict.action == "masked":
         what = f"masked {count_text(verdict.count, 'part')} of the result"
-    return f"{who} {what}" if verdict.enforced else f"not enforced: {who} would have {what}"
+    if verdict.enforced:
+        return f"{who} {what}"
+    return f"not enforced: {who} would have {what}"
 
 
 def record_text(record: Record) -> str:
     facts = record.data
     parts = [_happening(record)]
     # An end repeats its start's decision. That is worth saying again only if it was not enforced.
-    if (decision := facts.decision) and not (facts.start_id and decision.enforced):
+    decision = facts.decision
+    if decision and not (facts.start_id and decision.enforced):
         # A run's decision is about its input, and says nothing of its calls.
-        subject = "" if not record.event.startswith("run.") else "input " if decision.enforced else "input, "
-        reason = f' ("{decision.reason}")' if decision.reason else ""
+        subject = ""
+        if record.event.startswith("run."):
+            subject = "input " if decision.enforced else "input, "
+        reason = ""
+        if decision.reason:
+            reason = f' ("{decision.reason}")'
         parts.append(subject + decision_text(decision) + reason)
     if record.event in (Event.TOOL_STARTED, Event.APPROVAL_FORWARDED) and facts.approval:
         parts.append(approval_text(facts.approval))
@@ -173,18 +197,24 @@ def record_tone(record: Record) -> Tone:
     if facts.ran == "unknown" or facts.executed_identity:
         return "warning"
     if record.event == Event.TOOL_STARTED and facts.decision and not facts.decision.enforced:
-        return "neutral" if kind_of(facts.decision) == "allow" else "warning"
+        if kind_of(facts.decision) == "allow":
+            return "neutral"
+        return "warning"
     if record.event == Event.TOOL_COMPLETED and facts.ran != "yes":
         return "neutral"
     event = EVENTS.get(record.event)
-    return event.tone if event else "neutral"
+    if event:
+        return event.tone
+    return "neutral"
 
 
 def _happening(record: Record) -> str:
     if not record.is_ours:
         return "the application's own record"
     event = EVENTS.get(record.event)
-    return event.describe(record.data) if event else ""
+    if not event:
+        return ""
+    return event.describe(record.data)
 
 
 def identifiers(steps: Sequence[LoggedRecord], agents: Mapping[str, str]) -> dict[str, list[str]]:
@@ -194,7 +224,8 @@ def identifiers(steps: Sequence[LoggedRecord], agents: Mapping[str, str]) -> dic
         for label, value in _identifiers(step, agents):
             if value:
                 found.setdefault(label, {})[value] = None
-    if setup := next((step.record.data.setup for step in reversed(steps) if step.record.data.setup), None):
+    setup = next((step.record.data.setup for step in reversed(steps) if step.record.data.setup), None)
+    if setup:
         found["ran on"] = {f"{name} {value}": None for name, value in asdict(setup).items() if value}
     return {label: list(values) for label, values in found.items() if values}
 
@@ -205,7 +236,8 @@ def kinds_of_id(step: LoggedRecord, wanted: str) -> Iterator[str]:
     for label, value in _identifiers(step, {}):
         if value and label in ("host says", "engine"):
             name, _, value = value.partition(" ")
-            label = name.removesuffix("_id") if label == "host says" else label
+            if label == "host says":
+                label = name.removesuffix("_id")
         if value == wanted:
             yield label
     if facts.agent and wanted in (facts.agent.name, facts.agent.id):
@@ -221,7 +253,8 @@ def _identifiers(step: LoggedRecord, agents: Mapping[str, str]) -> Iterator[tupl
     yield "agent", agents.get(record.run_id or "")
     yield "run", record.run_id
     yield "trace", record.trace_id if record.span.traced else None
-    if correlation := facts.correlation:
+    correlation = facts.correlation
+    if correlation:
         yield "call", correlation.call_id
         yield "occurrence", correlation.occurrence_id
         if facts.approval and facts.approval.request_id != correlation.occurrence_id:
@@ -251,9 +284,11 @@ def _identifiers(step: LoggedRecord, agents: Mapping[str, str]) -> Iterator[tupl
         for identity in (correlation.engine_input_identity, correlation.engine_enforced_identity):
             yield "engine", identity and f"{correlation.engine} {identity}"
     yield "as it ran", facts.executed_identity
-    if host := facts.host:
+    host = facts.host
+    if host:
         for name in ("tenant", "user", "workflow_id", "checkpoint_id", "request_id"):
-            if value := getattr(host, name):
+            value = getattr(host, name)
+            if value:
                 yield "host says", f"{name} {value}"
     for name, gap in facts.gaps.items():
         text = gap.reason + (f", sha256:{gap.sha256}" if gap.sha256 else "")

@@ -121,7 +121,9 @@ def decode_entries(
 
 def lookup_value(value: str) -> str:
     """An ID as the lookup columns hold it: itself, or its digest if it was left out."""
-    return "sha256:" + fingerprint(value) if id_gap(value) else value
+    if id_gap(value):
+        return "sha256:" + fingerprint(value)
+    return value
 
 
 def read_key(path: Path) -> Verifier:

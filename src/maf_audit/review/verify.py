@@ -46,8 +46,12 @@ def verify_log(
     if isinstance(checkpoints, str | os.PathLike):
         checkpoints = [checkpoints]
     trusted = None if key is None else read_key(Path(key))
-    policy = None if witnesses is None else read_witnesses(Path(witnesses))
-    listed = None if approvers is None else read_approvers(Path(approvers))
+    policy = None
+    if witnesses is not None:
+        policy = read_witnesses(Path(witnesses))
+    listed = None
+    if approvers is not None:
+        listed = read_approvers(Path(approvers))
     # Read before the log, so that one published meanwhile is not taken for a cut tail.
     given = [each for location in checkpoints for each in read_checkpoints(os.fspath(location))]
     with open_source(log) as source:

@@ -27,7 +27,9 @@ def _names(facts: Facts, field: str, name: str) -> bool:
         return True
     if field == "user":
         return host.user is not None and person(host.user) == person(name)
-    return name == host.tenant if field == "tenant" else name in (agent.name, agent.id)
+    if field == "tenant":
+        return name == host.tenant
+    return name in (agent.name, agent.id)
 
 
 def _is_unknown(facts: Facts, field: str) -> bool:

@@ -37,7 +37,9 @@ class Halts(NamedTuple):
 
     @staticmethod
     def decode(body: bytes | None) -> "Halts":
-        return Halts(_decode(body)) if body else NO_HALTS
+        if body:
+            return Halts(_decode(body))
+        return NO_HALTS
 
     def get(self, halt_id: str | None) -> Record | None:
         return next((record for record in self.records if record.id == halt_id), None)
@@ -78,7 +80,9 @@ class LastSeen:
 
 
 def in_force(store: Store) -> Halts:
-    return Halts.decode(store.row(Table.HALTS, _KEY)) if store.has(Table.HALTS) else NO_HALTS
+    if store.has(Table.HALTS):
+        return Halts.decode(store.row(Table.HALTS, _KEY))
+    return NO_HALTS
 
 
 async def halt(attempt: Attempt, terms: Halt, actor: str, reason: str) -> str:
@@ -123,7 +127,9 @@ class HaltsReplay(Replay):
             yield self._indexes[record.data.halt_id]
 
     def needs(self, record: Record) -> Iterable[int]:
-        return self._indexes.values() if record.data.halt_id or releases(record) else ()
+        if record.data.halt_id or releases(record):
+            return self._indexes.values()
+        return ()
 
     def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[TableMismatch]:
         """Workers go by the table, so a halt that it lacks would stop nothing."""
@@ -150,7 +156,8 @@ class HaltsReplay(Replay):
         is_enforced = decision and decision.enforced and decision.source != "no_policy"
         if UNCHECKED.items() <= record.data.gaps.items() and not (is_enforced or record.data.approval):
             return  # it started while the log was down, and says so
-        if stopping := self._halts.stopping(record.data):
+        stopping = self._halts.stopping(record.data)
+        if stopping:
             self.wrong(index, record, f"starts a tool while the halt {stopping.id} covers it")
 
 
@@ -192,7 +199,9 @@ def checked_halt(tools: object, agent: str | None, tenant: str | None) -> Halt:
 
 
 def checked_reason(reason: object) -> str:
-    text = " ".join(reason.split()) if isinstance(reason, str) else ""
+    text = ""
+    if isinstance(reason, str):
+        text = " ".join(reason.split())
     if not (0 < len(text) <= MAX_REASON and text.isprintable()):
         raise ValueError(f"reason must say why, in 1 to {MAX_REASON:,} printable characters")
     return text

@@ -78,7 +78,10 @@ class _Untraced:
 
     def __init__(self, about: Record | None) -> None:
         link = Link(os.urandom(16).hex(), os.urandom(8).hex())
-        service = (about.service, about.environment) if about else (None, None)
+        if about:
+            service = about.service, about.environment
+        else:
+            service = None, None
         self.site = Site(None, link, now(), None, False, *service)
 
     def end(self, *records: Record, answers: Record | None = None) -> None:

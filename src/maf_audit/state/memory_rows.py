@@ -134,14 +134,19 @@ class Copies:
                 values: Sequence[Any] | None = ()
                 if commitment:
                     opening = openings.get(commitment)
-                    values = msgspec.json.decode(opening.text) if opening else None
+                    if opening:
+                        values = msgspec.json.decode(opening.text)
+                    else:
+                        values = None
                 kept = kept.after(origin, values)
             if len(additions) < _PAGE:
                 return kept
 
 
 def _size(kept: Kept) -> int:
-    return 2 * len(kept.json) + _ORIGIN_BYTES * len(kept.origins) if kept.origins else 0
+    if not kept.origins:
+        return 0
+    return 2 * len(kept.json) + _ORIGIN_BYTES * len(kept.origins)
 
 
 async def is_current(attempt: Attempt, key: str, copy: Copy) -> bool:

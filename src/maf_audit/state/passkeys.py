@@ -157,14 +157,16 @@ class PasskeysReplay(Replay):
             yield TableMismatch("the table of passkeys differs from the keys that the log has enrolled")
 
     def _enrol(self, index: int, record: Record) -> None:
-        if key := record.data.passkey:
+        key = record.data.passkey
+        if key:
             self._rows[_row_of(key)].append(record)
             self._indexes[record.id], self._keys[record.id] = index, key
             if record.v > 1:
                 self._rows[_NEWEST] = [record]
 
     def _withdraw(self, index: int, record: Record) -> None:
-        if key := record.data.passkey:
+        key = record.data.passkey
+        if key:
             self._rows[_row_of(key)].append(record)
             for record_id, each in _enrolments_in(self._rows[_row_of(key)]).items():
                 if each == key:

@@ -38,10 +38,12 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
         "maf_audit.halt.id": last.id if last.event == Event.LOG_HALTED else facts.halt_id,
         "maf_audit.gaps": ",".join(sorted(facts.gaps)) or None,
     }
-    if agent := facts.agent:
+    agent = facts.agent
+    if agent:
         found["gen_ai.agent.id"] = agent.id
         found["gen_ai.agent.name"] = agent.name
-    if correlation := facts.correlation:
+    correlation = facts.correlation
+    if correlation:
         found["gen_ai.tool.call.id"] = correlation.call_id
         found["maf_audit.occurrence.id"] = correlation.occurrence_id
         found["maf_audit.input_identity"] = correlation.input_identity
@@ -49,7 +51,8 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
         found["maf_audit.engine.name"] = correlation.engine
         found["maf_audit.engine.input_identity"] = correlation.engine_input_identity
         found["maf_audit.engine.enforced_identity"] = correlation.engine_enforced_identity
-    if decision := facts.decision:
+    decision = facts.decision
+    if decision:
         found[OUTCOME] = decision.outcome
         found[ENFORCED] = decision.enforced
         found[RULE] = decision.rule
@@ -58,38 +61,48 @@ def span_attributes(records: Sequence[Record]) -> Attributes:
         found["maf_audit.decision.reason"] = decision.reason
         found["maf_audit.policy.version"] = decision.policy_version
         found["maf_audit.policy.earlier_version"] = decision.earlier_version
-    if shadow := facts.shadow:
+    shadow = facts.shadow
+    if shadow:
         found["maf_audit.shadow.outcome"] = shadow.outcome
         found["maf_audit.shadow.transformed"] = shadow.transformed
         found["maf_audit.shadow.rule"] = shadow.rule
         found["maf_audit.shadow.source"] = shadow.source
         found["maf_audit.shadow.version"] = shadow.policy_version
-    if approval := facts.approval:
+    approval = facts.approval
+    if approval:
         found["maf_audit.request.id"] = approval.request_id
         found["maf_audit.approval.approver"] = approval.approver
-    if passkey := facts.passkey:
+    passkey = facts.passkey
+    if passkey:
         found["maf_audit.approval.approver"] = passkey.approver
-    if host := facts.host:
+    host = facts.host
+    if host:
         found["maf_audit.host.tenant"] = host.tenant
         found["maf_audit.host.user"] = host.user
         found["maf_audit.host.workflow_id"] = host.workflow_id
         found["maf_audit.host.checkpoint_id"] = host.checkpoint_id
         found["maf_audit.host.request_id"] = host.request_id
-    if workflow := facts.workflow:
+    workflow = facts.workflow
+    if workflow:
         found["maf_audit.workflow.name"] = workflow.name
         found["maf_audit.workflow.executor"] = workflow.executor
-    if parent := facts.parent:
+    parent = facts.parent
+    if parent:
         found["maf_audit.parent.run.id"] = parent.run_id
         found["maf_audit.parent.occurrence.id"] = parent.occurrence_id
-    if setup := facts.setup:
+    setup = facts.setup
+    if setup:
         found["maf_audit.run.model"] = setup.model
         found["maf_audit.run.instructions"] = setup.instructions
         found["maf_audit.run.tools"] = setup.tools
-    if recalled := records[0].data.recalled:
+    recalled = records[0].data.recalled
+    if recalled:
         found["maf_audit.memory.seen"] = ",".join(each.id for each in recalled if each.count) or None
-    if added := [each.id for record in records for each in record.data.remembered if not each.shadow]:
+    added = [each.id for record in records for each in record.data.remembered if not each.shadow]
+    if added:
         found["maf_audit.memory.added"] = ",".join(added)
-    if verdicts := facts.result_rules:
+    verdicts = facts.result_rules
+    if verdicts:
         found["maf_audit.result.action"] = ("" if verdicts[0].enforced else "would_be_") + verdicts[0].action
         found["maf_audit.result.rule"] = ",".join(each.rule for each in verdicts if each.rule) or None
         found["maf_audit.result.count"] = sum(each.count for each in verdicts)
@@ -111,7 +124,9 @@ def _argument(text: msgspec.Raw) -> Value:
         return json
     if isinstance(value, Decimal):
         return double_or_text(json)
-    return value if isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**63) else json
+    if isinstance(value, str) or (isinstance(value, int) and -(2**63) <= value < 2**63):
+        return value
+    return json
 
 
 def is_error(last: Record) -> bool:

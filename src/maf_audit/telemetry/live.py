@@ -39,7 +39,10 @@ class Telemetry:
     def service(self) -> tuple[str | None, str | None]:
         """The service and its environment. Asked each time, as a host may set its provider late."""
         provider = self._provider or trace.get_tracer_provider()
-        resource = provider.resource if isinstance(provider, TracerProvider) else self._from_environment
+        if isinstance(provider, TracerProvider):
+            resource = provider.resource
+        else:
+            resource = self._from_environment
         known, service = self._service
         if resource is not known:  # a resource never changes
             service = _service_of(resource)
@@ -80,7 +83,9 @@ class Step:
             above = run._span
         outer = above.get_span_context()
         try:
-            within = None if above is current else trace.set_span_in_context(above)
+            within = None
+            if above is not current:
+                within = trace.set_span_in_context(above)
             span = telemetry.tracer.start_span(UNRECORDED, within, start_time=nanoseconds(start))
             own = span.get_span_context()
             if own.is_valid and own.span_id != outer.span_id:  # a no-op tracer hands back the parent
@@ -94,20 +99,22 @@ class Step:
         else:
             parent = _link(outer) if outer.is_valid else None
         if self._span is None:
-            parent = run.site.link if run else parent
+            if run:
+                parent = run.site.link
             link = Link(parent.trace_id if parent else os.urandom(16).hex(), os.urandom(8).hex())
-        service = (
-            (run.site.service, run.site.environment)
-            if run and run.site.run_id == run_id
-            else telemetry.service()
-        )
+        if run and run.site.run_id == run_id:
+            service = run.site.service, run.site.environment
+        else:
+            service = telemetry.service()
         self.site = Site(
             run_id, link, start, parent.span_id if parent else None, self._span is not None, *service
         )
 
     def active(self) -> AbstractContextManager[object]:
         """Make this the current span, without letting an exception's text into it."""
-        return _Current(self._span) if self._span else nullcontext()
+        if self._span:
+            return _Current(self._span)
+        return nullcontext()
 
     def end(self, *records: Record, answers: Record | None = None) -> None:
         """`answers` is the request that the span is about, by which an answer's wait is measured."""

@@ -28,7 +28,8 @@ class Inclusion:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (match := _INCLUSION.fullmatch(text)):
+        match = _INCLUSION.fullmatch(text)
+        if not match:
             raise ValueError(f"not a {_HEADER}")
         return cls(int(match[1]), tuple(map(base64.b64decode, match[2].split())), Checkpoint.parse(match[3]))
 

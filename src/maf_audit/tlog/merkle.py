@@ -67,9 +67,10 @@ class Frontier:
             node = edge.pop()
             for level in range((old.size & -old.size).bit_length() - 1, top):
                 index = (old.size - 1) >> level
-                node = (
-                    node_hash(edge.pop(), node) if index & 1 else node_hash(node, subtrees(level, index + 1))
-                )
+                if index & 1:
+                    node = node_hash(edge.pop(), node)
+                else:
+                    node = node_hash(node, subtrees(level, index + 1))
             edge.append(node)
         return edge == self.hashes[: len(edge)]
 
@@ -103,7 +104,10 @@ def check_inclusion(leaf: bytes, index: int, size: int, path: Sequence[bytes], r
     if len(path) != len(siblings):
         return False
     for (start, _), sibling in zip(siblings, path, strict=True):
-        leaf = node_hash(leaf, sibling) if start > index else node_hash(sibling, leaf)
+        if start > index:
+            leaf = node_hash(leaf, sibling)
+        else:
+            leaf = node_hash(sibling, leaf)
     return leaf == root
 
 

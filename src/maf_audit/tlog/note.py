@@ -40,7 +40,8 @@ class Verifier:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if (match := _VERIFIER.fullmatch(text.strip())) and not _FORBIDDEN.search(match[0]):
+        match = _VERIFIER.fullmatch(text.strip())
+        if match and not _FORBIDDEN.search(match[0]):
             verifier = cls(match[1], base64.b64decode(match[3])[1:])
             if str(verifier) == match[0]:
                 return verifier

@@ -21,7 +21,9 @@ class Ranges:
         for first, end in self:
             while first < end:
                 place = bisect_right(edges, first)
-                stop = min(end, edges[place]) if place < len(edges) else end
+                stop = end
+                if place < len(edges):
+                    stop = min(end, edges[place])
                 if place % 2 == 0:
                     yield first, stop
                 first = stop

@@ -174,7 +174,8 @@ class _Parser:
             case [first, *_] if first.startswith("#"):
                 pass
             case ["log", vkey] | ["log", vkey, _]:
-                if (public := _parse_vkey(vkey)[1][1:]) in self.logs:
+                public = _parse_vkey(vkey)[1][1:]
+                if public in self.logs:
                     raise ValueError("an earlier log has the same key")
                 self.logs[public] = vkey
             case ["witness", name, vkey, *url] if len(url) < 2:
@@ -192,7 +193,8 @@ class _Parser:
                 raise ValueError(f"expected one of {', '.join(_FORMS)}, or a # comment")
 
     def _add_witness(self, witness: Witness) -> None:
-        if same := next((other for other in self.witnesses if other.key[1:] == witness.key[1:]), None):
+        same = next((other for other in self.witnesses if other.key[1:] == witness.key[1:]), None)
+        if same:
             raise ValueError(f"{witness.name} has the same key as {same.name}")
         if len(self.witnesses) == MAX_WITNESSES:
             raise ValueError(f"there are over {MAX_WITNESSES} witnesses")
@@ -225,7 +227,8 @@ class _Parser:
 
 def _parse_vkey(vkey: str) -> tuple[str, bytes]:
     """A key's name, and its type and public key."""
-    if not (match := _VKEY.fullmatch(vkey)):
+    match = _VKEY.fullmatch(vkey)
+    if not match:
         raise ValueError("expected a verifier key of the form NAME+ID+KEY")
     name, key = match[1], base64.b64decode(match[3])
     # Other types, such as ECDSA, derive their IDs in other ways.

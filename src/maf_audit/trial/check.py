@@ -82,12 +82,16 @@ def _results(part: Part) -> set[bool | None]:
     if expression.is_constant:
         return {expression.run({})}
     outcomes = Conditions([part.condition], _names_in(part, part.tools)).outcomes()
-    return {True, False} if outcomes is None else {each[0] for each in outcomes}
+    if outcomes is None:
+        return {True, False}
+    return {each[0] for each in outcomes}
 
 
 def _names_in(part: Part, patterns: Sequence[str]) -> Sequence[str] | None:
     """All that `tool` can be. A part that restricts also covers a tool by its name on an MCP server."""
-    return patterns if part.text("decision") == "allow" and not any(map(is_glob, patterns)) else None
+    if part.text("decision") == "allow" and not any(map(is_glob, patterns)):
+        return patterns
+    return None
 
 
 def _hiders(part: Part, pattern: str | None, earlier: Sequence[Part]) -> list[Part]:
@@ -104,7 +108,9 @@ def _hiders(part: Part, pattern: str | None, earlier: Sequence[Part]) -> list[Pa
     for each in covering:
         if hide([each]):
             return [each]
-    return covering if 1 < len(covering) <= _MOST_TOGETHER and hide(covering) else []
+    if 1 < len(covering) <= _MOST_TOGETHER and hide(covering):
+        return covering
+    return []
 
 
 # What the tools show.
@@ -159,7 +165,9 @@ def _unknown_argument(path: Path, tools: Sequence[OfferedTool]) -> Iterator[str]
             return  # it takes fields of any name, or does not say which
         if not any(name in each for each in fields):
             owners = sorted({tool.name for tool in tools})
-            whose = f"{owners[0]} does not have" if len(owners) == 1 else "none of its tools has"
+            whose = "none of its tools has"
+            if len(owners) == 1:
+                whose = f"{owners[0]} does not have"
             yield f"names the argument {prefix}{name}, which {whose}{_advice(name, set().union(*fields))}"
             return
         parameters = [each for each in parameters if prefix + name in each]
@@ -171,11 +179,16 @@ def _fields(parameters: dict[str, str], prefix: str) -> set[str]:
 
 
 def _advice(name: str, known: set[str]) -> str:
-    return f". The nearest is {meant}" if (meant := nearest(name, known)) else ""
+    meant = nearest(name, known)
+    if meant:
+        return f". The nearest is {meant}"
+    return ""
 
 
 def _in_types(part: Part, known: KnownTools | None) -> Iterator[tuple[yaml.Node, str]]:
-    tools = _covered(part, known) if known and (known.has_all or not any(map(is_glob, part.tools))) else []
+    tools = []
+    if known and (known.has_all or not any(map(is_glob, part.tools))):
+        tools = _covered(part, known)
     for node, tree in part.expressions():
         reads = {read.path for read in syntax.reads(tree)}  # and not a macro's own variables
         for call in syntax.calls(tree):
@@ -186,7 +199,10 @@ def _in_types(part: Part, known: KnownTools | None) -> Iterator[tuple[yaml.Node,
 
 def _wrong_types(call: Node, tools: Sequence[OfferedTool], reads: set[Path]) -> str | None:
     comparison = comparison_in(call)
-    subject = comparison.subject if comparison else call.call.target
+    if comparison:
+        subject = comparison.subject
+    else:
+        subject = call.call.target
     path = syntax.field_path(subject)
     kinds = _kinds_of(path, tools) if path in reads else None
     if not kinds:
@@ -194,7 +210,9 @@ def _wrong_types(call: Node, tools: Sequence[OfferedTool], reads: set[Path]) -> 
     name, what = ".".join(path), " or ".join(sorted(kinds))
     if comparison is None:
         is_wrong = call.call.function in _TEXT_METHODS and "text" not in kinds
-        return f"calls {call.call.function} on {name}, whose type is {what}" if is_wrong else None
+        if not is_wrong:
+            return None
+        return f"calls {call.call.function} on {name}, whose type is {what}"
     for literal in comparison.literals:
         if literal is not None and _kind_of(literal) not in kinds:
             shown = json.dumps(literal, ensure_ascii=False)[:60]
@@ -214,10 +232,14 @@ def _kinds_of(path: Path, tools: Sequence[OfferedTool]) -> set[str] | None:
         return None
     declared = (tool.parameters.get(".".join(path[1:]), "null") for tool in tools if tool.parameters)
     types = {name for each in declared for name in each.split("|")} - {"null"}
-    return None if "any" in types else {_KINDS.get(name, name) for name in types}
+    if "any" in types:
+        return None
+    return {_KINDS.get(name, name) for name in types}
 
 
 def _kind_of(literal: Any) -> str:
     if is_number(literal):
         return "number"
-    return "text" if isinstance(literal, str) else "truth value"
+    if isinstance(literal, str):
+        return "text"
+    return "truth value"

@@ -25,7 +25,10 @@ class KnownTools(NamedTuple):
 
 def known_tools(source: Source, records: Iterable[Record]) -> KnownTools:
     is_store = isinstance(source, StoreSource)
-    described = list(stored_tools(source.store)) if isinstance(source, StoreSource) else []
+    if isinstance(source, StoreSource):
+        described = list(stored_tools(source.store))
+    else:
+        described = []
     called: dict[str, OfferedTool] = {}
     agents, described_agents = set(), {tool.agent for tool in described}
     for record in records:

@@ -45,13 +45,17 @@ def comparison_in(node: Node) -> Comparison | None:
     function, args = node.call.function, node.call.args
     if function == "@in" and args[1].HasField("list"):
         literals = list(map(literal_in, args[1].list.items))
-        return None if NOT_LITERAL in literals else Comparison(args[0], "_==_", literals)
+        if NOT_LITERAL in literals:
+            return None
+        return Comparison(args[0], "_==_", literals)
     if function not in (*_ORDER, "_==_", "_!=_"):
         return None
     left, right = map(literal_in, args)
     if right is not NOT_LITERAL:
         return Comparison(args[0], function, [right])
-    return None if left is NOT_LITERAL else Comparison(args[1], _MIRRORED.get(function, function), [left])
+    if left is NOT_LITERAL:
+        return None
+    return Comparison(args[1], _MIRRORED.get(function, function), [left])
 
 
 def is_number(value: object) -> bool:
@@ -99,7 +103,8 @@ class Conditions:
         return key
 
     def _values(self, subject: Node, literals: list[Any]) -> Sequence[Any]:
-        if (literal := literal_in(subject)) is not NOT_LITERAL:
+        literal = literal_in(subject)
+        if literal is not NOT_LITERAL:
             return [literal]
         path = syntax.field_path(subject)
         if path == ("tool",) and self._tools:
@@ -134,7 +139,9 @@ def _joined(parts: list[bool | None], settles: bool) -> bool | None:
     """As CEL's && and ||, which pass over an error if another part settles the answer."""
     if settles in parts:
         return settles
-    return None if None in parts else not settles
+    if None in parts:
+        return None
+    return not settles
 
 
 def _compared(value: Any, comparison: Comparison) -> bool | None:

@@ -25,7 +25,9 @@ class Part:
     keys: dict[str, yaml.Node]
 
     def text(self, key: str) -> str:
-        return str(self.keys[key].value).strip() if key in self.keys else ""
+        if key not in self.keys:
+            return ""
+        return str(self.keys[key].value).strip()
 
     @property
     def title(self) -> str:
@@ -37,11 +39,15 @@ class Part:
 
     @cached_property
     def tools(self) -> tuple[str, ...]:
-        return tool_names(self.keys["tools"]) if "tools" in self.keys else ()
+        if "tools" not in self.keys:
+            return ()
+        return tool_names(self.keys["tools"])
 
     @cached_property
     def condition(self) -> Node | None:
-        return parse(self.text("when")) if "when" in self.keys else None
+        if "when" not in self.keys:
+            return None
+        return parse(self.text("when"))
 
     def covers(self, tool: str) -> bool:
         return any(fnmatch.fnmatchcase(tool, each) for each in self.tools)

@@ -43,8 +43,12 @@ def limits_on(call: RecordedCall, limits: Iterable[Limit]) -> list[Limit]:
 def amount_on_record(share: Share, unsealed: Unsealed | None) -> str | None:
     if share.amount != SEALED:
         return share.amount
-    opening = unsealed.get(LIMIT + share.id) if unsealed else None
-    return opening.text.decode() if opening else None
+    opening = None
+    if unsealed:
+        opening = unsealed.get(LIMIT + share.id)
+    if not opening:
+        return None
+    return opening.text.decode()
 
 
 def lacking_for(limit: Limit, call: RecordedCall) -> str | None:

@@ -88,11 +88,16 @@ class PossibleCounters:
 
     def _run(self, run_id: str | None) -> _Run | None:
         run = self._runs.get(self._key(run_id))
-        return run if run and run.holes == self._holes else None
+        if run and run.holes == self._holes:
+            return run
+        return None
 
     def _keep(self, run_id: str | None, run: _Run, possible: Iterable[Counters]) -> None:
         distinct = {(each.denials, *sorted(each.by_tool.items())): each for each in possible}
-        run.possible = list(distinct.values()) if len(distinct) <= _MOST_POSSIBILITIES else []
+        if len(distinct) <= _MOST_POSSIBILITIES:
+            run.possible = list(distinct.values())
+        else:
+            run.possible = []
         self._runs.put(self._key(run_id), run)
 
 

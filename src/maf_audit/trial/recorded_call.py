@@ -49,14 +49,18 @@ class OnRecord:
                 return f"{'.'.join(above)} {self.holes[above]}"
             if above in self.whole:
                 inside = next((hole for hole in self.holes if hole[: len(path)] == path), None)
-                return f"{'.'.join(inside)} {self.holes[inside]}" if inside else None
+                if not inside:
+                    return None
+                return f"{'.'.join(inside)} {self.holes[inside]}"
         return f"{'.'.join(path)} is not on record{_advice(path)}"
 
 
 def _advice(path: Path) -> str:
     key = {"arguments": "sealed", "facts": "facts"}.get(path[0])
     name = ".".join(path[1:]) or '"*"'
-    return f". Add {key}: [{name}] to record:" if key else ""
+    if not key:
+        return ""
+    return f". Add {key}: [{name}] to record:"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -166,14 +170,19 @@ class _Values:
     def _restored(self, name: str, value: Any) -> Any:
         types = self._facts.types
         value = restored(value, types[name].split() if types and name in types else ())
-        return _Missing("is not on record as the policy saw it") if value is Ambiguous else value
+        if value is Ambiguous:
+            return _Missing("is not on record as the policy saw it")
+        return value
 
     def _put(self, tree: dict[str, Any], path: Path, value: Any) -> None:
         on_record = self._on_record
         parent: Any = tree
         for name in path[1:-1]:
             if isinstance(parent, dict):
-                parent = parent.get(name) if value is _ABSENT else parent.setdefault(name, {})
+                if value is _ABSENT:
+                    parent = parent.get(name)
+                else:
+                    parent = parent.setdefault(name, {})
         if isinstance(value, _Missing):
             if not any(path[:length] in on_record.whole for length in range(2, len(path))):
                 on_record.holes[path] = value.why

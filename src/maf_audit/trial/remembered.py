@@ -44,7 +44,9 @@ class _Held(msgspec.Struct, array_like=True, gc=False):
 
 def with_partial_reads(entries: Sequence[RememberEntry]) -> list[RememberEntry]:
     def partial(expression: Expression | None) -> Expression | None:
-        return cast(Expression, Partial(expression)) if expression else None
+        if not expression:
+            return None
+        return cast(Expression, Partial(expression))
 
     return [replace(entry, when=partial(entry.when), values=partial(entry.values)) for entry in entries]
 
@@ -143,7 +145,9 @@ class ReplayedMemory:
         if record.event == Event.RUN_STARTED and not record.data.conversation:
             self._conversations.put(record.run_id or "", (self._conversation(record) or "", self._holes))
         self._recorded.add(record, unsealed)
-        reached_model = [record.data.tool] if record.event == Event.TOOL_OBSERVED else []
+        reached_model = []
+        if record.event == Event.TOOL_OBSERVED:
+            reached_model = [record.data.tool]
         for each in record.data.remembered:
             if each.via == "input":
                 self._join(
@@ -205,7 +209,9 @@ class ReplayedMemory:
     def _was_in_shadow(self, record: Record, entry: RememberEntry) -> bool | None:
         """False if the policy in force had this very entry, True if its shadow had, and else None."""
         for is_shadow, verdict in ((False, record.data.decision), (True, record.data.shadow)):
-            members = self._policies.members(verdict.policy_version) if verdict else []
+            members = []
+            if verdict:
+                members = self._policies.members(verdict.policy_version)
             if any(rules and entry in rules.remember for rules in members):
                 return is_shadow
         return None
@@ -244,7 +250,9 @@ def _computed_from(entry: RememberEntry, call: RecordedCall) -> _Held:
         values = find([entry], entry.moment, call).additions.get(entry.id)
     except Undecided as cause:
         return _Held(doubt=f"depends on an earlier call of {call.tool}, whose {cause}")
-    return _Held() if values is None else _Held(True, list(map(encode, values)))
+    if values is None:
+        return _Held()
+    return _Held(True, list(map(encode, values)))
 
 
 def _added(record: Record, remembered: Remembered, unsealed: Unsealed | None) -> _Held:
@@ -264,5 +272,8 @@ def _with_seen(call: RecordedCall, entries: dict[RememberEntry, _Held]) -> Recor
             call.on_record.holes["seen", entry.id] = held.doubt
             continue
         call.on_record.whole.add(("seen", entry.id))
-        seen[entry.id] = held.is_set if entry.is_flag else list(map(msgspec.json.decode, held.values))
+        if entry.is_flag:
+            seen[entry.id] = held.is_set
+        else:
+            seen[entry.id] = list(map(msgspec.json.decode, held.values))
     return replace(call, seen=seen)

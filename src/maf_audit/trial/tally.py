@@ -107,4 +107,6 @@ def is_judged(record: Record) -> bool:
 def request_behind(record: Record) -> str | None:
     """The ID of the request that `record` uses, or takes the place of."""
     approval = record.data.approval
-    return (approval.replaces or approval.request_record) if approval else None
+    if not approval:
+        return None
+    return approval.replaces or approval.request_record

@@ -55,7 +55,8 @@ class PasskeyChecks:
         elif facts.passkey and record.event == Event.KEY_WITHDRAWN:
             self._withdrawn.setdefault(facts.passkey, index)
         elif facts.assertion:
-            if problem := self._problem(index, record):
+            problem = self._problem(index, record)
+            if problem:
                 self._result.fail("passkey", f"record {index} ({record.event}) {problem}", index)
             else:
                 self._result.passkey_votes += 1
@@ -98,7 +99,8 @@ class PasskeyChecks:
             Event.APPROVAL_REJECTED,
         ):
             return "has a passkey's signature, and is nobody's vote"
-        if (key := self._keys.get(assertion.key_record)) is None:  # 1
+        key = self._keys.get(assertion.key_record)
+        if key is None:  # 1
             return "is signed with a key whose enrolment is not on record"
         if not belongs_to(key, facts.approval, facts.host.tenant if facts.host else None):
             return f"is the vote of {voter}, and is signed with the key of another person or tenant"
@@ -116,7 +118,8 @@ class PasskeyChecks:
         text = challenge(assertion.origin, facts, approved=record.event == Event.APPROVAL_VOTED)
         if not signed(assertion, key, text):  # 5
             return f"lacks {voter}'s valid signature of this request, digest and verdict"
-        if (earlier := self._seen.get(text.hex())) is not None:  # 6
+        earlier = self._seen.get(text.hex())
+        if earlier is not None:  # 6
             return f"uses again what {voter} signed in record {earlier}"
         self._seen.put(text.hex(), index)
         if person(voter) != person(key.approver):

@@ -140,7 +140,9 @@ def verify_proof(
         for start in replay[StartsReplay].open.values():
             result.note_unfinished(start.index, start.id, start.event)
 
-    shown = disclosed(proof.disclosure, list(records.values())) if proof.disclosure else None
+    shown = None
+    if proof.disclosure:
+        shown = disclosed(proof.disclosure, list(records.values()))
     if proof.disclosure and not shown:  # 4
         result.fail("disclosure", "the disclosed arguments have a digest that is in no proven record")
 
@@ -245,7 +247,11 @@ def _role(record: Record, identity: str) -> Role | None:
     if not correlation:
         return None
     if facts.start_id and identity == (facts.executed_identity or correlation.enforced_identity):
-        return "ran" if facts.ran == "yes" else "released"
+        if facts.ran == "yes":
+            return "ran"
+        return "released"
     if record.event == Event.TOOL_STARTED and identity == correlation.enforced_identity:
         return "released"
-    return "proposed" if identity in (correlation.input_identity, correlation.enforced_identity) else None
+    if identity not in (correlation.input_identity, correlation.enforced_identity):
+        return None
+    return "proposed"

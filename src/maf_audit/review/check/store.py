@@ -42,5 +42,6 @@ class StoreChecks:
             self._result.fail("store", f"the database's key is {head.key}, where {key} is expected")
 
     def check_index(self) -> None:
-        if (index := self.ids.first_hidden()) is not None:
+        index = self.ids.first_hidden()
+        if index is not None:
             self._result.fail("store", f"the index of IDs would hide record {index} from a lookup", index)

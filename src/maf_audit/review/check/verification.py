@@ -221,7 +221,9 @@ class Verification:
     @property
     def reach(self) -> int:
         """How many records, from the first, a checkpoint must cover to vouch for all that were read."""
-        return self.period.reach if self.period else self.records
+        if self.period:
+            return self.period.reach
+        return self.records
 
     @property
     def unsigned(self) -> int:
@@ -231,7 +233,11 @@ class Verification:
     @property
     def verdict(self) -> Literal["verified", "unsigned", "failed"]:
         """`unsigned` if every check passed, but no signature covers any record."""
-        return "failed" if not self.ok else "verified" if self.signed else "unsigned"
+        if not self.ok:
+            return "failed"
+        if self.signed:
+            return "verified"
+        return "unsigned"
 
     def fail(self, check: Check, message: str, index: int | None = None) -> None:
         self.finding_count += 1
@@ -265,4 +271,6 @@ def gone(result: Verification) -> Gone:
 
 def records_text(first: int, end: int) -> str:
     """The indexes from `first` up to `end`, which is not among them."""
-    return f"record {first}" if end - first == 1 else f"records {first} to {end - 1}"
+    if end - first == 1:
+        return f"record {first}"
+    return f"records {first} to {end - 1}"

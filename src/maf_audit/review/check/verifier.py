@@ -224,9 +224,9 @@ class LogVerifier:
             pass  # another log's: check 6 says so
         else:
             self.diverged.add(given)
-            place = (
-                records_text(first, checkpoint.size) if first < checkpoint.size else "the records before it"
-            )
+            place = "the records before it"
+            if first < checkpoint.size:
+                place = records_text(first, checkpoint.size)
             self.fail(
                 "checkpoint",
                 f"the log differs from {_describe(checkpoint, given)}, within {place}: records were changed, "
@@ -246,7 +246,8 @@ class LogVerifier:
             )
 
     def follow_rotation(self, record: Record, endorsement: Checkpoint) -> bool:
-        if not (rotation := record.data.rotation):
+        rotation = record.data.rotation
+        if not rotation:
             return False
         try:
             previous, current = Verifier.parse(rotation.previous), Verifier.parse(rotation.current)
@@ -259,7 +260,10 @@ class LogVerifier:
         if self.key and self.key not in self.chain.keys:
             self.fail("key", f"the key {self.key} is none of those that this log's rotations name")
             return False
-        self.result.keys = [str(key) for key in self.chain.keys] if self.key else []
+        if self.key:
+            self.result.keys = [str(key) for key in self.chain.keys]
+        else:
+            self.result.keys = []
         return self.key is not None
 
     def check_signatures(self) -> None:

@@ -13,7 +13,12 @@ from maf_audit.tlog.witnesses import NO_QUORUM, BadCosignature, WitnessPolicy, i
 def listed_key(policy: WitnessPolicy, source: Source, given: Sequence[Checkpoint]) -> Verifier | None:
     """Of the log keys in `policy`, the one most likely to be this log's. The verifier shows whether it is."""
     own = source.key()
-    origin = own.name if own else given[0].origin if given else None
+    if own:
+        origin = own.name
+    elif given:
+        origin = given[0].origin
+    else:
+        origin = None
     return max(
         policy.log_keys(),
         key=lambda key: (key == own, key.name == origin, any(each.signed_by(key) for each in given)),
@@ -63,7 +68,8 @@ def _find_quorum(policy: WitnessPolicy, checkpoints: Iterable[Checkpoint], resul
         undated |= signed.keys() - times.keys()
         if checkpoint.size:  # every log starts with the empty tree
             most = max(most, list(times), key=len)
-            if time := policy.quorum_time(times):
+            time = policy.quorum_time(times)
+            if time:
                 found = checkpoint.size, time, list(times)
                 best = max(best, found) if best else found
     if undated:

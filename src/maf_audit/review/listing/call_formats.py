@@ -73,11 +73,15 @@ def _cell(value: object) -> str:
     if isinstance(value, str):
         return _text_cell(value)
     if value is None or isinstance(value, bool):
-        return "" if value is None else str(value).lower()
+        if value is None:
+            return ""
+        return str(value).lower()
     if isinstance(value, int | Decimal):
         text = f"{Decimal(value):f}"
         digits = text.replace(".", "").strip("-0")
-        return text if len(digits) <= _SPREADSHEET_DIGITS else f"'{text}"
+        if len(digits) <= _SPREADSHEET_DIGITS:
+            return text
+        return f"'{text}"
     return without_formulas(_encode(value).decode())
 
 
@@ -85,7 +89,9 @@ def _cell(value: object) -> str:
 def _text_cell(value: str) -> str:
     guarded = without_formulas(value)
     starts_as_before = guarded[:1] == value[:1]
-    return f"'{guarded}" if starts_as_before and _NOT_TAKEN_AS_TEXT.fullmatch(value) else guarded
+    if starts_as_before and _NOT_TAKEN_AS_TEXT.fullmatch(value):
+        return f"'{guarded}"
+    return guarded
 
 
 def _csv_line(cells: Iterable[str]) -> bytes:

@@ -185,7 +185,8 @@ class CallList:
             yield "trust", caveat
         if verification.ok:
             yield from _tail(verification)
-        if pruned := gone(verification).since(self.wanted.since):
+        pruned = gone(verification).since(self.wanted.since)
+        if pruned:
             yield "pruned", _pruned_text(pruned)
         yield from (("restored", line) for line in self._restores.lines())
         for restore in verification.restores:
@@ -206,7 +207,8 @@ class CallList:
 
     def notes(self, verification: Verification) -> Iterator[str]:
         """What even a complete list leaves open."""
-        if earlier := verification.pruned - len(gone(verification).since(self.wanted.since)):
+        earlier = verification.pruned - len(gone(verification).since(self.wanted.since))
+        if earlier:
             yield f"{count_text(earlier, 'pruned record')} came before the period."
         if self._ungoverned:
             calls = count_text(self._ungoverned, "listed call")

@@ -10,7 +10,9 @@ from maf_audit.review.phrases import kind_of
 
 
 def _texts(values: Values | None) -> dict[str, bytes]:
-    return {name: bytes(text) for name, text in values.items()} if values else {}
+    if not values:
+        return {}
+    return {name: bytes(text) for name, text in values.items()}
 
 
 class RecordedArguments(msgspec.Struct, frozen=True, array_like=True):

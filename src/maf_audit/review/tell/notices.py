@@ -55,7 +55,8 @@ class Notice(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 def message(record: Record, form: MessageFormat, inbox: str | None) -> bytes | None:
     """The body to post for `record`, or None if it neither opens nor settles a request."""
-    if (notice := _notice(record, inbox)) is None:
+    notice = _notice(record, inbox)
+    if notice is None:
         return None
     return msgspec.json.encode(_FORMATS[form](record, notice))
 
@@ -70,7 +71,10 @@ def _notice(record: Record, inbox: str | None) -> Notice | None:
         return None
     request_id, opens = approval.request_id, record.event == Event.APPROVAL_REQUESTED
     answered = record.event in (Event.APPROVAL_CHANGED, Event.APPROVAL_GRANTED, Event.APPROVAL_REJECTED)
-    by = (approval.voters or (approval.approver,)) if answered else (facts.actor,)
+    if answered:
+        by = approval.voters or (approval.approver,)
+    else:
+        by = (facts.actor,)
     return Notice(
         request_id=request_id,
         url=f"{inbox.rstrip('/')}/requests/{quote(request_id, safe='')}" if inbox and request_id else None,

@@ -72,7 +72,8 @@ def prove(
         for index, _, _, body in (*_enrolments(source, call), *call)
     ]
     proof = Proof(source.name, _signer_of(source, checkpoint), records, disclosure, unsealed)
-    if findings := verify_proof(proof, (), None).findings:
+    findings = verify_proof(proof, (), None).findings
+    if findings:
         raise Unprovable(f"The proof would not verify: {findings[0].message}. Run `maf-audit verify`.")
     return proof
 
@@ -83,10 +84,13 @@ def _covering(
     """A checkpoint of `size` records or more. Only a new one takes the secret keys."""
     store = source.store
     if not given:
-        if cosigned := source.cosigned(size):
+        cosigned = source.cosigned(size)
+        if cosigned:
             return cosigned[0]
         last = store.last_checkpoint()
-        return last[0] if last and last[0].size >= size else signing.head_checkpoint(store, key_file)
+        if last and last[0].size >= size:
+            return last[0]
+        return signing.head_checkpoint(store, key_file)
     newest, tree = max(given, key=lambda each: (each.size, len(each.signatures))), store.head().tree
     if not merkle.extends(store.subtree, newest.size, newest.root, tree.size, tree.root()):
         raise Unprovable(f"The log does not start with the {newest.size:,} records of the given checkpoint.")
@@ -126,9 +130,11 @@ def _call_records(source: StoreSource, wanted: str) -> list[LoggedRecord]:
                 )
             )
         if story.matches:
-            return (
-                story.calls[0].steps if story.calls else story.runs[0].steps if story.runs else story.matches
-            )
+            if story.calls:
+                return story.calls[0].steps
+            if story.runs:
+                return story.runs[0].steps
+            return story.matches
     if next(source.find(Query(any_id=(value,))), None):
         raise AuditError("That ID names a session, a run or a trace. `maf-audit explain` shows its calls.")
     raise Unprovable(f"No call or record in {source.name} has that ID.")
@@ -161,7 +167,8 @@ def _unseal(keys: Keys, store: Store, records: Sequence[Record], wanted: str) ->
         raise Unprovable(f"That call has no sealed value {wanted[:200]!r}. It has: {known}.")
     holders = [record for record in records if name in (record.data.sealed or ())]
     record = ([each for each in holders if each.event == Event.TOOL_STARTED] or holders)[-1]
-    if (opening := sealed.unseal(keys, store, record)[name]) is None:
+    opening = sealed.unseal(keys, store, record)[name]
+    if opening is None:
         raise Unprovable(f"The sealed value {wanted!r} of that call has been erased.")
     return UnsealedValue(name, opening.salt, opening.text.decode())
 

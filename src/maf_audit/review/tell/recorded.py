@@ -56,10 +56,15 @@ def unsealed_json(steps: Sequence[LoggedRecord], unsealed: Mapping[int, Unsealed
         for step in steps
         for name, opening in unsealed.get(step.position, {}).items()
     ]
-    return {"unsealed": values} if unsealed else {}
+    if not unsealed:
+        return {}
+    return {"unsealed": values}
 
 
 def _sealed_text(name: str, unsealed: Unsealed | None) -> str:
     if unsealed is None:
         return "(sealed)"
-    return opening.text.decode() if (opening := unsealed.get(name)) else "(erased)"
+    opening = unsealed.get(name)
+    if opening:
+        return opening.text.decode()
+    return "(erased)"

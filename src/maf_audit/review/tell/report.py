@@ -149,7 +149,9 @@ def decision_kind(decision: Verdict, asked: bool = False) -> str:
     kind = kind_of(decision)
     if not decision.enforced and kind != "allow":
         return "not_enforced"
-    return "require_approval" if asked and kind != "deny" else kind
+    if asked and kind != "deny":
+        return "require_approval"
+    return kind
 
 
 def _decisions(story: Story) -> Iterator[tuple[str, str]]:

@@ -40,7 +40,9 @@ class LoggedRun:
     def inside(self) -> str | None:
         """The start record of the call that began this run, if one did."""
         parent = self.steps[0].record.data.parent
-        return parent.start_id if parent else None
+        if not parent:
+            return None
+        return parent.start_id
 
     @property
     def status(self) -> str:
@@ -52,13 +54,17 @@ class LoggedRun:
         decision = self.steps[-1].record.data.decision
         if self.status == "denied" and decision:
             return f"input {decision_text(decision)}"
-        return "no end on record" if self.status == "unknown" else self.status
+        if self.status == "unknown":
+            return "no end on record"
+        return self.status
 
     @property
     def tone(self) -> Tone:
         if self.status in ("denied", "failed"):
             return "bad"
-        return "neutral" if self.status in ("completed", "paused") else "warning"
+        if self.status in ("completed", "paused"):
+            return "neutral"
+        return "warning"
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,9 @@ def _workflow_led_by(record: Record) -> str | None:
 
 def _first_run(record: Record) -> str | None:
     """Of its conversation."""
-    return record.data.conversation.run_id if record.data.conversation else record.run_id
+    if record.data.conversation:
+        return record.data.conversation.run_id
+    return record.run_id
 
 
 def _is_an_answer(record: Record) -> bool:

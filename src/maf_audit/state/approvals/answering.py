@@ -61,7 +61,8 @@ class Answer:
 async def record_answer(log: WorkerLog, answer: Answer) -> None:
     """Raises `ApprovalError` if the answer does not count, once that too is on record."""
     log.journal.admit()
-    if refusal := await offer_answer(log, log.journal, answer):
+    refusal = await offer_answer(log, log.journal, answer)
+    if refusal:
         raise ApprovalError(f"The answer was refused: {REFUSALS[refusal]}.", refusal.value)
 
 
@@ -112,7 +113,10 @@ async def _plan(attempt: Attempt, keys: Keys, origin: str, answer: Answer) -> Re
 def _in_scope(facts: Facts, answer: Answer) -> Facts:
     if not answer.host or facts.assertion:  # a signed vote keeps the request's tenant, which is its key's
         return facts
-    tenant = facts.host.tenant if facts.host and answer.tenant is None else answer.host.tenant
+    if facts.host and answer.tenant is None:
+        tenant = facts.host.tenant
+    else:
+        tenant = answer.host.tenant
     return replace(facts, host=replace(answer.host, tenant=tenant), gaps=facts.gaps | (answer.gaps or {}))
 
 
@@ -131,7 +135,9 @@ async def _refusal(attempt: Attempt, keys: Keys, request: Request, answer: Answe
     if refusal or answer.shown or not answer.approved:
         return refusal
     # A yes by ID counts only if the call could be shown.
-    return None if await _sealed_call(attempt, keys, request) else Refusal.NOT_SHOWN
+    if await _sealed_call(attempt, keys, request):
+        return None
+    return Refusal.NOT_SHOWN
 
 
 async def _wanted(
@@ -183,7 +189,10 @@ async def _signed(attempt: Attempt, origin: str, vote: Facts, answer: Answer) ->
 
 def _count(attempt: Attempt, keys: Keys, request: Request, facts: Facts, answer: Answer) -> None:
     """Under terms a yes is a vote, and the vote that meets them is written together with the grant."""
-    yes = Event.APPROVAL_VOTED if request.terms.approvers else Event.APPROVAL_GRANTED
+    if request.terms.approvers:
+        yes = Event.APPROVAL_VOTED
+    else:
+        yes = Event.APPROVAL_GRANTED
     event = yes if answer.approved else Event.APPROVAL_REJECTED
     step = attempt.new_step()
     record = step.site.record(event, facts, request.links)

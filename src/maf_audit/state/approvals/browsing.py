@@ -97,13 +97,18 @@ def sheet(store: Store, keys: Keys, browse: Browse, size: int) -> Sheet:
         positions, searched = _search(store, keys, browse)
 
     total = positions.count()
-    left = positions.count(browse.after) if browse.after else total
+    if browse.after:
+        left = positions.count(browse.after)
+    else:
+        left = total
     if left:
         here = positions.take(browse.after, size)
     else:  # the page has emptied, so the last one takes its place
         left = min(total, (total - 1) % size + 1)
         here = positions.take(None, left, backwards=True)[::-1]
-    before = positions.take(here[0], size + 1, backwards=True) if here and left < total else []
+    before = []
+    if here and left < total:
+        before = positions.take(here[0], size + 1, backwards=True)
 
     by_key = {position[1]: position for position in here}
     requests = listing.shown(store, keys, _rows_at(store, browse, here))
@@ -150,8 +155,12 @@ def _matching(store: Store, keys: Keys, browse: Browse, positions: Sequence[Posi
         edits = sealed.opened(keys, store, [row.change for row in rows if row.change], SEALED_CHANGE)
         for row in rows:
             call = calls.get(row.asked.id)
-            values = sealed.unchecked_arguments(call) if call else python_values(row.asked.data.recorded)
-            if edit := edits.get(row.proposal.id):
+            if call:
+                values = sealed.unchecked_arguments(call)
+            else:
+                values = python_values(row.asked.data.recorded)
+            edit = edits.get(row.proposal.id)
+            if edit:
                 values = {**values, **changes.values_in(edit, "to")}
             if browse.matcher(row, values):
                 yield row

@@ -67,7 +67,9 @@ def checked_arguments(given: Mapping[str, Any] | None) -> Arguments:
 
 def as_typed(value: object) -> str:
     """A value as a person would type it."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
 def from_typed(name: str, text: str, old: object) -> Any:
@@ -109,7 +111,9 @@ async def in_force(keys: Keys, log: Reader, request: Request) -> Arguments | Non
         opening = (await read_sealed(keys, log, request.change, SEALED_CHANGE)).get(SEALED_CHANGE)
     except Contradiction:
         return None
-    return values_in(opening, "to") if opening else None
+    if not opening:
+        return None
+    return values_in(opening, "to")
 
 
 def changed_facts(keys: Keys, request: Request, versions: Versions, by: Voter) -> Facts:

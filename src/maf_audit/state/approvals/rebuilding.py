@@ -38,7 +38,8 @@ class RebuiltTable:
     def open(self, key: str, index: int, asked: Record) -> None:
         approval = asked.data.approval
         if approval and approval.reuses_id:
-            if taken := self._rows.pop(key):
+            taken = self._rows.pop(key)
+            if taken:
                 self._rows.put(key, replace(taken, state=State.AMBIGUOUS))
         elif _may_have_a_row(asked):
             self._rows.pop(key)

@@ -54,7 +54,9 @@ class OpenRequest(msgspec.Struct, array_like=True, gc=False):
     def awaits_yes_of(self) -> str | None:
         """A change is written with its author's yes, which a passkey may sign."""
         is_fresh = self.changed and self.changed.number and not self.tally.votes
-        return self.changed.by[-1] if self.changed and is_fresh else None
+        if self.changed and is_fresh:
+            return self.changed.by[-1]
+        return None
 
 
 class ApprovalsReplay(Replay):
@@ -99,7 +101,8 @@ class ApprovalsReplay(Replay):
     def continues(self, record: Record) -> Iterator[int]:
         approval = record.data.approval or _NO_APPROVAL
         for named in filter(None, (approval.request_record, approval.replaces)):
-            if request := self.requests.get(named):
+            request = self.requests.get(named)
+            if request:
                 yield request.indexes[0]
 
     def differences(self, source: StoreSource, *, pruned: bool) -> Iterator[TableMismatch]:
@@ -110,7 +113,8 @@ class ApprovalsReplay(Replay):
         approval = record.data.approval
         if not (approval and (approval.request_record or approval.grant_record or approval.approver)):
             return
-        if indexes := self._spend(index, record):
+        indexes = self._spend(index, record)
+        if indexes:
             self._running.put(record.id, indexes)
 
     def _end(self, index: int, record: Record) -> None:
@@ -126,7 +130,9 @@ class ApprovalsReplay(Replay):
 
     def _request(self, index: int, record: Record) -> None:
         approval = record.data.approval or _NO_APPROVAL
-        earlier = self.requests.pop(approval.replaces) if approval.replaces else None
+        earlier = None
+        if approval.replaces:
+            earlier = self.requests.pop(approval.replaces)
         if earlier and earlier.changed and not asks_no_more(earlier.tally.terms, approval.approvers):
             self.wrong(index, record, f"asks less for a changed call than record {earlier.indexes[0]} did")
         if self.requests.pop(record.id):
@@ -199,7 +205,9 @@ class ApprovalsReplay(Replay):
         if state is None and request.tally.by_the_rules_of(record).missing:
             self.wrong(index, record, f"grants without the votes that record {request.indexes[0]} asked for")
         elif state is None:
-            what = "what record {} only held back" if request.held else "again what record {} granted"
+            what = "again what record {} granted"
+            if request.held:
+                what = "what record {} only held back"
             self.wrong(index, record, "grants " + what.format(request.indexes[-1]))
         elif approval.voters != voters or (voters and approval.approver != voters[-1]):
             self.wrong(index, record, "names other approvers than those who voted")
@@ -242,7 +250,9 @@ class ApprovalsReplay(Replay):
     def _close(self, index: int, record: Record) -> None:
         """Closing allows nothing, so its request may even have been pruned. Only a signature is checked."""
         approval = record.data.approval
-        request = self.requests.pop(approval.request_record) if approval and approval.request_record else None
+        request = None
+        if approval and approval.request_record:
+            request = self.requests.pop(approval.request_record)
         named_no = record.event == Event.APPROVAL_REJECTED and approval and approval.approver
         if request and named_no and request.tally.needs_passkey and not record.data.assertion:
             self.wrong(
@@ -279,4 +289,6 @@ def _action(record: Record, held: bool) -> _Action:
 def _tenant(record: Record) -> str | None:
     """Its digest, which is there even if the name was not fit for a record."""
     host, gap = record.data.host, record.data.gaps.get("host.tenant")
-    return fingerprint(host.tenant) if host and host.tenant else gap.sha256 if gap else None
+    if host and host.tenant:
+        return fingerprint(host.tenant)
+    return gap.sha256 if gap else None

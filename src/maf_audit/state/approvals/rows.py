@@ -19,7 +19,9 @@ from maf_audit.state.commit import Attempt, Log, commit
 
 async def stored(attempt: Attempt, key: str) -> Request | None:
     body = await attempt.row(Table.APPROVALS, key)
-    return None if body is None else Request.decode(key, body)
+    if body is None:
+        return None
+    return Request.decode(key, body)
 
 
 async def read(attempt: Attempt, key: str) -> Request | None:
@@ -34,7 +36,9 @@ async def read_again(attempt: Attempt, request: Request) -> Request | None:
     """`request` as it is now, or None if another has taken its place."""
     attempt.guess(Table.APPROVALS, request.key, request.encode())
     current = await read(attempt, request.key)
-    return current if current and current.asked.id == request.asked.id else None
+    if current and current.asked.id == request.asked.id:
+        return current
+    return None
 
 
 async def load(log: Log, request_id: object) -> Request | None:

@@ -54,13 +54,17 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @staticmethod
     def of(request: Record, votes: Iterable[Record] = ()) -> "Tally":
         terms = request.data.approval.approvers if request.data.approval else ()
-        return Tally(terms, requester_of(request), tuple(map(Voter.of, votes))) if terms else NO_TERMS
+        if terms:
+            return Tally(terms, requester_of(request), tuple(map(Voter.of, votes)))
+        return NO_TERMS
 
     def after(self, vote: Record) -> "Tally":
         return replace(self, votes=(*self.votes, Voter.of(vote)))
 
     def by_the_rules_of(self, record: Record) -> "Tally":
-        return replace(self, shares_voters=True) if record.v == 1 and self.terms else self
+        if record.v == 1 and self.terms:
+            return replace(self, shares_voters=True)
+        return self
 
     @property
     def voters(self) -> tuple[str, ...]:
@@ -116,7 +120,9 @@ class Tally(msgspec.Struct, frozen=True, array_like=True, gc=False):
         if any(map(voter.is_same_person, self.votes)):
             return Refusal.ALREADY_VOTED
         with_vote = replace(self, votes=(*self.votes, voter))
-        return Refusal.NOT_NEEDED if with_vote.missing == self.missing else None
+        if with_vote.missing != self.missing:
+            return None
+        return Refusal.NOT_NEEDED
 
     def _seated(self) -> dict[Voter, Approvers]:
         """Gives each voter one seat at most, and fills as many seats as can be: a maximum matching."""
@@ -169,7 +175,9 @@ def checked_voter(approver: str, roles: Iterable[str], account: str | None) -> V
 
 def checked_roles(roles: Iterable[str]) -> tuple[str, ...]:
     """One role as plain text is refused: "manager" is in "not-a-manager"."""
-    listed = tuple(roles) if isinstance(roles, Iterable) and not isinstance(roles, str) else None
+    listed = None
+    if isinstance(roles, Iterable) and not isinstance(roles, str):
+        listed = tuple(roles)
     if listed is None or not all(isinstance(role, str) for role in listed):
         raise TypeError('roles must be a list of names, such as ["manager"]')
     return listed

@@ -177,6 +177,15 @@ class Caller(NamedTuple):
         host = replace(facts.host, resumed_by=self.facts.host.user)
         return resumed._replace(facts=replace(facts, host=host), resumer=self.user)
 
+    def resumed_by(self, named: Host | None) -> "Caller":
+        """With only the user whom the host has `named` as the one who resumed. A checkpoint may name any."""
+        host, user = self.facts.host, named.user if named else None
+        if host is None or host.resumed_by in (None, user):
+            return self
+        other = None if user == host.user else user
+        facts = replace(self.facts, host=replace(host, resumed_by=other))
+        return self._replace(facts=facts, resumer=other and fingerprint(other))
+
     def with_host_lost(self) -> "Caller":
         """For a run that follows from a request whose user and tenant it may not take."""
         return self._replace(facts=replace(self.facts, gaps={"host": LOST} | self.facts.gaps))

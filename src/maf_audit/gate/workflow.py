@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from maf_audit.evidence.facts import Conversation, Facts, Host, Workflow
-from maf_audit.evidence.identity import Gaps
+from maf_audit.evidence.identity import Gaps, fingerprint
 from maf_audit.gate.caller import ANY_FACT, LOST, Caller, LostFacts
 from maf_audit.gate.run import Run
 from maf_audit.log.signing import Keys
@@ -28,6 +28,10 @@ class _Whose(msgspec.Struct, frozen=True, omit_defaults=True):
     gaps: Gaps = {}
     facts: tuple[str, ...] = ()
     """Their names. Their values are the host's to give again."""
+
+    def __post_init__(self) -> None:
+        if self.tenant and fingerprint(self.tenant) != self.tenant_fingerprint:
+            raise ValueError("rules would read one tenant, and approvals be bound to another")
 
     @staticmethod
     def of(caller: Caller) -> "_Whose":
@@ -84,6 +88,8 @@ class WorkflowRun:
         self._start = _Carried()
         self._instance_id: str | None = None
         self._has_guessed = False
+        self._logged_name: str | None = None
+        """Its `conversation_name`, as a request in the log has it."""
         self._when_loaded: Callable[[], object] | None = None
 
     def starts(self, caller: Caller, *, run_id: str | None, session_id: str | None, is_settled: bool) -> None:
@@ -92,12 +98,17 @@ class WorkflowRun:
             _Whose.of(caller), run_id, session_id, is_settled, _owner_of(caller) if is_settled else None
         )
 
-    def keep_in(self, state: StateSlot, instance_id: str | None = None) -> None:
-        """An instance that keeps its state from one message to the next is a session, of this ID."""
+    def keep_in(self, state: StateSlot, instance_id: str | None = None, *, is_governed: bool = False) -> None:
+        """An instance that keeps its state from one message to the next is a session, of this ID.
+
+        With no user, run or agent of ours, the state is left alone until something governed joins.
+        """
         self._state, self._instance_id = state, instance_id
         if self._resume:
             return  # its checkpoint may not be loaded yet
         start = self._start
+        if not (is_governed or start.run_id or start.whose != _Whose() or state.read() is not None):
+            return
         if not (start.is_settled or start.session_id):
             start = replace(start, session_id=self._read().session_id)
         self._save(start)
@@ -134,14 +145,27 @@ class WorkflowRun:
         assert carried.owner is not None
         is_stranger = facts.gaps.get("host") == LOST  # it may not read what the conversation remembers
         owner = None if is_stranger else carried.owner.as_caller()
+        outer_name = outer_name or (None if is_stranger else self._logged_name)
         return caller._replace(facts=facts, outermost=owner, outer_name=outer_name)
 
     def hear_of_request(self, caller: Caller) -> None:
-        """`caller` goes on from a request. If the state did not say whose the workflow is, the log does."""
-        if self._has_guessed:
+        """`caller` goes on from a request. The log wins over a state that is silent, or says otherwise."""
+        self._logged_name = caller.outer_name or self._logged_name
+        if self._has_guessed or self._contradicts_log(caller):
             self._has_guessed, conversation = False, caller.conversation
             whose = _Whose.of(caller)
             self._save(_Carried(whose, conversation.run_id, conversation.session_id, True, _owner_of(caller)))
+
+    def _contradicts_log(self, asker: Caller) -> bool:
+        carried = self._carried
+        if not (asker.outer_name and carried and carried.whose) or _named_in_scope() != self._named_at_start:
+            return False
+        conversation = Conversation(carried.run_id or "", carried.session_id)
+        said = carried.whose.as_caller()
+        said = said._replace(facts=replace(said.facts, conversation=conversation))
+        if (said.user, conversation) == (asker.user, asker.conversation):
+            return False
+        return said.conversation_name != asker.outer_name  # else its owner had a step ask for someone else
 
     def _has_loaded(self) -> None:
         waiting, self._when_loaded = self._when_loaded, None

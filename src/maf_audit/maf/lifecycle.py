@@ -216,6 +216,7 @@ class Lifecycle:
         try:
             resumed_run_id = await answers.look_up()
             if resumed_run_id and (of_workflow := workflow.running()):
+                run.caller = run.caller.resumed_by(run.asserted and run.asserted.host)
                 of_workflow.hear_of_request(run.caller)
             context.messages = denied_input.without_denied(context.messages)
             text, said = partial(_text, context.messages), partial(_said, run, context.messages)

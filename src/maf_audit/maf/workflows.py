@@ -16,6 +16,7 @@ from maf_audit.gate.workflow import Resume, StateSlot, WorkflowRun
 from maf_audit.maf import invocation, scoped_runs, undocumented
 from maf_audit.maf.invocation import Position
 from maf_audit.maf.lifecycle import Lifecycle
+from maf_audit.maf.middleware import listed
 
 STATE_KEY = "maf_audit"
 
@@ -50,7 +51,7 @@ async def lone_step(original: Callable[..., Any], _: object, args: Any, kwargs: 
         return await original(*args, **kwargs)
     state = undocumented.state_of_step(original, args, kwargs)
     run = WorkflowRun(Workflow(), Resume(answers_requests=False, says_something=False), frozenset())
-    run.keep_in(_in_graph(state))
+    run.keep_in(_in_graph(state), is_governed=True)
     async with for_every_workflow[0](Workflow()) as lifecycle:
         run.record_start_of(lifecycle.position.run)
         try:
@@ -133,8 +134,15 @@ def _begin(
         around = here.caller.conversation
         run.starts(here.caller, run_id=around.run_id, session_id=around.session_id, is_settled=True)
     if state := undocumented.graph_state(instance):
-        run.keep_in(_in_graph(state), checked_id("workflow_id", instance.id, {}))
+        instance_id = checked_id("workflow_id", instance.id, {})
+        run.keep_in(_in_graph(state), instance_id, is_governed=_has_governed_agent(instance))
     return run
+
+
+def _has_governed_agent(graph: Any) -> bool:
+    agents = (getattr(each, "agent", None) for each in graph.executors.values())
+    middleware = (each for agent in agents for each in listed(getattr(agent, "middleware", None)))
+    return any(hasattr(each, "_bypassed_by") for each in middleware)  # as only a `Governance` has
 
 
 def _in_graph(state: Any) -> StateSlot:

@@ -243,6 +243,61 @@ async def test_the_agent_after_an_approval_has_the_user_who_asked(open_shop, is_
     assert first == second
 
 
+@pytest.mark.parametrize("resumer", [None, "mia"])
+@pytest.mark.parametrize("edit", [{"user": "boss"}, {"user": None}, {"tenant": "bank"}])
+async def test_the_log_wins_over_an_edited_checkpoint(open_shop, edit, resumer):
+    shop = open_shop(review_the_first)
+    result = await shop.run(
+        shop.chain(payer(shop.bank, "a", 1), payer(shop.bank, "b")), "go", scope={"user": "anna"}
+    )
+    [asked] = result.get_request_info_events()
+    checkpoint = await shop.storage.get_latest(workflow_name="shop")
+    carried = checkpoint.state["maf_audit"]
+    carried |= {"whose": carried["whose"] | edit, "owner": carried["whose"] | edit, "session_id": "fresh"}
+    await shop.storage.save(checkpoint)
+
+    answer = {asked.request_id: await shop.bank.approve(asked.data)}
+    await shop.resume(shop.chain(payer(shop.bank, "a"), payer(shop.bank, "b", 2)), answer, user=resumer)
+    assert (shop.bank.effects, users(shop.bank)) == ([("pay", 1), ("pay", 2)], ["anna", "anna"])
+    for data in shop.bank.data("tool.started"):
+        assert (data["host"].get("tenant"), data["host"].get("resumed_by")) == (None, resumer)
+        assert data["conversation"] == shop.bank.one("approval.requested")["conversation"]
+
+
+async def test_an_approval_for_someone_else_does_not_change_the_workflows_user(open_shop):
+    named = {"b": "bob", "c": None}
+    shop = open_shop(review_the_first, resolver=lambda asked: {"user": named.get(asked.agent.name, "anna")})
+    flow = shop.chain(payer(shop.bank, "a", 2), payer(shop.bank, "b", 1), payer(shop.bank, "c", 3))
+    [asked] = (await shop.run(flow, "go")).get_request_info_events()
+    await shop.run(flow, responses={asked.request_id: await shop.bank.approve(asked.data)})
+    assert users(shop.bank) == ["anna", "bob", "anna"]
+    assert "resumed_by" not in shop.bank.data("tool.started")[1]["host"]
+
+
+async def test_the_state_of_a_workflow_with_nothing_governed_is_left_alone(open_bank):
+    shop = Shop(open_bank(), "middleware")
+
+    @workflow(name="shop")
+    async def functional(message: str, ctx: RunContext):
+        await ctx.request_info("Go on?", str, request_id="question")
+
+    def graph():
+        return shop.chain(Asks(id="asks"), payer(shop.bank, "b", 2, governed=False))
+
+    for build in (graph, lambda: functional.build(checkpoint_storage=shop.storage)):
+        await shop.run(build(), "go")
+        await shop.resume(build())
+    checkpoints = await shop.storage.list_checkpoints(workflow_name="shop")
+    assert checkpoints and not any("maf_audit" in each.state for each in checkpoints)
+
+
+async def test_a_workflow_that_pauses_early_with_no_user_is_lent_none(open_shop):
+    shop = open_shop(NOT_MALLORY)
+    await shop.run(shop.chain(Asks(id="asks"), payer(shop.bank, "b", 2)), "go")
+    await shop.resume(shop.chain(Asks(id="asks"), payer(shop.bank, "b", 2)), user="mia")
+    assert users(shop.bank) == [None]
+
+
 @pytest.mark.parametrize("scope", [{}, {"tenant": "other"}])
 async def test_a_workflow_lends_its_tenant_to_no_approval(open_shop, scope):
     shop = open_shop(review_the_first)

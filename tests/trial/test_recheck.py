@@ -113,7 +113,7 @@ async def test_an_honest_log_replays_without_a_difference(open_bank, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_the_rules_in_force_change_nothing_and_nor_does_a_draft(open_bank, seed):
     rng = random.Random(seed)
-    text = random_policy(rng)
+    text = random_policy(rng).replace("getMilliseconds", "getFullYear")  # so that the seed alone decides
     governance = open_bank(Rules(text)).governance
     for _ in range(4):
         await work(governance, rng, width=1)
@@ -167,3 +167,30 @@ async def test_invalid_arguments_are_not_judged_as_their_types_would_make_them(o
     await bank.run(call("send", amount="40"))
     assert bank.one("tool.denied")["decision"]["source"] == "policy_error"
     assert counts(replay()) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("form", [1, 2])
+def test_the_log_of_an_earlier_release_replays_without_a_difference(isolated, form):
+    export = Path(__file__).parents[1] / f"release/format-{form}/audit.jsonl"
+    calls, changed, undecided = counts(replay(log=export))
+    assert (changed, calls > undecided) == (0, True)
+    draft = maf_audit("policy", "draft", "--log", export).out
+    # A refund ran freely, and a later policy asked about each. No rule can do both, and the draft says so.
+    assert [row[3:] for row in rows(replay(draft, log=export))] == [("other-refund", "require_approval")]
+    assert "earlier calls may now be" in " ".join(draft.replace("#", "").split())
+
+
+async def test_on_either_store_with_an_approvers_change_and_a_sub_agent(open_bank, any_store):
+    text = POLICY.replace("rules: [", "rules: [{id: ask, tools: pay, when: arguments.amount > 100, ")
+    text = text.replace("{id: small", "decision: require_approval, editable: amount}, {id: small")
+    bank = open_bank(Rules(text.replace("default: deny", "default: allow")), any_store, inbox=True)
+    request = await bank.ask(call("pay", amount=500))
+    await bank.send(await bank.governance.approve(request, approver="mia", arguments={"amount": 300}))
+    child = Agent(client=ScriptedClient([call("pay", amount=200)]), name="child", tools=bank.tools[:1])
+    bank.tools = [child.as_tool()]
+    await bank.run(call("child", task="pay"))
+
+    assert bank.effects == [("pay", 300)]
+    assert counts(replay(log=any_store)) == (3, 0, 0)
+    draft = maf_audit("policy", "draft", "--log", any_store).out
+    assert counts(replay(draft, log=any_store)) == (3, 0, 0), draft

@@ -1,9 +1,10 @@
 """`policy replay FILE`, on logs that real agents wrote."""
 
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from agent_framework import AgentSession
+from agent_framework import AgentLoopMiddleware, AgentSession
 
 from maf_audit import Rules
 from maf_audit.evidence.stamps import now
@@ -127,6 +128,15 @@ async def test_an_approved_call_counts_once_and_keeps_its_answer(open_bank):
 async def test_a_run_with_no_session_could_not_have_asked(open_bank):
     await open_bank().run(call("pay", amount=1), session=None)
     assert rows(replay("default: require_approval"))[0][-1] == "deny (nobody could be asked)"
+    await open_bank(inbox=True, approval_wait=timedelta(seconds=1)).run(call("pay", amount=1), session=None)
+    assert replay("default: require_approval")["more_approvals"] == 1
+
+
+async def test_the_iterations_of_a_loop_share_their_counters(open_bank, recwarn):
+    bank = open_bank()
+    loop = AgentLoopMiddleware(lambda **_: True, max_iterations=2)
+    await bank.run(call("pay", amount=1), "Once", call("pay", amount=2), agent=bank.agent(before=[loop]))
+    assert (len(bank.events("run.started")), counts(replay(when("counters.calls > 0")))) == (2, (2, 1, 0))
 
 
 async def test_a_transform_is_a_change_only_if_other_arguments_would_run(open_bank):
@@ -226,3 +236,14 @@ async def test_a_file_that_is_no_rules_file_or_a_log_that_was_edited_is_named(op
     lines = maf_audit("export", "--log", "audit.db").out.splitlines(keepends=True)
     Path("cut.jsonl").write_text("".join(line for line in lines if '"tool.started"' not in line))
     assert replay(OPEN, log="cut.jsonl", code=1)["problems"]
+
+
+async def test_a_request_that_the_gate_made_of_its_own_accord_is_no_change(open_bank):
+    """The call comes back approved, and a transform then makes it another than the approver saw."""
+    halve = "{id: t, tools: pay, when: has(facts.late), decision: transform, set: {amount: 1}}"
+    text = f"default: require_approval\n{ALL}rules: [{halve}]"
+    bank = open_bank(Rules(text))
+    answer = await bank.approve(await bank.ask(call("pay", amount=2)))
+    with bank.governance.scope(facts={"late": True}):
+        assert (await bank.send(answer)).user_input_requests
+    assert counts(replay(text, "--unseal")) == counts(replay(None, "--unseal")) == (1, 0, 0)

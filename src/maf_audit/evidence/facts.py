@@ -377,6 +377,8 @@ class Facts(Part, frozen=True, kw_only=True):
     conversation: Conversation | None = None
     """Left out if the run is its own."""
     resumed_run_id: str | None = None
+    may_wait: bool = False
+    """In a run's records: a call of it that cannot pause would wait in place for an approval."""
     best_effort: bool = False
     """In a run's records: its worker goes on while the log is down."""
     setup: Setup | None = None

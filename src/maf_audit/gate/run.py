@@ -142,6 +142,8 @@ class Run:
         return self._start
 
     def new_start(self, facts: Facts) -> Record:
+        if self.services.settings.approval_wait:
+            facts = replace(facts, may_wait=True)
         if self.budget.first_run != self.id:
             facts = replace(facts, counts_with=self.budget.first_run)
         facts = replace(facts, setup=self.setup, best_effort=bool(self.services.outage))

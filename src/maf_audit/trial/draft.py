@@ -138,6 +138,8 @@ class PolicyDraft:
         if use.transformed or len(use.terms) > 1 or not (is_told_apart and keeps_denials):
             if copied := self._copied(name, use):
                 notes.append("These are the rules that it had.")
+                if len(use.versions) > 1:
+                    notes.append("They are its latest, so earlier calls may now be decided otherwise.")
                 return copied
             if not keeps_denials:
                 notes.append("The log does not show why calls were denied, so this may let them through.")
@@ -161,7 +163,7 @@ class PolicyDraft:
         """The tool's rules in the latest policy that restricted it, if the log has its text."""
         version = next(reversed(use.rules), None)
         rules = self._rules_of(version)
-        if rules is None or not use.rules[version] <= set(rules.rule_ids):
+        if rules is None or not use.rules[version] <= {*rules.rule_ids, *(each.id for each in rules.limits)}:
             return []
         if rules.remember and self._needs_memory_of not in (None, rules):
             return []

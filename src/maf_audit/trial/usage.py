@@ -84,6 +84,7 @@ class ToolUse:
     """What a policy that was not enforced would have done."""
     rules: dict[str | None, set[str | None]] = field(default_factory=dict)
     """Those that denied, asked or transformed, by their policy's version, the latest last."""
+    versions: set[str | None] = field(default_factory=set)
     has_sealed: bool = False
     """It has values that were not opened."""
 
@@ -141,6 +142,7 @@ class Usage(Replayer):
             use.own_requests += 1
         if verdict is None or verdict.source == "framework":
             return
+        use.versions.add(verdict.policy_version)
         self.versions.pop(verdict.policy_version, None)
         self.versions[verdict.policy_version] = verdict.enforced
         if record.event == Event.TOOL_DENIED:

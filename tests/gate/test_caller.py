@@ -5,7 +5,7 @@ from agent_framework import Agent, AgentSession, Message, tool
 
 from maf_audit import ApprovalError, Decision, Rules
 from maf_audit.testing import ScriptedClient, call
-from tests.support.bank import no
+from tests.support.bank import no, yes
 from tests.support.cli import maf_audit
 
 REVIEWED = """
@@ -197,3 +197,15 @@ async def test_what_a_resume_lost_is_dropped_in_a_sub_agent_for_another_user(ope
     await bank.send(answer)
     assert ("pay", 2) not in bank.effects
     assert bank.one("tool.denied")["decision"]["source"] == "policy_error"
+
+
+async def test_a_policy_error_closes_the_requests_that_no_pause_brings_back(open_bank):
+    bank = open_bank(
+        Rules("default: allow\nrules: [{id: r, tools: '*', when: has(facts.frozen), decision: deny}]")
+    )
+    with bank.governance.scope(facts={"frozen": False}):
+        request = await bank.ask([call("wire", amount=5), call("pay", amount=6)])
+    assert (await bank.send(yes(request))).user_input_requests == []
+    assert sorted(each["tool"] for each in bank.data("approval.voided")) == ["pay", "wire"]
+    with pytest.raises(ApprovalError, match="went on"):
+        await bank.approve(request)

@@ -124,6 +124,8 @@ class Admission:
                 self._record_denial(attempt, ruling, request)
                 if pauses:
                     return self._paused()
+                if request and ruling.source == "policy_error" and not request.terms.waits:
+                    await requests.close_unpaused(self._run, attempt, request)
                 return Denied(ruling.decision.reason, by_halt=bool(ruling.halt_id))
             case Refuse(refusal, pauses):
                 await self._record_refusal(attempt, refusal, pauses)

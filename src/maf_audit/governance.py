@@ -19,7 +19,7 @@ from maf_audit.evidence.stamps import now
 from maf_audit.gate import host
 from maf_audit.gate.in_force import PolicyKeeper, judges
 from maf_audit.gate.outage import Outage
-from maf_audit.gate.run import Services
+from maf_audit.gate.services import Services
 from maf_audit.gate.settings import Mode, OnCallIdGap, OnLogFailure, OnPolicyChange, PlainApprovals, Settings
 from maf_audit.log.journal import AuditLog, DeferredAuditLog
 from maf_audit.maf import ag_ui, hooks, resuming, self_check

@@ -16,7 +16,8 @@ from maf_audit.gate import gate
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.call import Arguments, Call, Denied, Paused, ProposedCall, Refused, Returned
 from maf_audit.gate.caller import Caller
-from maf_audit.gate.run import Run, Services
+from maf_audit.gate.run import Run
+from maf_audit.gate.services import Services
 from maf_audit.gate.settings import Settings
 from maf_audit.policy.judge import Judge
 from maf_audit.state.approvals.answering import Answer, record_answer

@@ -193,7 +193,8 @@ def _ask(witness: Witness, checkpoint: Checkpoint, log: str | None) -> _Cosigned
         if known is None:
             return _Failed(_REFUSALS.get(status, f"it answered HTTP {status}"))
         with read_store(log) as store:
-            if known > (size := store.head().tree.size):
+            size = store.head().tree.size
+            if known > size:
                 return _Failed(f"knows {known:,} records, and the log has {size:,}", fork=True)
             if known > checkpoint.size:
                 break

@@ -27,8 +27,11 @@ def rotate(store: Store, source: KeySource, actor: str, *, stage: bool) -> Verif
     with transaction(store) as txn:
         keys = source.load()
         old = signing.current_signer(txn.head, keys, source)
-        if stage and source.is_file and (staged := with_spare(keys, old.verifier)) != keys:
-            source.save(keys := staged, replace=True)
+        if stage and source.is_file:
+            staged = with_spare(keys, old.verifier)
+            if staged != keys:
+                source.save(staged, replace=True)
+                keys = staged
         new = Signer(old.verifier.name, keys.seeds[-1])
         if new.verifier == old.verifier:
             raise AuditError(

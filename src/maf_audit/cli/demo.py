@@ -78,8 +78,10 @@ def _tree(spans: "Sequence[ReadableSpan]", records: Sequence[Record]) -> Iterato
         inner = sorted(below(span.context.span_id), key=lambda span: span.start_time or 0)
         yield branch + span.name, stem + "│" * bool(inner), own[span.context.span_id]
         for child in inner:
-            last = child is inner[-1]
-            yield from walk(child, stem + ("└ " if last else "├ "), stem + ("  " if last else "│ "))
+            if child is inner[-1]:
+                yield from walk(child, stem + "└ ", stem + "  ")
+            else:
+                yield from walk(child, stem + "├ ", stem + "│ ")
 
     for root in children[None]:
         yield from walk(root, "", "")

@@ -196,7 +196,8 @@ def _proof(proof: Proven) -> Iterator[tuple[str, str]]:
         )
         text = values_text(record.data)
         if text and text != values:
-            yield "", (values := text)
+            values = text
+            yield "", text
     for opened in proof.unsealed:
         where = f"{'record' if len(opened.indexes) == 1 else 'records'} {', '.join(map(str, opened.indexes))}"
         yield "unsealed", f"{opened.name.removeprefix(RECORDED)} = {opened.json}, as in {where}"

@@ -197,7 +197,11 @@ class Sink:
             raise ValueError("a record has no index; check the Collector's allow-list")
         if body is not None:
             leaf = leaf_hash(body)
-        elif not (isinstance(stated, str) and len(leaf := base64.b64decode(stated, validate=True)) == 32):
+        elif isinstance(stated, str):
+            leaf = base64.b64decode(stated, validate=True)
+        else:
+            leaf = b""
+        if len(leaf) != 32:
             raise ValueError(f"record {index} has no body and no hash; check the Collector's allow-list")
         self.spool.add_record(origin, index, leaf, body, place)
 

@@ -199,7 +199,7 @@ class Admission:
         if self._counted and not starts:
             budget.give_back(tool)
         elif starts and self._judgement.counted and not self._counted:
-            budget.settle(None, tool)
+            budget.count_call(None, tool)
         self._counted = starts and self._judgement.counted
 
     def _record_start(self, attempt: Attempt, ruling: Ruling, request: Request | None) -> Record:

@@ -24,7 +24,7 @@ class Budget:
         """Where calls take turns at a policy that reads the counters."""
         return self._queues[asyncio.get_running_loop()]
 
-    def settle(self, seen: Counters | None, tool: str | None) -> bool:
+    def count_call(self, seen: Counters | None, tool: str | None) -> bool:
         """Count a call of `tool`, if any. False if the policy has `seen` counters that are now old."""
         with self._lock:
             if seen is not None and seen is not self.counters:

@@ -43,7 +43,7 @@ async def _judge_and_run(
     """`granted` is the request for which the call has waited in place."""
     step = run.step(nested=True)
     try:
-        run.admit()
+        run.require_working_log()
         if run.status == "abandoned" and proposed.call.parent is None:
             raise run.fail(AuditError("The run is over, so it can record no more calls"))
         policy = run.policy()
@@ -134,7 +134,7 @@ def _record_skipped(run: Run, step: Step, proposed: ProposedCall) -> None:
 
 async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outcome | None:
     """For a new call that may not run yet: make its request now, if the policy asks for one."""
-    run.admit()
+    run.require_working_log()
     judgement = await judge(run, proposed, tool, run.policy(), None)
     if judgement.ruling.outcome != "require_approval":  # it is judged again when its turn comes
         if judgement.counted:
@@ -188,7 +188,7 @@ async def _run(run: Run, step: Step, start: Record, judgement: Judgement, tool: 
 
 async def observe(run: Run, proposed: ProposedCall, tool: Tool) -> Returned | Denied:
     """Record a call that is not ours to judge, and run it unless it is halted."""
-    run.admit()
+    run.require_working_log()
     with run.step(nested=True) as step:
         facts = await off_loop(proposed.arguments.final, run.unjudged, proposed.call, proposed.arguments)
         seen = await run.commit_if_able(partial(_note_unless_halted, run=run, step=step, facts=facts))

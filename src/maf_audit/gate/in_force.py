@@ -9,7 +9,7 @@ from maf_audit.evidence.errors import AuditError, PolicyError
 from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import Facts
 from maf_audit.gate.recording import MAX_REASON
-from maf_audit.gate.run import Services
+from maf_audit.gate.services import Services
 from maf_audit.log.change import Change
 from maf_audit.policy.combine import Combined, members
 from maf_audit.policy.judge import Judge, Policy

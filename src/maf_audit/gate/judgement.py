@@ -211,7 +211,7 @@ async def _judge(
     call_id_gap = call.gaps.get("call_id")
     if shown and call_id_gap and settings.denies(call_id_gap):
         ruling = policy.denial("identity", f"The call's ID is not valid ({call_id_gap.reason})")
-        run.budget.settle(None, call.tool if counts(ruling) else None)
+        run.budget.count_call(None, call.tool if counts(ruling) else None)
     else:
         ruling, counters = await run.ask_and_count(policy.validating(validator.final), question, counts)
         if second := run.shadow():

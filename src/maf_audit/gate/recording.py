@@ -154,7 +154,8 @@ def _verdict(ruling: Ruling, transformed: bool, in_clear: bool, gaps: Gaps) -> t
 
 def with_engine(correlation: Correlation | None, ruling: Ruling, gaps: Gaps) -> Correlation | None:
     """`correlation` with an outside engine's own identities beside ours."""
-    if correlation is None or (engine := ruling.decision.engine) is None:
+    engine = ruling.decision.engine
+    if correlation is None or engine is None:
         return correlation
     values = {
         "engine": engine.name,

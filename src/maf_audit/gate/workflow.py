@@ -148,7 +148,7 @@ class WorkflowRun:
         outer_name = outer_name or (None if is_stranger else self._logged_name)
         return caller._replace(facts=facts, outermost=owner, outer_name=outer_name)
 
-    def hear_of_request(self, caller: Caller) -> None:
+    def take_user_from_request(self, caller: Caller) -> None:
         """`caller` goes on from a request. The log wins over a state that is silent, or says otherwise."""
         self._logged_name = caller.outer_name or self._logged_name
         if self._has_guessed or self._contradicts_log(caller):

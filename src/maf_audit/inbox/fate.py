@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from maf_audit.evidence.events import Event
 from maf_audit.evidence.record import Record
 from maf_audit.gate.decide import refuses
-from maf_audit.gate.run import Services
+from maf_audit.gate.services import Services
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store
 from maf_audit.review.calls import LoggedCall

@@ -68,8 +68,12 @@ def _origin(url: str) -> str | None:
         return None
     if not host or "@" in parts.netloc or parts.scheme not in ("http", "https"):
         return None
-    usual = port in (None, 443 if parts.scheme == "https" else 80)
-    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}{'' if usual else f':{port}'}"
+    if ":" in host:  # IPv6
+        host = f"[{host}]"
+    usual_port = 443 if parts.scheme == "https" else 80
+    if port in (None, usual_port):
+        return f"{parts.scheme}://{host}"
+    return f"{parts.scheme}://{host}:{port}"
 
 
 class Guard:

@@ -79,7 +79,8 @@ def excerpt(arguments: Mapping[str, object], *, values: int, characters: int, ea
         short = tuple(step[:each] if isinstance(step, str) else step for step in path)
         size = _size(short, text[:each])
         shown.append(Value(short, text[:each], kind, _size(path, text) - size))
-        if (characters := characters - size) <= 0:
+        characters -= size
+        if characters <= 0:
             break
     return Excerpt(shown, sum(1 for _ in leaves))
 

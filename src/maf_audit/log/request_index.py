@@ -215,10 +215,13 @@ def _entries(key: str, body: bytes) -> list[tuple[str | None, ...]]:
     else:
         audiences = [_UNLISTED]
     user, gap = terms.requester or (facts.host and facts.host.user), facts.gaps.get("session_id")
+    session = gap.sha256 if gap else None
+    if record.session_id:
+        session = fingerprint(record.session_id)
     shared = (
         *(stage.value, row.tenant or NO_TENANT, record.time, row.state, facts.tool),
         fingerprint(person(user)) if user else None,
-        fingerprint(record.session_id) if record.session_id else gap.sha256 if gap else None,
+        session,
     )
     due = terms.expires if is_open else None
     if row.closed:

@@ -25,7 +25,7 @@ class _Planner:
 _planner: ContextVar[_Planner | None] = ContextVar("maf_audit.a2ui_planner", default=None)
 
 
-def hear_of_run(sequel: Sequel) -> None:
+def register_run(sequel: Sequel) -> None:
     """A governed agent starts. One that starts deeper down is a sub-agent, and did not plan the turn."""
     planner = _planner.get()
     if planner and planner.position is invocation.position.get():

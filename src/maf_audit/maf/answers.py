@@ -340,8 +340,8 @@ class Answers:
 def tell_of_changes(run: Run, messages: Sequence[Message]) -> None:
     """Add to the error of a call that an approver changed what it really ran with."""
     for content in _new_contents(messages):
-        if content.type == "function_result" and content.call_id in run.untold:
-            text = "\n".join([*run.untold.pop(content.call_id), str(content.result)])
+        if content.type == "function_result" and content.call_id in run.notes_for_errors:
+            text = "\n".join([*run.notes_for_errors.pop(content.call_id), str(content.result)])
             content.result, content.items = text, [Content.from_text(text)]
 
 

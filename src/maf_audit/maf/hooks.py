@@ -48,7 +48,7 @@ def install() -> None:
     _wrap_everywhere(FunctionTool, "invoke", invocation.invoke)
     _wrap_everywhere(BaseAgent, "run", _run)
     _wrap(FunctionTool, undocumented.INVOKE_FUNCTION, invocation.invoke_function)
-    undocumented.on_mcp_answer(invocation.hear_server)
+    undocumented.on_mcp_answer(invocation.keep_server_answer)
     _wrap(FunctionTool, "__call__", direct_calls.call)
     _wrap(undocumented.FunctionMiddlewarePipeline, "execute", direct_calls.dispatch)
     _wrap(AgentMiddlewareLayer, "run", scoped_runs.run)

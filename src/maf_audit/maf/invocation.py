@@ -231,7 +231,7 @@ async def _screened(called: Awaitable[Any], screening: Screening) -> Any:
     return await screening.from_function(await called)
 
 
-def hear_server(answer: object) -> None:
+def keep_server_answer(answer: object) -> None:
     """An MCP server has answered the tool that is running."""
     if screening := _screening_of(running_tool.get()):
         screening.from_server = answer
@@ -285,7 +285,7 @@ class _Invocation(ToolParameters):
             outcome = await (gate.observe if self._observed else gate.govern)(here.run, proposed, self)
         except Exception:
             if dispatch and self._notes:  # MAF makes the result of an error itself
-                here.run.untold[dispatch.content.call_id] = self._notes
+                here.run.notes_for_errors[dispatch.content.call_id] = self._notes
             raise
         finally:
             position.reset(token)

@@ -35,7 +35,8 @@ from maf_audit.evidence.stamps import new_id
 from maf_audit.gate import host, inputs, workflow
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.caller import Caller
-from maf_audit.gate.run import Run, Services, error_type
+from maf_audit.gate.run import Run, error_type
+from maf_audit.gate.services import Services
 from maf_audit.maf import a2a, a2ui, denied_input, invocation, scoped_runs, setup, undocumented
 from maf_audit.maf.answers import Answers
 from maf_audit.maf.middleware import ToolLoops, with_ours_first
@@ -82,7 +83,7 @@ class Runs:
         run = self._new_run(_named(agent, gaps), _id_of(context.session), asserted, facts, gaps, budget)
         run.asserted = asserted
         run.setup = setup.as_configured(self.services.journal.keys, context)
-        a2ui.hear_of_run(partial(self._going_on_from, run))
+        a2ui.register_run(partial(self._going_on_from, run))
         await Lifecycle(run, context, self._open).drive(context, call_next)
 
     @asynccontextmanager
@@ -217,7 +218,7 @@ class Lifecycle:
             resumed_run_id = await answers.look_up()
             if resumed_run_id and (of_workflow := workflow.running()):
                 run.caller = run.caller.resumed_by(run.asserted and run.asserted.host)
-                of_workflow.hear_of_request(run.caller)
+                of_workflow.take_user_from_request(run.caller)
             context.messages = denied_input.without_denied(context.messages)
             text, said = partial(_text, context.messages), partial(_said, run, context.messages)
             if denial := await inputs.begin(run, text, said, resumed_run_id):
@@ -271,7 +272,7 @@ class Lifecycle:
 
     def _admit(self) -> None:
         try:
-            self._run.admit()
+            self._run.require_working_log()
         except BaseException:
             self._run.span.end_unrecorded()
             raise

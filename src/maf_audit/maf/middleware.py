@@ -164,7 +164,7 @@ class _Turns(ChatMiddleware):
         self._sent = context if loops.run.services.has_flags else None
         if self._sent:
             await self._set_flags(context.messages)
-        if loops.run.untold:
+        if loops.run.notes_for_errors:
             tell_of_changes(loops.run, context.messages)
         try:
             await call_next()

@@ -57,7 +57,11 @@ async def responses(
 
 async def _row_of(log: Log, asked: Content, tenant: str | None) -> Request:
     request = await rows.load(log, asked.id)
-    refusal = Refusal.UNKNOWN if request is None else request.refuses_tenant(tenant) if tenant else None
+    refusal: Refusal | None = None
+    if request is None:
+        refusal = Refusal.UNKNOWN
+    elif tenant:
+        refusal = request.refuses_tenant(tenant)
     if refusal:
         raise ApprovalError(f"There is no answer to give: {REFUSALS[refusal]}.", refusal.value)
     assert request is not None

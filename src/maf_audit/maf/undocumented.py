@@ -281,11 +281,11 @@ INVOKE_FUNCTION = "_invoke_function"
 """The step of `FunctionTool.invoke` that awaits the function, before any parser or span has its result."""
 
 
-def on_mcp_answer(hear: Callable[[object], None]) -> None:
-    """Tell `hear` each `CallToolResult`, whatever MAF then makes of it. MAF loads MCP on first use."""
+def on_mcp_answer(listener: Callable[[object], None]) -> None:
+    """Tell `listener` each `CallToolResult`, whatever MAF then makes of it. MAF loads MCP on first use."""
 
     def record(original: Callable[..., None], _: object, args: Any, kwargs: dict[str, Any]) -> None:
-        hear(args[0])
+        listener(args[0])
         original(*args, **kwargs)
 
     def wrap(module: Any) -> None:

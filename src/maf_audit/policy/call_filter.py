@@ -32,7 +32,8 @@ class CallFilter(Expression):
         if other:
             raise ValueError(f"{other} is not on record. It can read {', '.join(_VARIABLES)}")
         for literal in _DOUBLE.findall(code_in(source)):
-            if abs(double := float(literal)) >= 2**53 or Decimal(repr(double)) != Decimal(literal):
+            double = float(literal)
+            if abs(double) >= 2**53 or Decimal(repr(double)) != Decimal(literal):
                 raise ValueError(f"CEL would round {literal[:40]}. Write a whole number, or up to 15 digits")
         self.variables = {read.path[0] for read in self.reads}
         # Most calls have the same names on record.

@@ -175,7 +175,10 @@ def _remove_null(value: Any, path: Path) -> bool:
 
 def _check_literal(call: Node) -> None:
     """Try each literal pattern, time, duration and zone now, instead of failing on the first call."""
-    if not call.args or not (literal := call.args[-1].constant).HasField("text"):
+    if not call.args:
+        return
+    literal = call.args[-1].constant
+    if not literal.HasField("text"):
         return
     typed = literal.text
     if call.function == "matches":

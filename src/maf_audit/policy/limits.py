@@ -92,7 +92,8 @@ def read_limits(document: Document, node: yaml.Node, rule_ids: Iterable[str]) ->
     for item in document.items(node, "limits"):
         if len(limits) == MAX_LIMITS:
             document.refuse(item, f"a policy may have {MAX_LIMITS} limits at most")
-        limits.append(limit := _read_limit(document, item))
+        limit = _read_limit(document, item)
+        limits.append(limit)
         if limit.id in taken:
             document.refuse(item, f"{taken[limit.id]} has the id {limit.id}")
         taken[limit.id] = "an earlier limit"
@@ -161,7 +162,9 @@ def _read_window(document: Document, keys: Mapping[str, yaml.Node]) -> tuple[str
     try:
         length_of(window)
         if "zone" in keys:
-            zone_of(zone := document.text(node := keys["zone"], "zone"))
+            node = keys["zone"]
+            zone = document.text(node, "zone")
+            zone_of(zone)
     except ValueError as error:
         document.refuse(node, str(error))
     if zone and window not in ("day", "month"):

@@ -15,7 +15,7 @@ from maf_audit.policy.rules import Rules
 from maf_audit.policy.syntax import Node, Path
 from maf_audit.trial.known_tools import KnownTools
 from maf_audit.trial.logic import Conditions, comparison_in, is_number
-from maf_audit.trial.outline import Part, line_of, outline
+from maf_audit.trial.outline import PolicyPart, line_of, outline
 
 _TEXT_METHODS = (
     "contains",
@@ -51,7 +51,7 @@ def findings(rules: Rules, known: KnownTools | None) -> list[RuleProblem]:
 # What the file alone shows.
 
 
-def _in_logic(part: Part, before: Sequence[Part]) -> Iterator[tuple[yaml.Node, str]]:
+def _in_logic(part: PolicyPart, before: Sequence[PolicyPart]) -> Iterator[tuple[yaml.Node, str]]:
     if part.condition is not None:
         results = _results(part)
         if True not in results:
@@ -75,7 +75,7 @@ def _in_logic(part: Part, before: Sequence[Part]) -> Iterator[tuple[yaml.Node, s
         yield part.node, f"is never reached: it is hidden by {' and '.join(named)}"
 
 
-def _results(part: Part) -> set[bool | None]:
+def _results(part: PolicyPart) -> set[bool | None]:
     expression = Expression(
         part.text("when"), "result" if part.section == "remember" and part.tools else part.stage
     )
@@ -87,19 +87,19 @@ def _results(part: Part) -> set[bool | None]:
     return {each[0] for each in outcomes}
 
 
-def _names_in(part: Part, patterns: Sequence[str]) -> Sequence[str] | None:
+def _names_in(part: PolicyPart, patterns: Sequence[str]) -> Sequence[str] | None:
     """All that `tool` can be. A part that restricts also covers a tool by its name on an MCP server."""
     if part.text("decision") == "allow" and not any(map(is_glob, patterns)):
         return patterns
     return None
 
 
-def _hiders(part: Part, pattern: str | None, earlier: Sequence[Part]) -> list[Part]:
+def _hiders(part: PolicyPart, pattern: str | None, earlier: Sequence[PolicyPart]) -> list[PolicyPart]:
     """Earlier rules that leave `part` no call of these tools."""
     covering = [each for each in earlier if pattern is None or each.covers_all(pattern)]
     tools = _names_in(part, [pattern]) if pattern else None
 
-    def hide(some: Sequence[Part]) -> bool:
+    def hide(some: Sequence[PolicyPart]) -> bool:
         if any(each.condition is None for each in some):
             return True
         outcomes = Conditions([part.condition, *(each.condition for each in some)], tools).outcomes()
@@ -116,7 +116,7 @@ def _hiders(part: Part, pattern: str | None, earlier: Sequence[Part]) -> list[Pa
 # What the tools show.
 
 
-def _covered(part: Part, known: KnownTools | None) -> list[OfferedTool]:
+def _covered(part: PolicyPart, known: KnownTools | None) -> list[OfferedTool]:
     return [
         tool
         for tool in (known.versions if known else ())
@@ -124,7 +124,7 @@ def _covered(part: Part, known: KnownTools | None) -> list[OfferedTool]:
     ]
 
 
-def _in_names(part: Part, known: KnownTools) -> Iterator[tuple[yaml.Node, str]]:
+def _in_names(part: PolicyPart, known: KnownTools) -> Iterator[tuple[yaml.Node, str]]:
     names = known.names
     if known.has_all:
         every = names | {name for tool in known.versions for name in tool.mcp_names}
@@ -144,7 +144,7 @@ def _in_names(part: Part, known: KnownTools) -> Iterator[tuple[yaml.Node, str]]:
             yield from ((node, problem) for problem in _unknown_argument(path[1:], tools))
 
 
-def _reads(part: Part) -> Iterator[tuple[yaml.Node, Path]]:
+def _reads(part: PolicyPart) -> Iterator[tuple[yaml.Node, Path]]:
     for node, tree in part.expressions():
         yield from ((node, read.path) for read in syntax.reads(tree))
     for node in (*part.items("clear"), *part.items("sealed")):
@@ -185,7 +185,7 @@ def _advice(name: str, known: set[str]) -> str:
     return ""
 
 
-def _in_types(part: Part, known: KnownTools | None) -> Iterator[tuple[yaml.Node, str]]:
+def _in_types(part: PolicyPart, known: KnownTools | None) -> Iterator[tuple[yaml.Node, str]]:
     tools = []
     if known and (known.has_all or not any(map(is_glob, part.tools))):
         tools = _covered(part, known)

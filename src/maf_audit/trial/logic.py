@@ -89,7 +89,7 @@ class Conditions:
             return lambda case: _joined([part(case) for part in parts], settles)
         if function == "!_":
             inner = self._truth(node.call.args[0])
-            return lambda case: None if (value := inner(case)) is None else not value
+            return lambda case: _negated(inner(case))
         comparison = comparison_in(node)
         if comparison and _can_be_tried(comparison):
             key = self._subject(comparison.subject, comparison.literals)
@@ -133,6 +133,10 @@ def _around(numbers: list[Fraction]) -> Iterator[Fraction]:
     if numbers:
         yield from (numbers[0] - 1, *numbers, numbers[-1] + 1)
         yield from ((one + other) / 2 for one, other in itertools.pairwise(numbers))
+
+
+def _negated(value: bool | None) -> bool | None:
+    return None if value is None else not value
 
 
 def _joined(parts: list[bool | None], settles: bool) -> bool | None:

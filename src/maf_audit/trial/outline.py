@@ -17,7 +17,7 @@ _NOUNS = {"rules": "rule", "limits": "limit", "remember": "remember's entry", "r
 
 
 @dataclass(frozen=True)
-class Part:
+class PolicyPart:
     """A rule, a limit, or an entry of `remember:` or `record:`."""
 
     section: str
@@ -75,11 +75,11 @@ class Part:
             yield from ((node, parse(node.value.strip())) for node in self.items(key))
 
 
-def outline(rules: Rules) -> list[Part]:
+def outline(rules: Rules) -> list[PolicyPart]:
     document = Document(rules.text, "<policy>")
     top = document.mapping(document.root, "a policy")
     return [
-        Part(section, node, document.mapping(node, section))
+        PolicyPart(section, node, document.mapping(node, section))
         for section in _NOUNS
         if section in top
         for node in document.items(top[section], section)

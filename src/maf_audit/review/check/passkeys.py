@@ -158,7 +158,8 @@ def read_approvers(path: Path) -> list[Passkey]:
             raise AuditError(
                 f"{path}, line {number}, is not as `maf-audit key approvers` prints: {error}"
             ) from None
-        keys.append(key := Passkey(*fields))
+        key = Passkey(*fields)
+        keys.append(key)
         if claimed not in (None, key_fingerprint(key)):  # people compare the fingerprint, and trust the key
             raise AuditError(f"{path}, line {number}, has a fingerprint that is not its key's")
     return keys

@@ -187,7 +187,8 @@ class LogVerifier:
             return leaf
         if record.v != self.version:
             self.check_version(index, record.v)
-        if columns is not None and columns != (true := lookup(record)):
+        if columns is not None and columns != lookup(record):
+            true = lookup(record)
             wrong = ", ".join(
                 name for name, a, b in zip(Lookup._fields, columns, true, strict=True) if a != b
             )

@@ -107,7 +107,8 @@ def _signer_of(source: StoreSource, checkpoint: Checkpoint) -> Verifier:
         for step in find_records(source, Query(equal={"event": Event.KEY_ROTATED})):
             rotation = step.record.data.rotation
             with suppress(ValueError):
-                if rotation and checkpoint.signed_by(previous := Verifier.parse(rotation.previous)):
+                previous = Verifier.parse(rotation.previous) if rotation else None
+                if previous and checkpoint.signed_by(previous):
                     return previous
     return source.key()
 

@@ -419,4 +419,6 @@ def python_value(text: bytes | msgspec.Raw) -> Any:
 
 def python_values(values: Values | None) -> dict[str, Any]:
     """`Facts.recorded` or `Facts.asked`, by dotted name."""
-    return {name: _decode_value(text) for name, text in values.items()} if values else {}
+    if not values:
+        return {}
+    return {name: _decode_value(text) for name, text in values.items()}

@@ -85,7 +85,9 @@ class Caller(NamedTuple):
     @property
     def tenant_to_ask_in(self) -> str | None:
         """A tenant that was lost must not pass for "no tenant", whose approvers are others."""
-        return UNKNOWN_TENANT if self.facts.gaps.get("host") == LOST else self.tenant
+        if self.facts.gaps.get("host") == LOST:
+            return UNKNOWN_TENANT
+        return self.tenant
 
     @property
     def conversation(self) -> Conversation:
@@ -97,7 +99,8 @@ class Caller(NamedTuple):
     def conversation_name(self) -> str | None:
         """Its conversation's tenant, user and session, as one digest. None if the host has failed to say."""
         owner = self.outermost or self
-        if outer_name := self.outer_name or owner.outer_name:
+        outer_name = self.outer_name or owner.outer_name
+        if outer_name:
             return outer_name
         host, gaps = owner.facts.host, owner.facts.gaps
         if "host" in gaps and not (host and host.user and host.tenant):
@@ -199,7 +202,9 @@ class Caller(NamedTuple):
             lost.discard(ANY_FACT)
         if self.lost_facts:
             lost |= self.lost_facts.digests
-        return LostFacts(frozenset(lost), keys) if lost else None
+        if not lost:
+            return None
+        return LostFacts(frozenset(lost), keys)
 
 
 def _digest(keys: Keys, fact: str) -> str:
@@ -213,7 +218,9 @@ def _with_gap_of(source: Facts, field: str, facts: Facts) -> Facts:
 
 
 def _with_field_of(source: Facts, field: str, facts: Facts) -> Facts:
-    name = getattr(source.host, field) if source.host else None
+    name = None
+    if source.host:
+        name = getattr(source.host, field)
     return _with_field(facts, field, name, source.gaps.get(f"host.{field}"))
 
 

@@ -104,7 +104,8 @@ class Run(RunLog):
             identity = arguments and call.identity(arguments.final)
         except Undigestible as error:
             gaps["input_identity"] = Gap(error.code)
-        if recording := self.services.judge.recording:
+        recording = self.services.judge.recording
+        if recording:
             changes |= self.recorder.arguments(recording, call, arguments, arguments, gaps)
         return call.facts(identity, identity, gaps=gaps, **changes)
 
@@ -117,7 +118,8 @@ class Run(RunLog):
         return judge.snapshot()
 
     def shadow(self) -> Judge | None:
-        if judge := self.services.shadow:
+        judge = self.services.shadow
+        if judge:
             self._judges.add(judge)
         return judge
 
@@ -171,4 +173,6 @@ class Run(RunLog):
 
 
 def error_type(error: BaseException | None) -> str | None:
-    return None if error is None else checked_name("error_type", type(error).__name__, {}) or "Exception"
+    if error is None:
+        return None
+    return checked_name("error_type", type(error).__name__, {}) or "Exception"

@@ -93,7 +93,9 @@ class RunLog:
     def commit_if_able(self, plan: Callable[[Attempt], Awaitable[T]]) -> Awaitable[T]:
         """`commit`, for a plan that touches no approval. Only that may go on while the log is down."""
         log = self.log_if_able()
-        return log.commit(plan) if isinstance(log, BestEffortLog) else commit(log, plan)
+        if isinstance(log, BestEffortLog):
+            return log.commit(plan)
+        return commit(log, plan)
 
     def log_if_able(self) -> "RunLog | BestEffortLog":
         """If runs go on while the log is down, a read of this may raise `Unreachable`."""
@@ -118,12 +120,15 @@ class RunLog:
     def fail(self, error: Exception) -> AuditError:
         """The fault to raise. Its message is rewritten each time, as a sibling may have started since."""
         if self.fault is None:
-            self._cause = (
-                str(error) if isinstance(error, AuditError) else f"{type(error).__name__} in a write"
-            )
+            if isinstance(error, AuditError):
+                self._cause = str(error)
+            else:
+                self._cause = f"{type(error).__name__} in a write"
             self.fault = self.services.failure(self._cause)
         self.fault.tool_ran = self.tool_ran
-        advice = "A tool may have run: check before a retry" if self.tool_ran else "No tool ran in this run"
+        advice = "No tool ran in this run"
+        if self.tool_ran:
+            advice = "A tool may have run: check before a retry"
         self.fault.args = (f"{self._cause.removesuffix('.')}. {advice}.",)
         return self.fault
 

@@ -178,7 +178,9 @@ class WorkflowRun:
         carried = self._read()
         if carried.whose and not self._resume.takes_over(caller):
             caller = _going_on_for(carried.whose, caller, self._resume, keys)
-        conversation = Conversation(carried.run_id, carried.session_id) if carried.run_id else None
+        conversation = None
+        if carried.run_id:
+            conversation = Conversation(carried.run_id, carried.session_id)
         return replace(caller.facts, conversation=conversation)
 
     def _for_its_user(
@@ -219,7 +221,9 @@ _running: ContextVar[WorkflowRun | None] = ContextVar("maf_audit.workflow", defa
 def running() -> WorkflowRun | None:
     """A task that a workflow has left behind may work for anyone by now."""
     run = _running.get()
-    return run if run and not run.has_ended else None
+    if run and not run.has_ended:
+        return run
+    return None
 
 
 @contextmanager
@@ -234,7 +238,9 @@ def inside(run: WorkflowRun) -> Iterator[None]:
 def joined(caller: Caller, keys: Keys, *, has_resolver: bool = False) -> Caller:
     """`caller` as a part of the running workflow, if there is one."""
     run = running()
-    return run.join(caller, keys, has_resolver=has_resolver) if run else caller
+    if run:
+        return run.join(caller, keys, has_resolver=has_resolver)
+    return caller
 
 
 def _owner_of(caller: Caller) -> _Whose:
@@ -264,7 +270,10 @@ def _going_on_for(whose: _Whose, caller: Caller, resume: Resume, keys: Keys) -> 
 def _with_gaps_for_missing_user(caller: Caller) -> Caller:
     if caller.user is not None:
         return caller
-    lost = ["host.user"] if caller.tenant else ["host.user", "host.tenant"]
+    if caller.tenant:
+        lost = ["host.user"]
+    else:
+        lost = ["host.user", "host.tenant"]
     return caller._replace(facts=replace(caller.facts, gaps=dict.fromkeys(lost, LOST) | caller.facts.gaps))
 
 

@@ -54,7 +54,9 @@ BY_INSTRUMENTOR = "maf_audit.by_instrumentor"
 def governing(context: AgentContext) -> Services | None:
     """The services of the run that is already open around `context`."""
     here = invocation.position.get()
-    return here.run.services if here and here.context() is context else None
+    if here and here.context() is context:
+        return here.run.services
+    return None
 
 
 class Runs:
@@ -76,7 +78,9 @@ class Runs:
         uses_maf = isinstance(agent, RawAgent) or isinstance(
             getattr(agent, "client", None), SupportsChatGetResponse
         )
-        gaps = {} if uses_maf else self._cannot_govern(agent, "runs its tools outside MAF", chosen)
+        gaps = {}
+        if not uses_maf:
+            gaps = self._cannot_govern(agent, "runs its tools outside MAF", chosen)
         # `AgentLoopMiddleware` in front of us starts a run for each iteration. They share one budget.
         budget = context.metadata.setdefault("maf_audit.budget", Budget())
         asserted, facts = await self._resolve(context)
@@ -104,7 +108,9 @@ class Runs:
     ) -> AsyncIterator["Lifecycle"]:
         """A run for a block of this `name`, or for a workflow. It is current only `inside` its lifecycle."""
         agent = Agent(name=name) if isinstance(name, str) else None
-        session = AgentSession(session_id=session_id) if session_id else None
+        session = None
+        if session_id:
+            session = AgentSession(session_id=session_id)
         stand_in = cast(SupportsAgentRun, BaseAgent(name=agent.name if agent else None))
         context = AgentContext(agent=stand_in, messages=[], session=session)
         asserted, facts = await self._resolve(context)
@@ -164,7 +170,9 @@ class Runs:
             gaps=gaps,
         )
         caller = Caller(new_id(), facts, asserted.tenant, host_facts)
-        within = here if here and (facts.parent or here.adopter or not has_agent) else None
+        within = None
+        if here and (facts.parent or here.adopter or not has_agent):
+            within = here
         if within:
             caller = self._inside(within, caller)
         caller = workflow.joined(caller, self.services.journal.keys, has_resolver=self._has_resolver)
@@ -182,7 +190,9 @@ class Runs:
             and not caller.facts.parent
         ):
             facts = replace(caller.facts, conversation=outer.conversation)
-            owner = None if "host" in outer.facts.gaps else outer.outermost or outer
+            owner = None
+            if "host" not in outer.facts.gaps:
+                owner = outer.outermost or outer
             return caller._replace(facts=facts, around=(outer.facts, *outer.around), outermost=owner)
         return caller.inside(outer)
 
@@ -221,7 +231,8 @@ class Lifecycle:
                 of_workflow.take_user_from_request(run.caller)
             context.messages = denied_input.without_denied(context.messages)
             text, said = partial(_text, context.messages), partial(_said, run, context.messages)
-            if denial := await inputs.begin(run, text, said, resumed_run_id):
+            denial = await inputs.begin(run, text, said, resumed_run_id)
+            if denial:
                 self._loops.unsent.keep_those_of(context.messages)
                 self.finish("failed")
                 await run.flush()
@@ -365,12 +376,16 @@ class Lifecycle:
 
 
 def _named(agent: SupportsAgentRun | BaseAgent, gaps: Gaps) -> Agent:
-    name = checked_name("agent.name", agent.name, gaps) if agent.name else None
+    name = None
+    if agent.name:
+        name = checked_name("agent.name", agent.name, gaps)
     return Agent(checked_id("agent.id", agent.id, gaps), name)
 
 
 def _id_of(session: object) -> object:
-    return session.session_id if isinstance(session, AgentSession) else None
+    if not isinstance(session, AgentSession):
+        return None
+    return session.session_id
 
 
 def _cannot_pause(context: AgentContext) -> str | None:
@@ -401,12 +416,17 @@ def _said(run: Run, messages: Sequence[Message]) -> dict[str, str] | None:
         return None
     new = takewhile(lambda message: message.role not in ("assistant", "tool"), reversed(messages))
     said = [message for message in new if message.role == "user" and message.text]
-    if of_workflow := workflow.running():  # its steps and agents send each other messages in the user's role
+    of_workflow = workflow.running()
+    if of_workflow:  # its steps and agents send each other messages in the user's role
         said = [message for message in said if message.text in of_workflow.was_sent]
-    return _text(said[::-1]) if said else None
+    if not said:
+        return None
+    return _text(said[::-1])
 
 
 def _ending(error: BaseException) -> tuple[Status, str | None]:
     if isinstance(error, StopAsyncIteration):
         return "completed", None
-    return ("failed", error_type(error)) if isinstance(error, Exception) else ("cancelled", None)
+    if isinstance(error, Exception):
+        return "failed", error_type(error)
+    return "cancelled", None

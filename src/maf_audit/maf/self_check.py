@@ -38,8 +38,10 @@ _TIMEOUT = 30
 def require_working_maf() -> None:
     """Raises `MafAuditError` if this version of MAF fails the trial."""
     version = agent_framework.__version__
-    if version not in undocumented.TESTED and (problem := _problem_with(version)):
-        raise undocumented.unsupported(problem)
+    if version not in undocumented.TESTED:
+        problem = _problem_with(version)
+        if problem:
+            raise undocumented.unsupported(problem)
 
 
 @cache

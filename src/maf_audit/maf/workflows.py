@@ -133,7 +133,8 @@ def _begin(
     else:
         around = here.caller.conversation
         run.starts(here.caller, run_id=around.run_id, session_id=around.session_id, is_settled=True)
-    if state := undocumented.graph_state(instance):
+    state = undocumented.graph_state(instance)
+    if state:
         instance_id = checked_id("workflow_id", instance.id, {})
         run.keep_in(_in_graph(state), instance_id, is_governed=_has_governed_agent(instance))
     return run

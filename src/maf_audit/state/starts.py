@@ -41,8 +41,10 @@ class StartsReplay(Replay):
         return (start.index for start in self.open.values())
 
     def continues(self, record: Record) -> Iterator[int]:
-        if record.data.start_id and (start := self.open.get(record.data.start_id)):
-            yield start.index
+        if record.data.start_id:
+            start = self.open.get(record.data.start_id)
+            if start:
+                yield start.index
 
     def _start(self, index: int, record: Record) -> None:
         facts = record.data

@@ -80,7 +80,8 @@ def _runs_alike(record: Record, unsealed: Unsealed | None, answer: Answer) -> bo
         return not was_transformed(record)
     ran = recorded_call(record, unsealed, as_run=True)
     for name in answer.sets:
-        if lacking := ran.on_record.lacks(("arguments", name)):
+        lacking = ran.on_record.lacks(("arguments", name))
+        if lacking:
             raise Undecided(lacking)
     return dict(ran.arguments) == dict(changed)
 
@@ -88,11 +89,15 @@ def _runs_alike(record: Record, unsealed: Unsealed | None, answer: Answer) -> bo
 def fate_of(record: Record) -> Fate:
     if record.event == Event.TOOL_STARTED:
         return Fate.RUNS
-    return Fate.DENIED if record.event == Event.TOOL_DENIED and not record.data.halt_id else Fate.WAITS
+    if record.event == Event.TOOL_DENIED and not record.data.halt_id:
+        return Fate.DENIED
+    return Fate.WAITS
 
 
 def terms_of(record: Record) -> Terms:
-    return record.data.approval.approvers if record.data.approval else ()
+    if not record.data.approval:
+        return ()
+    return record.data.approval.approvers
 
 
 def _is_answered(record: Record) -> bool:

@@ -62,7 +62,9 @@ class PolicyDraft:
 
     def _rules_of(self, version: str | None) -> Rules | None:
         members = [rules for rules in self._usage.policies.members(version) if rules]
-        return members[0] if len(members) == 1 else None
+        if len(members) != 1:
+            return None
+        return members[0]
 
     def _limits_to_keep(self) -> list[Rule]:
         """A limit that was not enforced all along would stop calls that ran."""
@@ -91,7 +93,8 @@ class PolicyDraft:
             yield from ("", "# For bounds on values, and for a replay, keep the arguments:")
             yield f"# record: {_flow(_RECORD_ALL)}"
         kept = {limit["id"] for limit in self._limits}
-        if left := [limit["id"] for limit in _section(self._latest, "limits") if limit["id"] not in kept]:
+        left = [limit["id"] for limit in _section(self._latest, "limits") if limit["id"] not in kept]
+        if left:
             yield ""
             yield from _comment(
                 f"Limits that were not enforced throughout, and are left out: {', '.join(left)}"
@@ -123,10 +126,13 @@ class PolicyDraft:
             yield from _block(self._with_id_and_tool(rule, name))
 
     def _rules_for(self, name: str, use: ToolUse, notes: list[str]) -> list[Rule]:
-        if use.is_handoff and (copied := self._copied(name, use)):
-            return copied
+        if use.is_handoff:
+            copied = self._copied(name, use)
+            if copied:
+                return copied
         ask: Rule = {"id": f"ask-{name}", "decision": "require_approval"}
-        if terms := joined(*sorted(use.terms, key=repr)):
+        terms = joined(*sorted(use.terms, key=repr))
+        if terms:
             ask["approvers"] = [msgspec.to_builtins(each) or {"count": 1} for each in terms]
         if use.editable:
             ask["editable"] = sorted(use.editable)
@@ -136,7 +142,8 @@ class PolicyDraft:
             not use.asked.count and _excludes(bounds, use.free, use.refused)
         )
         if use.transformed or len(use.terms) > 1 or not (is_told_apart and keeps_denials):
-            if copied := self._copied(name, use):
+            copied = self._copied(name, use)
+            if copied:
                 notes.append("These are the rules that it had.")
                 if len(use.versions) > 1:
                     notes.append("They are its latest, so earlier calls may now be decided otherwise.")
@@ -157,7 +164,9 @@ class PolicyDraft:
 
         self.sealed += (f"{name}.{each}" for each in bounds if use.free.arguments[each].is_sealed)
         allow: Rule = {"id": f"allow-{name}", "when": "\n&& ".join(bounds.values()), "decision": "allow"}
-        return [allow, ask] if use.asked.count else [allow]
+        if use.asked.count:
+            return [allow, ask]
+        return [allow]
 
     def _copied(self, name: str, use: ToolUse) -> list[Rule]:
         """The tool's rules in the latest policy that restricted it, if the log has its text."""
@@ -178,11 +187,9 @@ class PolicyDraft:
             if rule.when is None:
                 return copied
         default = yaml.load(rules.text, yaml.BaseLoader)["default"]
-        return (
-            copied
-            if default == "deny" or use.is_handoff
-            else [*copied, {"id": f"other-{name}", "decision": default}]
-        )
+        if default == "deny" or use.is_handoff:
+            return copied
+        return [*copied, {"id": f"other-{name}", "decision": default}]
 
     def _with_id_and_tool(self, rule: Rule, tool: str) -> Rule:
         wanted = unique = rule["id"][: MAX_ID - 10].strip()
@@ -282,7 +289,9 @@ def _excludes(bounds: Iterable[str], allowed: Calls, others: Calls) -> bool:
 
 
 def _cel_number(number: float) -> str:
-    return str(int(number)) if number == int(number) else repr(number)
+    if number == int(number):
+        return str(int(number))
+    return repr(number)
 
 
 def _cel_text(text: str) -> str:
@@ -291,7 +300,9 @@ def _cel_text(text: str) -> str:
     def spelt(char: str) -> str:
         if char in '"\\':
             return "\\" + char
-        return char if is_as_it_looks or " " <= char <= "~" else f"\\U{ord(char):08x}"
+        if is_as_it_looks or " " <= char <= "~":
+            return char
+        return f"\\U{ord(char):08x}"
 
     return f'"{"".join(map(spelt, text))}"'
 
@@ -322,7 +333,10 @@ def _flow(value: Any) -> str:
         return "{" + ", ".join(f"{_flow(key)}: {_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(_flow, value))}]"
-    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        text = str(value).lower()
+    else:
+        text = str(value)
     if re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_./-]*", text):
         return text
     return str(yaml.safe_dump(text, default_style='"', allow_unicode=True, width=2**30)).strip()

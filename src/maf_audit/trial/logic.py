@@ -136,7 +136,9 @@ def _around(numbers: list[Fraction]) -> Iterator[Fraction]:
 
 
 def _negated(value: bool | None) -> bool | None:
-    return None if value is None else not value
+    if value is None:
+        return None
+    return not value
 
 
 def _joined(parts: list[bool | None], settles: bool) -> bool | None:

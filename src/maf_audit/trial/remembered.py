@@ -232,8 +232,10 @@ class ReplayedMemory:
         """As `Caller.conversation_name`. A sub-agent's is that of the outermost run."""
         facts = record.data
         host, gaps = facts.host, facts.gaps
-        if facts.conversation and (outermost := self._conversations.get(facts.conversation.run_id)):
-            return outermost[0] or None
+        if facts.conversation:
+            outermost = self._conversations.get(facts.conversation.run_id)
+            if outermost:
+                return outermost[0] or None
         if "host" in gaps and not (host and host.user and host.tenant):
             return None
         unfit = {name: gap.sha256 for name, gap in gaps.items() if gap.sha256}

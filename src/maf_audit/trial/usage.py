@@ -46,8 +46,14 @@ class Spread:
         if value is None:
             self.nulls += 1
         elif type(value) in (int, float) and abs(value) < 2**53:
-            self.least = value if self.least is None else min(self.least, value)
-            self.most = value if self.most is None else max(self.most, value)
+            if self.least is None:
+                self.least = value
+            else:
+                self.least = min(self.least, value)
+            if self.most is None:
+                self.most = value
+            else:
+                self.most = max(self.most, value)
         elif type(value) is not str:
             self.is_mixed = True
         elif len(self.texts) <= MOST_CHOICES:
@@ -185,7 +191,10 @@ class Usage(Replayer):
                 continue
             value: Any = call.arguments
             for step in path:
-                value = value.get(step) if isinstance(value, dict) else None
+                if isinstance(value, dict):
+                    value = value.get(step)
+                else:
+                    value = None
             spread = calls.arguments[name]
             spread.add(value)
             spread.is_sealed |= name in sealed

@@ -107,7 +107,9 @@ def _signer_of(source: StoreSource, checkpoint: Checkpoint) -> Verifier:
         for step in find_records(source, Query(equal={"event": Event.KEY_ROTATED})):
             rotation = step.record.data.rotation
             with suppress(ValueError):
-                previous = Verifier.parse(rotation.previous) if rotation else None
+                previous = None
+                if rotation:
+                    previous = Verifier.parse(rotation.previous)
                 if previous and checkpoint.signed_by(previous):
                     return previous
     return source.key()

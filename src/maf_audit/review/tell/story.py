@@ -114,8 +114,10 @@ def tell_of_id(source: Source, ids: tuple[str, ...], within: dict[str, str]) -> 
     if not matches:
         everything = find_records(source, Query(equal=within))
         matches = _limited(step for step in everything if any(any(kinds_of_id(step, each)) for each in ids))
-    if not within and (run_ids := _runs_of_workflows(source, matches)):
-        matches = _distinct(chain(matches, _find_ids(source, sorted(run_ids))))
+    if not within:
+        run_ids = _runs_of_workflows(source, matches)
+        if run_ids:
+            matches = _distinct(chain(matches, _find_ids(source, sorted(run_ids))))
     return _with_subagents(source, matches)
 
 

@@ -30,7 +30,6 @@ _STEPS: tuple[tuple[type | tuple[type, ...], str], ...] = (
     (Mapping, "mapping"),
     ((set, frozenset), "unordered"),
     (SECRETS, "secret"),
-    (pydantic.BaseModel, "model"),
 )
 
 
@@ -49,7 +48,7 @@ def step_for(kind: type) -> str:
     for kinds, step in _STEPS:
         if issubclass(kind, kinds):
             return step
-    if dataclasses.is_dataclass(kind):
+    if issubclass(kind, pydantic.BaseModel) or dataclasses.is_dataclass(kind):
         return "model"
     if issubclass(kind, Iterator):
         return "iterator"

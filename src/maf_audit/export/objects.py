@@ -11,7 +11,6 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
-from urllib.request import url2pathname
 
 from maf_audit.evidence.errors import MafAuditError, needs_extra
 from maf_audit.log.files import Readers, make_folder, sync_folder, write_file
@@ -101,6 +100,8 @@ def is_bucket(location: str) -> bool:
 def local_path(location: str) -> Path | None:
     """The path that `location` is, or that a `file:///` URL names."""
     if location.lower().startswith("file:///"):
+        from urllib.request import url2pathname  # not above: it loads an HTTP client
+
         return Path(url2pathname(location[len("file://") :]))
     return Path(location).expanduser() if location and "://" not in location else None
 

@@ -17,8 +17,8 @@ from maf_audit.policy.judge import Ruling
 from maf_audit.state.approvals.refusals import REFUSALS, Refusal
 from maf_audit.state.approvals.request import UNKNOWN_TENANT, Request
 from maf_audit.state.approvals.table import State
+from maf_audit.state.charges import with_totals
 from maf_audit.state.halts import NO_HALTS, Halts
-from maf_audit.state.limits import with_totals
 
 MAX_ROUNDS = 3
 """How often one call may pause a run. Middleware could change its arguments for ever."""

@@ -23,7 +23,7 @@ from maf_audit.policy.judge import Ruling, Snapshot
 from maf_audit.policy.remember import Moment
 from maf_audit.state.approvals import changes
 from maf_audit.state.approvals.request import Request
-from maf_audit.state.limits import charged, with_former_totals
+from maf_audit.state.charges import charged, with_former_totals
 
 
 class Judgement(NamedTuple):

@@ -1,65 +1,27 @@
-"""Limits: what a call would take of them, what their totals make of that, and what a start adds."""
+"""Limits: their totals, and what a start adds to them. `charges` holds a call against them."""
 
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
-from functools import partial
+from typing import TYPE_CHECKING
 
-import msgspec
-
-from maf_audit.evidence.decision import Decision, FixedReason, ToolCall
 from maf_audit.evidence.events import Event
-from maf_audit.evidence.facts import Source
 from maf_audit.evidence.record import Record
-from maf_audit.evidence.share import EXACT, Share, digits, exact, length_of, microseconds, window_start
-from maf_audit.evidence.stamps import now
-from maf_audit.evidence.terms import joined
+from maf_audit.evidence.share import EXACT, Share, exact, length_of, microseconds, window_start
 from maf_audit.log.change import AddAmount, CancelAmount, NoteClock, TotalAtMost, Window
 from maf_audit.log.lags import Lag, first_that_counts, is_behind
-from maf_audit.log.store import Store
-from maf_audit.log.totals import StoredTotals, total_before_format_3
-from maf_audit.policy.judge import Charge, Ruling
-from maf_audit.policy.limits import Limit
-from maf_audit.policy.values import Unjudgeable
-from maf_audit.state.commit import Attempt, Log
+from maf_audit.log.totals import StoredTotals
+from maf_audit.state.commit import Attempt
+
+if TYPE_CHECKING:  # `verify` loads no policy
+    from maf_audit.policy.judge import Charge
 
 STOPS = (Event.TOOL_DENIED, Event.APPROVAL_REQUESTED)
 
-_STRICTNESS = ("allow", "require_approval", "deny")
 _FEWEST_TO_SWEEP = 1000
-
-
-def charged(
-    ruling: Ruling, limits: Sequence[Limit], call: ToolCall, digest: Callable[[bytes], str]
-) -> Ruling:
-    """`ruling` with what `call` would take of each limit. It denies if a limit cannot tell that.
-
-    `call` has the arguments that would run. `digest` makes a total's key from its name.
-    """
-    charges = []
-    for limit in limits:
-        if not limit.covers(call.tool, *call.mcp_names):
-            continue
-        try:
-            charges.append(Charge(limit.share(call, digest, enforced=ruling.enforced), limit.decision))
-        except Unjudgeable as error:
-            reason = FixedReason(f"Limit {limit.id} cannot be checked: {error}")
-            ruling = _stricter(ruling, Decision.deny(reason, rule=limit.id), "policy_error")
-    return ruling._replace(charges=tuple(charges))
-
-
-def with_totals(ruling: Ruling, totals: Sequence[Decimal]) -> Ruling:
-    """`ruling`, unless the call is over a stricter limit. `totals` are what its windows hold without it."""
-    charges = []
-    for (share, when_over), total in zip(ruling.charges, totals, strict=True):
-        over = is_over(share, total)
-        charges.append(Charge(msgspec.structs.replace(share, over=over), when_over))
-        if over:
-            ruling = _stricter(ruling, when_over, "policy_limit")
-    return ruling._replace(charges=tuple(charges))
 
 
 def is_over(share: Share, total: Decimal) -> bool:
@@ -71,24 +33,6 @@ def _room(share: Share) -> Decimal:
     return EXACT.subtract(exact(share.max), EXACT.add(exact(share.amount), exact(share.carried)))
 
 
-def _stricter(ruling: Ruling, answer: Decision, source: Source) -> Ruling:
-    given = ruling.decision
-    if given.outcome == answer.outcome == "require_approval":  # the approver hears of every reason
-        reason = f"{answer.reason}. {given.reason}" if given.reason else str(answer.reason)
-        is_fixed = not given.reason or isinstance(given.reason, FixedReason)
-        both = replace(
-            given,
-            reason=FixedReason(reason) if is_fixed else reason,
-            approvers=joined(given.approvers, answer.approvers),
-            expires=min(filter(None, (given.expires, answer.expires)), default=None),
-        )
-        return ruling._replace(decision=both)
-    if _STRICTNESS.index(answer.outcome) <= _STRICTNESS.index(given.outcome):
-        return ruling
-    arguments = None if answer.outcome == "deny" else given.arguments
-    return ruling._replace(decision=replace(answer, arguments=arguments, engine=given.engine), source=source)
-
-
 def window_of(share: Share, moment: datetime) -> Window:
     return Window(share.key, window_start(share, moment), length_of(share.window))
 
@@ -96,33 +40,12 @@ def window_of(share: Share, moment: datetime) -> Window:
 # In the log.
 
 
-async def read_totals(attempt: Attempt, charges: Sequence[Charge], moment: datetime) -> list[Decimal]:
+async def read_totals(attempt: Attempt, charges: Sequence["Charge"], moment: datetime) -> list[Decimal]:
     windows = [window_of(charge.share, moment) for charge in charges]
     return await attempt.log.read(lambda store: StoredTotals(store.database).totals(windows))
 
 
-async def with_former_totals(log: Log, ruling: Ruling, keep_keys: bool) -> Ruling:
-    """A total goes on from format 2, though a default has changed its key. That sum can only fall.
-
-    A former key that carries nothing is dropped, unless a request of that format may name it.
-    """
-    charges = list(ruling.charges)
-    for place, (share, when_over) in enumerate(charges):
-        if share.former_key is None:
-            continue
-        window = window_of(share, datetime.fromisoformat(now()))._replace(key=share.former_key)
-        carried = await log.read(partial(_former_total, window))
-        former_key = share.former_key if carried or keep_keys else None
-        share = msgspec.structs.replace(share, former_key=former_key, carried=digits(exact(carried)))
-        charges[place] = Charge(share, when_over)
-    return ruling._replace(charges=tuple(charges))
-
-
-def _former_total(window: Window, store: Store) -> Decimal:
-    return total_before_format_3(store.database, window)
-
-
-def take(attempt: Attempt, start: Record, charges: Sequence[Charge]) -> None:
+def take(attempt: Attempt, start: Record, charges: Sequence["Charge"]) -> None:
     """Add the shares of `start` to their totals. One that it does not call over must still fit."""
     moment = datetime.fromisoformat(start.time)
     for share, _ in charges:  # the record's own may have its amount sealed

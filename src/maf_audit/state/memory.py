@@ -7,15 +7,17 @@ how many places it saw, which is all that `verify` needs to tell whether it miss
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from maf_audit.evidence.facts import Origin, Recalled, Remembered
 from maf_audit.evidence.record import Record
 from maf_audit.evidence.walk import opened
-from maf_audit.policy.remember import RememberEntry
 from maf_audit.policy.values import Unjudgeable
+
+if TYPE_CHECKING:  # `verify` loads no policy
+    from maf_audit.policy.remember import RememberEntry
 
 MAX_VALUES = 1000
 MAX_BYTES = 2**20
@@ -48,7 +50,7 @@ class Kept:
             return Kept(origins, is_erased=True)
         return Kept(origins, {**self.places, **dict.fromkeys(map(encode, values), len(self.origins))})
 
-    def news(self, entry: RememberEntry, values: Sequence[Any]) -> list[Any] | None:
+    def news(self, entry: "RememberEntry", values: Sequence[Any]) -> list[Any] | None:
         """Those of `values` that it lacks, or None if nothing is to be added. Raises `Unjudgeable`."""
         if entry.is_flag:
             return None if self.origins else []
@@ -104,7 +106,7 @@ def _parts(arguments: object) -> set[bytes]:
 class Seen(Mapping[str, Any]):
     """A policy's `seen`, for one question. It notes which entries the policy has read."""
 
-    def __init__(self, entries: Iterable[RememberEntry], kept: Mapping[str, Kept] | None) -> None:
+    def __init__(self, entries: Iterable["RememberEntry"], kept: Mapping[str, Kept] | None) -> None:
         """`kept` is by the entries' IDs. It is None if we cannot tell whose conversation this is."""
         self._entries = {entry.id: entry for entry in entries}
         self._kept = kept
@@ -146,7 +148,7 @@ NO_ENTRIES = Seen((), None)
 
 
 def after_additions(
-    kept: Mapping[str, Kept], entries: Iterable[RememberEntry], additions: Mapping[str, Sequence[Any]]
+    kept: Mapping[str, Kept], entries: Iterable["RememberEntry"], additions: Mapping[str, Sequence[Any]]
 ) -> dict[str, Kept]:
     """A conversation's entries by their IDs, after a `Found`'s additions. Raises `Unjudgeable`."""
     result = dict(kept)

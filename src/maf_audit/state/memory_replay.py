@@ -51,8 +51,9 @@ class MemoryReplay(Replay):
             yield from (row.index for row in rows if row)
 
     def _start(self, index: int, record: Record) -> None:
-        self._decide(index, record)
-        self._add(index, record)
+        if record.data.recalled or record.data.remembered:
+            self._decide(index, record)
+            self._add(index, record)
 
     def _decide(self, index: int, record: Record) -> None:
         if not record.data.recalled or UNCHECKED.keys() & record.data.gaps.keys():

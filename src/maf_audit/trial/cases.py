@@ -16,7 +16,8 @@ from maf_audit.policy.remember import Found, find
 from maf_audit.policy.results import Redactor, ResultRule, Withheld, judge_result
 from maf_audit.policy.rules import RuleError, Rules, has_rule_for
 from maf_audit.policy.values import Unjudgeable
-from maf_audit.state.limits import Totals, amount_of, charged, window_of
+from maf_audit.state.charges import charged
+from maf_audit.state.limits import Totals, amount_of, window_of
 from maf_audit.state.memory import Kept, Seen, after_additions
 
 if TYPE_CHECKING:

@@ -21,8 +21,9 @@ from maf_audit.policy.judge import Ruling
 from maf_audit.policy.limits import Limit
 from maf_audit.policy.rules import Rules, tool_rules, variables_of
 from maf_audit.state.approvals.request import UNKNOWN_TENANT
+from maf_audit.state.charges import charged
 from maf_audit.state.halts import NO_HALTS
-from maf_audit.state.limits import charged, gives_back
+from maf_audit.state.limits import gives_back
 from maf_audit.trial.logged_policies import LoggedPolicies
 from maf_audit.trial.partial import amount_on_record, for_recorded_calls, lacking_for, limits_on, ruling_on
 from maf_audit.trial.possible import Fate, PossibleCounters, PossibleTotals

@@ -24,7 +24,7 @@ from maf_audit.policy.judge import Charge, Ruling
 from maf_audit.policy.limits import Limit, limits_of
 from maf_audit.policy.remember import RememberEntry, entries_of
 from maf_audit.review.phrases import kind_of
-from maf_audit.state.limits import charged
+from maf_audit.state.charges import charged
 from maf_audit.trial.partial import amount_on_record, for_recorded_calls, lacking_for, limits_on, ruling_on
 from maf_audit.trial.recorded_call import RecordedCall, Undecided, Unseal, recorded_call
 from maf_audit.trial.remembered import RecordedMemory, problem_at_start, with_partial_reads

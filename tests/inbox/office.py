@@ -68,8 +68,11 @@ class Office:
 
     async def ask(self, amount, *, user="anna", tenant="acme", **more):
         """The ID of a new request."""
+        return await self.ask_for(call("pay", amount=amount, **more), user=user, tenant=tenant)
+
+    async def ask_for(self, turn, *, user="anna", tenant="acme"):
         session = AgentSession()
-        self.model.turns.append(call("pay", amount=amount, **more))
+        self.model.turns.append(turn)
         with self.governance.scope(user=user, tenant=tenant):
             [request] = (await self._agent.run("pay", session=session)).user_input_requests
         self._sessions[request.id] = session

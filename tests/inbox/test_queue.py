@@ -14,7 +14,7 @@ from maf_audit.inbox import Approver, lists
 from maf_audit.state.approvals import browsing
 from maf_audit.testing import call
 from tests.inbox.office import TWO, Office, link, listed, page_of, policy, text_of
-from tests.support.bank import review_all
+from tests.support.bank import raw_call, review_all
 from tests.support.cli import maf_audit
 from tests.support.stores import verified, write_lock
 
@@ -63,9 +63,8 @@ async def test_a_request_for_two_of_my_roles_counts_once(any_store):
 
 
 async def test_a_search_finds_any_part_of_a_shown_value_in_any_case(office):
-    wanted = await office.ask(
-        9999.90, note={"lines": [{"iban": "DE89 3704 0044", "payee": "Straßen\u200bbau Öz"}]}
-    )
+    note = '{"lines": [{"iban": "DE89 3704 0044", "payee": "Straßen\u200bbau Öz"}]}'
+    wanted = await office.ask_for(raw_call("1", arguments=f'{{"amount": 9999.90, "note": {note}}}'))
     await office.ask(5, note="Other")
     await office.ask(9999.90, tenant="rival")
     mia = office.visitor("mia")

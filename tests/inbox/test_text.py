@@ -4,6 +4,7 @@ import html
 import re
 import sys
 import unicodedata
+from decimal import Decimal
 
 import pytest
 
@@ -121,6 +122,6 @@ def test_the_same_characters_get_a_warning_where_they_can_mislead(text):
     assert warning(text)
 
 
-@pytest.mark.parametrize(("value", "text"), [(9999.90, "9999.90"), (0.125, "0.125"), (12, "12")])
-def test_a_sum_keeps_its_last_zero(value, text):
+@pytest.mark.parametrize(("value", "text"), [(Decimal("9999.90"), "9999.90"), (0.5, "0.5"), (12, "12")])
+def test_a_number_keeps_its_digits_and_gets_no_more(value, text):
     assert excerpt({"a": value}, **ROOMY).values[0].text == text

@@ -251,7 +251,9 @@ def _typed(changes: list[str], request: "ApprovalRequest") -> dict[str, Any]:
 
 
 def _fields(request: "ApprovalRequest") -> dict[str, Any]:
-    names = (each.name for each in dataclasses.fields(request) if each.name not in ("cursor", "_row"))
+    names = (
+        each.name for each in dataclasses.fields(request) if each.name not in ("cursor", "_row", "_digits")
+    )
     fields = msgspec.to_builtins({name: getattr(request, name) for name in names if name != "arguments"})
     fields["votes"] = [{name: vote[name] for name in vote if name[0] != "_"} for vote in fields["votes"]]
     return {**fields, "arguments": request.arguments}

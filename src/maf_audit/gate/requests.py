@@ -167,7 +167,9 @@ async def ask_in_place(
     else:
         handle = request_id = OWN_HANDLE + uuid.uuid4().hex
         attempt.guess(Table.APPROVALS, request_key(handle), None)
-    shown = Shown(call.tool, call.call_id, question.arguments)
+    shown = Shown(
+        call.tool, call.call_id, question.arguments, text=proposed.shown.text if proposed.shown else None
+    )
     facts = judgement.as_shown().facts(run.recorder, ruling)
     draft = _draft(proposed, request_id, shown, facts, ruling, earlier)
     await _open(run, attempt, step, draft._replace(runs=question.runs, waits=True), earlier)

@@ -18,7 +18,6 @@ from maf_audit.state.approvals.votes import requester_of
 Path = tuple[str | int, ...]
 
 _LONG_NUMBER = re.compile(r"(-?\d{1,3})((?:\d{3})+)((?:\.\d+)?)")
-_ONE_DECIMAL = re.compile(r"-?\d+\.\d")
 _KINDS = {bool: "boolean", dict: "empty object", list: "empty list"}
 
 
@@ -124,9 +123,7 @@ def _leaves(path: Path, value: object) -> Iterator[tuple[Path, str, str]]:
         case str():
             yield path, value, "text" if value else "empty text"
         case Decimal() | float() | int() if not isinstance(value, bool):
-            # By the time that we see 9999.90 it is 9999.9, which no one reads as a sum of money.
-            text = str(value)
-            yield path, text + "0" if _ONE_DECIMAL.fullmatch(text) else text, "number"
+            yield path, str(value), "number"
         case dict() if value:
             for name, item in value.items():
                 yield from _leaves((*path, name), item)

@@ -12,6 +12,7 @@ from maf_audit.evidence.words import ASKERS, count_text, plain
 from maf_audit.inbox.text import visible
 from maf_audit.inbox.values import excerpt
 from maf_audit.review.phrases import recalled_text, terms_text
+from maf_audit.state.approvals.digits import with_digits
 from maf_audit.state.approvals.listing import ApprovalRequest
 from maf_audit.state.approvals.refusals import REFUSALS, Refusal
 from maf_audit.state.approvals.sealed import MAX_REASON
@@ -108,9 +109,9 @@ def _progress(request: ApprovalRequest) -> tuple[int, int]:
 
 def _known_arguments(request: ApprovalRequest) -> dict[str, object]:
     """All of them while they are kept, and after that those that the policy records in clear."""
-    return (
-        python_values(request._row.proposal.data.recorded) if request.arguments is None else request.arguments
-    )
+    if request.arguments is None:
+        return python_values(request._row.proposal.data.recorded)
+    return dict(with_digits(request.arguments, request._digits))
 
 
 def _recalled(request: ApprovalRequest) -> list[str]:
@@ -151,6 +152,7 @@ def templates() -> jinja2.Environment:
         "visible": visible,
         "needs_passkey": needs_passkey,
         "known_arguments": _known_arguments,
+        "with_digits": with_digits,
         "recalled": _recalled,
         "progress": _progress,
         "clock": _clock,

@@ -86,7 +86,8 @@ def shown_by(call: Content) -> Shown:
     except (ValueError, TypeError, RecursionError):
         arguments = {"raw": call.arguments}
     note = call.additional_properties.get(NOTE)
-    return Shown(call.name, call.call_id, arguments, note, bool(call.hosted), call.server_name)
+    text = call.arguments if isinstance(call.arguments, str) else None
+    return Shown(call.name, call.call_id, arguments, note, bool(call.hosted), call.server_name, text)
 
 
 def show_on(call: Content, was: Shown, shown: Shown) -> None:

@@ -38,8 +38,8 @@ class CallTracker:
         self._has_session = has_session
         self._waiting: list[_Waiting] = []
         """The calls of the model's last turn that have not come to function middleware."""
-        self._questions: dict[int, showing.Question] = {}
-        """What MAF's requests are to show, by the `id` of their content, until they are on record."""
+        self._questions: dict[int, tuple[showing.Question, str | None]] = {}
+        """What MAF's requests are to show, and what the model wrote, by the `id` of their content."""
         self._pausing = asyncio.Lock()
         self._occurrences: set[str] = set()
         self._requests: dict[str | None, None] = {}
@@ -65,7 +65,7 @@ class CallTracker:
                 was = shown_by(content)
                 question = await off_loop(was.arguments, ToolParameters(tool).as_maf_asks, was.arguments)
                 show_on(content, was, was._replace(arguments=question.arguments, note=None))
-                self._questions[id(content)] = question
+                self._questions[id(content)] = question, was.text
 
     def record_foreign(self, content: Content, runner: Runner, parent: Parent | None = None) -> None:
         """Record a call that MAF does not run."""
@@ -204,7 +204,8 @@ class CallTracker:
         decision: Verdict | None = None,
     ) -> requests.Draft:
         shown, version = shown_by(content), self._run.services.judge.version
-        question = self._questions.pop(id(content), None)
+        question, text = self._questions.pop(id(content), (None, shown.text))
+        shown = shown._replace(text=text)
         # Middleware on the client may have edited the call since.
         unsent = question.unsent if question and question.arguments == shown.arguments else ()
 

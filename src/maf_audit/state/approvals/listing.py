@@ -23,6 +23,7 @@ from maf_audit.log.signing import Keys
 from maf_audit.log.store import Store
 from maf_audit.state.approvals import changes, sealed
 from maf_audit.state.approvals.answering import refuses_answer
+from maf_audit.state.approvals.digits import Digits
 from maf_audit.state.approvals.ids import request_key
 from maf_audit.state.approvals.refusals import Refusal
 from maf_audit.state.approvals.request import SEALED_CALL, SEALED_CHANGE, DamagedRow, Request
@@ -94,6 +95,7 @@ class ApprovalRequest:
     cursor: str = field(repr=False)
     """Give this as `after=` for the next page."""
     _row: Request = field(repr=False, compare=False)
+    _digits: Digits = field(repr=False, compare=False)
 
     def refuses(
         self, approver: str, roles: Collection[str] = (), *, account: str | None = None, approved: bool = True
@@ -231,6 +233,7 @@ def shown(store: Store, keys: Keys, rows: Sequence[Request]) -> Iterator[Approva
             trace_id=record.trace_id if record.span.traced else None,
             cursor=cursor_of((record.time, row.key)),
             _row=row,
+            _digits=sealed.digits_of(calls.get(record.id)),
         )
 
 

@@ -73,6 +73,8 @@ class Shown(NamedTuple):
     """What we left on the call when we asked about it."""
     hosted: bool = False
     server: str | None = None
+    text: str | None = None
+    """The JSON that the model wrote, if we have it. Only the spelling of its numbers is used."""
 
     def as_asked(self) -> dict[str, Any]:
         """What validators and the policy start from. It is in the note if `arguments` are what they made."""

@@ -14,6 +14,7 @@ from maf_audit.log.change import SealedRow
 from maf_audit.log.sealed import Opening, Reader, read_sealed, seal, unseal_all
 from maf_audit.log.signing import Contradiction, Keys
 from maf_audit.log.store import Store
+from maf_audit.state.approvals.digits import Digits, digits_in, with_digits
 from maf_audit.state.approvals.request import SEALED_CALL, Request, Shown
 
 MAX_REASON = 2000
@@ -30,10 +31,17 @@ def with_call(
     """
     salt = keys.salt(request.data.salt_id or "")
     with suppress(TypeError, ValueError, RecursionError, Undigestible):
-        text = json.dumps(shown._asdict()).encode()
+        fields = shown._asdict()
+        written = fields.pop("text")  # not sealed, since it may hold what a transform took out
+        digits = digits_in(written, runs or shown.arguments)
+        text = json.dumps(fields).encode()
         if Shown(**json.loads(text)).digests(salt) == shown.digests(salt):
             if runs is not None:
-                text = json.dumps(shown._asdict() | {"runs": runs}).encode()
+                fields["runs"] = runs
+            if digits:
+                fields["digits"] = digits
+            if runs is not None or digits:
+                text = json.dumps(fields).encode()
             return seal(keys, request, {SEALED_CALL: text})
     gaps = request.data.gaps | {SEALED_CALL: Gap("not_json")}
     return replace(request, data=replace(request.data, gaps=gaps)), []
@@ -45,6 +53,7 @@ def call_in(keys: Keys, request: Request, opening: Opening | None) -> Shown | No
         return None
     fields = json.loads(opening.text)
     runs = fields.pop("runs", None)
+    fields.pop("digits", None)
     shown = Shown(**fields)
     if request.refuses_copy(shown, keys.salt(request.salt_id)):
         return None
@@ -54,7 +63,11 @@ def call_in(keys: Keys, request: Request, opening: Opening | None) -> Shown | No
 def unchecked_arguments(opening: Opening) -> dict[str, Any]:
     """Those of `call_in`, without its digests: enough to search, but not to show."""
     fields = json.loads(opening.text)
-    return dict(fields.get("runs", fields["arguments"]))
+    return dict(with_digits(fields.get("runs", fields["arguments"]), fields.get("digits")))
+
+
+def digits_of(opening: Opening | None) -> Digits:
+    return dict(json.loads(opening.text).get("digits", {})) if opening else {}
 
 
 def checked_reason(reason: str | None) -> str | None:

@@ -202,7 +202,7 @@ def deferred(facts: Facts) -> str:
 
 def voided(facts: Facts) -> str:
     if facts.reason == "dropped":
-        return "the conversation went on without it, so the request is closed"
+        return "the conversation went on to other requests or could not pause again, so this one is closed"
     if facts.reason == "ambiguous":
         return "a second call took its ID, so the request is closed"
     return "the policy had changed, so the request is closed"

@@ -47,8 +47,8 @@ async def paid(bank, *amounts):
     return len(bank.effects) - before
 
 
-@pytest.mark.parametrize("grows", ["before pruning", "after pruning"])
-async def test_pruning_frees_nothing_of_a_window_that_grows(open_bank, any_store, isolated, clock, grows):
+@pytest.mark.parametrize(("grows", "passes"), [("before pruning", [0, 1]), ("after pruning", [1, 1])])
+async def test_pruning_keeps_what_a_policy_counts(open_bank, any_store, isolated, clock, grows, passes):
     monthly, yearly = (
         limited(f"sum: arguments.amount, window: {each}, max: 100") for each in ("month", "365d")
     )
@@ -60,8 +60,24 @@ async def test_pruning_frees_nothing_of_a_window_that_grows(open_bank, any_store
         open_bank(yearly, any_store)
     assert log.run("prune", "--before", days_ago(200), "--actor", "ops").out.startswith("Pruned 4 ")
     bank = open_bank(yearly, any_store)
-    assert [await paid(bank, amount) for amount in (11, 10)] == [0, 1]
+    assert [await paid(bank, amount) for amount in (11, 10)] == passes
     assert maf_audit("verify", "--log", log.ship()).code == 0
+
+
+async def test_each_limit_keeps_its_shares_for_its_own_longest_window(open_bank, any_store, isolated, clock):
+    yearly = "{id: year, tools: pay, window: 365d, max: 2}"
+    open_bank(Rules(f"default: allow\nlimits: [{yearly}]"), any_store)
+    daily = "{id: day, tools: pay, window: day, max: 9}"
+    bank = open_bank(Rules(f"default: allow\nlimits: [{daily}, {yearly.replace('365d', '7d')}]"), any_store)
+    for clock.days in (-400, -300):
+        await paid(bank, 1)
+    clock.days, log = 0, Log(any_store, isolated)
+    await paid(bank, 1)
+    records = log.records()
+    log.run("prune", "--before", "2999-01-01", "--force", "--actor", "ops")
+    starts = [each.id for each in records if each.event == "tool.started"]
+    kept = [start for (start,) in log.sql("SELECT start_id FROM maf_audit_shares ORDER BY taken")]
+    assert kept == [starts[1], starts[2], starts[2]]
 
 
 @pytest.mark.parametrize("most", [1, 3])
@@ -161,6 +177,22 @@ async def test_a_sealed_amount_is_in_no_record_export_or_span(open_bank, any_sto
     assert log.run("forget", "--user", "anna", "--actor", "ops").code == 0
     assert "erased" in notes("--unseal")[0]
     assert (await bank.run(call("pay", amount=1))).user_input_requests  # the total has not fallen
+
+
+async def test_forget_drops_a_sealed_amount_once_no_window_counts_it(open_bank, any_store, isolated, clock):
+    bank, log = open_bank(limited(SUM + ", per: identity.user", SEALING), any_store), Log(any_store, isolated)
+    for clock.days, amount in ((-9, 765431), (-8.5, 1)):
+        with bank.governance.scope(user="anna"):
+            await paid(bank, amount)
+
+    def left_by_forget(days):
+        clock.days = days
+        said = log.run("forget", "--user", "anna", "--actor", "ops").out
+        assert log.verify("--unseal").findings == []
+        return len(log.sql("SELECT * FROM maf_audit_shares")), "Any `forget` after" in said
+
+    assert [left_by_forget(days) for days in (-8.4, -7.9, -7)] == [(2, True), (1, False), (0, False)]
+    assert not any(b"765431" in file.read_bytes() for file in isolated.glob("audit.db*"))
 
 
 async def test_unsealed_amounts_are_held_against_the_table(open_bank, isolated):

@@ -119,7 +119,7 @@ async def test_the_table_and_the_replay_agree_with_a_plain_sum(journal):
 def test_dropping_old_shares_leaves_the_total_of_the_others(journal, any_store):
     assert all(fits(journal, minutes, 40) for minutes in (0, 30, 70))
     with open_existing(any_store) as store:
-        drop_amounts(store.database, microseconds(NOON + timedelta(minutes=20)))
+        drop_amounts(store.database, lambda lasts: microseconds(NOON + timedelta(minutes=20)))
         assert store.database.execute("SELECT count(*) FROM maf_audit_shares") == [(2,)]
     assert [fits(journal, 80, amount) for amount in (21, 20)] == [False, True]
 

@@ -11,11 +11,11 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice
 
+from maf_audit.admin import shares
 from maf_audit.evidence.errors import AuditError
 from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import Facts, Pruning
 from maf_audit.evidence.record import Record, decode
-from maf_audit.evidence.share import LONGEST_WINDOW, microseconds
 from maf_audit.evidence.stamps import timestamp
 from maf_audit.log import signing
 from maf_audit.log.change import Change
@@ -23,7 +23,6 @@ from maf_audit.log.schema import Table
 from maf_audit.log.signing import append_endorsed
 from maf_audit.log.source import Query, StoreSource
 from maf_audit.log.store import Store, pages
-from maf_audit.log.totals import drop_amounts
 from maf_audit.log.transaction import make_current, transaction
 from maf_audit.review.check.verifier import Watch
 from maf_audit.review.tell.story import tell
@@ -70,6 +69,7 @@ class Plan:
     """Old records that stay."""
     misdated: tuple[str, ...]
     """In words, each wrong date that kept old records."""
+    made: datetime
 
     @property
     def count(self) -> int:
@@ -103,7 +103,7 @@ def plan(store: Store, before: datetime, *, force: bool = False, watch: Watch = 
         old, kept, misdated = _select(source, records, before, now)
         tree = store.head().tree
     new = Ranges(old.without(kept))
-    return Plan(before, forced, tree.size, tree.root(), new, left_over, len(old) - len(new), misdated)
+    return Plan(before, forced, tree.size, tree.root(), new, left_over, len(old) - len(new), misdated, now)
 
 
 def record(store: Store, plan: Plan, actor: str, key_file: str | os.PathLike[str] | None) -> None:
@@ -126,14 +126,14 @@ def drop(store: Store, plan: Plan) -> Iterator[int]:
     The newest go first, so a reader never meets an end whose start is gone.
     """
     make_current(store)
+    if plan.new:
+        shares.drop_uncounted(store, shares.windows_in(store), plan.made, plan.before)
     for first, end in reversed(list(Ranges([*plan.new, *plan.left_over]))):
         for stop in range(end, first, -_ROWS_PER_TRANSACTION):
             start = max(first, stop - _ROWS_PER_TRANSACTION)
             with store.database.writing():
                 store.drop_bodies(start, stop)
             yield from reversed(range(start, stop))
-    if plan.count:  # a limit's window may grow at any time, and pruning must free nothing that it counts
-        drop_amounts(store.database, microseconds(min(plan.before, datetime.now(UTC) - LONGEST_WINDOW)))
     _prune_requests(store, timestamp(plan.before))
     _prune_memory(store)
 

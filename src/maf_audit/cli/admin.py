@@ -216,6 +216,11 @@ def forget(
     with failing_on_contradiction(), open_existing(log, _SCRUB_SECONDS) as store:
         done = erase(store, kind, name, actor, key_file)
     print(f"Erased {count_text(done.values, 'sealed value')}. Clear values, IDs and backups stay.")
+    if done.values and done.counted_until:
+        print(
+            "Amounts that a limit still counts stay in the table of shares, with no name. "
+            f"Any `forget` after {timestamp(done.counted_until)} drops them."
+        )
     if not done.values:
         _say(f"The log has none of this {kind}. The spelling must be exact: see `maf-audit calls`.")
     if done.unfinished:

@@ -5,9 +5,9 @@ deleted as time passes. The sums are made here and not in SQL, since SQLite has 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.share import EXACT, digits
@@ -200,17 +200,15 @@ def stored_lags(database: Database) -> Iterator[StoredLag]:
         after = page[-1][:2]
 
 
-def drop_amounts(database: Database, before: int) -> None:
-    """Delete those that are dated before `before`, in transactions of a page each."""
-    with database.writing():
-        database.defer(f"DELETE FROM {Table.LAGS} WHERE taken < ?", (before,))
-    sql = f"SELECT key, taken FROM {Table.TOTALS} WHERE (key, taken) > (?, ?) AND taken < ?"
-    after = ("", 0)
-    while page := database.execute(f"{sql} ORDER BY key, taken LIMIT {_PAGE}", (*after, before)):
+def drop_amounts(database: Database, before: Callable[[int], int]) -> None:
+    """Delete each that is dated before `before(its lasts)`, in transactions of a page each."""
+    old = ((row.key, row.at) for row in stored_amounts(database) if row.at < before(row.lasts))
+    while page := list(islice(old, _PAGE)):
         with database.writing():
             for row in page:
                 database.defer(f"DELETE FROM {Table.TOTALS} WHERE key = ? AND taken = ?", row)
-        after = page[-1]
+            for row in dict(page).items():  # each key's last
+                database.defer(f"DELETE FROM {Table.LAGS} WHERE key = ? AND taken <= ?", row)
 
 
 def _pages(values: Sequence[Any]) -> Iterable[Sequence[Any]]:

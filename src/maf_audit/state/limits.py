@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from maf_audit.evidence.events import Event
 from maf_audit.evidence.record import Record
@@ -87,16 +87,25 @@ def given_back(start: Record, end: Record) -> list[CancelAmount]:
 # In memory, for `verify` and for trials of a policy.
 
 
+class _Taken(NamedTuple):
+    at: int
+    ends: int
+    start_id: str
+    amount: Decimal
+
+
 @dataclass(slots=True)
 class _Running:
-    amounts: deque[tuple[int, str, Decimal]] = field(default_factory=deque)
-    """When each was added, by which start, and how much."""
+    amounts: deque[_Taken] = field(default_factory=deque)
     total: Decimal = Decimal(0)
     last: int = 0
     """The date of the newest amount, also once that is forgotten."""
     ends: int = 0
     lags: list[Lag] = field(default_factory=list)
     """In the order of their dates."""
+
+    def drop_oldest(self) -> None:
+        self.total = EXACT.subtract(self.total, self.amounts.popleft().amount)
 
     def last_lag_before(self, dated: int) -> Lag | None:
         place = bisect_left(self.lags, (dated,))
@@ -117,8 +126,8 @@ class Totals:
         since = window.since
         if running.lags:
             since = first_that_counts(window, running.lags[-1], running.last_lag_before)
-        while running.amounts and running.amounts[0][0] < since:
-            running.total = EXACT.subtract(running.total, running.amounts.popleft()[2])
+        while running.amounts and running.amounts[0].at < since:
+            running.drop_oldest()
         return running.total
 
     def add(self, new: AddAmount, *, notes_clock: bool = True) -> None:
@@ -127,11 +136,19 @@ class Totals:
             self._sweep_at = 2 * len(self._by_key) + _FEWEST_TO_SWEEP
         running = self._by_key.setdefault(new.key, _Running())
         at = running.last = max(new.at, running.last + 1)
-        running.amounts.append((at, new.record_id, new.amount))
+        running.amounts.append(_Taken(at, at + new.lasts, new.record_id, new.amount))
         running.total = EXACT.add(running.total, new.amount)
         running.ends = at + new.lasts
         if notes_clock:
             self.note_clock(NoteClock(new.key, new.record_id, new.at))
+
+    def drop_ended(self, now: int) -> None:
+        """Forget what has outlasted its own window. The log may do so too, before a longer one counts it."""
+        for key, running in list(self._by_key.items()):
+            while running.amounts and running.amounts[0].ends < now:
+                running.drop_oldest()
+            if not running.amounts:
+                del self._by_key[key]
 
     def note_clock(self, seen: NoteClock) -> None:
         running = self._by_key.get(seen.key)
@@ -142,8 +159,8 @@ class Totals:
 
     def cancel(self, key: str, start_id: str) -> None:
         running = self._by_key.get(key, _Running())
-        for back, (at, taker, amount) in enumerate(reversed(running.amounts), 1):
-            if taker == start_id:
-                running.amounts[-back] = (at, taker, Decimal(0))
-                running.total = EXACT.subtract(running.total, amount)
+        for back, taken in enumerate(reversed(running.amounts), 1):
+            if taken.start_id == start_id:
+                running.amounts[-back] = taken._replace(amount=Decimal(0))
+                running.total = EXACT.subtract(running.total, taken.amount)
                 return

@@ -44,6 +44,9 @@ class LimitsReplay(Replay):
         self.has_limits = False
         self._totals: Totals | None = None
         self._expected = SpillMap(_Expected)
+        self._dropped_at = 0
+        """The latest date at which shares were dropped whose own windows had passed."""
+        self._restored: int | None = None
         self._unread = Counter[str]()
         """By a limit's ID, how many sealed amounts were left out of its totals."""
         self._began_earlier: dict[str, int] = {}
@@ -55,6 +58,9 @@ class LimitsReplay(Replay):
             Event.TOOL_FAILED: self._end,
             Event.TOOL_COMPLETED: self._end,
             Event.POLICY_LOADED: self._policy,
+            Event.LOG_PRUNED: self._drop,
+            Event.LOG_FORGOTTEN: self._drop,
+            Event.LOG_RESTORED: self._restore,
             **dict.fromkeys(STOPS, self._stop),
         }
 
@@ -75,6 +81,23 @@ class LimitsReplay(Replay):
         for limit_id, count in self._unread.items():
             why = "erased, so it" if self.unseal else "sealed. Without `verify --unseal` on the database, it"
             yield f"Amounts of the limit {limit_id} ({count:,}) are {why} could have been exceeded unseen."
+
+        if self.has_limits and self._restored is not None:
+            yield (
+                f"Limits were added up without the calls that may be lost before record {self._restored}, "
+                "so a total could have been exceeded unseen."
+            )
+
+    def _restore(self, index: int, record: Record) -> None:
+        self._restored = index
+
+    def _drop(self, index: int, record: Record) -> None:
+        """See `admin.shares`."""
+        with suppress(*DAMAGE):  # then it only frees nothing
+            at = nanoseconds(record.time) // 1000
+            self._dropped_at = max(self._dropped_at, at)
+            if self._totals:
+                self._totals.drop_ended(at)
 
     def _stop(self, index: int, record: Record) -> None:
         if self._totals and record.data.limits and record.v > 1:
@@ -162,7 +185,8 @@ class LimitsReplay(Replay):
         now = microseconds(datetime.now(UTC))
         for missing in self._expected.values():
             # `prune` once deleted a share as soon as its own window had passed, even with no record.
-            may_be_dropped = missing.at + missing.lasts < now and (pruned or missing.version == 1)
+            ended = missing.at + missing.lasts
+            may_be_dropped = ended < now and (pruned or missing.version == 1 or ended < self._dropped_at)
             if not may_be_dropped:
                 yield TableMismatch(
                     f"the table of shares lacks what record {missing.index} took", missing.index

@@ -82,6 +82,13 @@ class Verdict(Part, frozen=True):
     policy_version: str | None = None
     earlier_version: str | None = None
     """The version under which the call's request was made, if this one has judged it again."""
+    textless: bool = False
+    """The version has a digest that is not of rules, such as a manifest's. The log has no text for that."""
+
+
+def digests_in(version: str | None) -> list[str]:
+    """The parts of a policy's version that look like the version of a rules file."""
+    return [part for part in (version or "").split("+") if part.startswith("sha256:")]
 
 
 class Agent(Part, frozen=True):

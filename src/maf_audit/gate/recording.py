@@ -147,9 +147,17 @@ def _verdict(ruling: Ruling, transformed: bool, in_clear: bool, gaps: Gaps) -> t
     version = None
     if ruling.version is not None:
         version = checked_name("policy_version", ruling.version, gaps)
-    return Verdict(
-        decision.outcome, ruling.enforced, transformed, ruling.source, rule, reason, version
-    ), hidden
+    verdict = Verdict(
+        decision.outcome,
+        ruling.enforced,
+        transformed,
+        ruling.source,
+        rule,
+        reason,
+        version,
+        textless=ruling.textless,
+    )
+    return verdict, hidden
 
 
 def with_engine(correlation: Correlation | None, ruling: Ruling, gaps: Gaps) -> Correlation | None:

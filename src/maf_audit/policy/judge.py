@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from maf_audit.evidence.decision import Decision, FixedReason, Outcome, RunInput, ToolCall
-from maf_audit.evidence.facts import PolicyText, Source
+from maf_audit.evidence.facts import PolicyText, Source, digests_in
 from maf_audit.evidence.identity import is_name
 from maf_audit.evidence.share import Share
 from maf_audit.policy.asking import Asking, BadAnswer
@@ -41,6 +41,8 @@ class Ruling(NamedTuple):
     enforced: bool = True
     charges: tuple[Charge, ...] = ()
     halt_id: str | None = None
+    textless: bool = False
+    """See `Verdict.textless`."""
 
     @property
     def outcome(self) -> Outcome:
@@ -109,6 +111,7 @@ class Judge:
             self._may_wait,
             self.recording,
             self.limits,
+            not {text.version for text in self.texts}.issuperset(digests_in(version)),
             self._policy,
             self._timeout,
         )
@@ -142,12 +145,13 @@ class Snapshot:
     """False if `ask` never suspends."""
     recording: Recording
     limits: tuple[Limit, ...]
+    textless: bool
     _policy: Any
     _timeout: float
 
     def denial(self, source: Source, reason: str) -> Ruling:
         """A check of our own says no, and the policy is not asked."""
-        return Ruling(Decision.deny(FixedReason(reason)), source, self.version)
+        return Ruling(Decision.deny(FixedReason(reason)), source, self.version, textless=self.textless)
 
     def for_handoff(self, tool: str) -> "Snapshot":
         """Only its rules, and the limits that name this handoff."""
@@ -165,7 +169,7 @@ class Snapshot:
 
     async def ask(self, question: ToolCall | RunInput) -> Ruling:
         if self._policy is None or (isinstance(question, RunInput) and not self.judges_input):
-            return Ruling(_NO_POLICY, "no_policy", self.version)
+            return Ruling(_NO_POLICY, "no_policy", self.version, textless=self.textless)
         if isinstance(question, ToolCall):
             function = self._policy
         else:
@@ -173,9 +177,9 @@ class Snapshot:
         try:
             if self.may_wait:
                 return await self._ask_and_wait(function, question)
-            return Ruling(function(question), "policy", self.version)
+            return Ruling(function(question), "policy", self.version, textless=self.textless)
         except Exception as error:
-            return Ruling(_failed(error), "policy_error", self.version)
+            return Ruling(_failed(error), "policy_error", self.version, textless=self.textless)
 
     async def _ask_and_wait(self, function: Any, question: ToolCall | RunInput) -> Ruling:
         asking = Asking(self._timeout)
@@ -186,8 +190,10 @@ class Snapshot:
         now = version_of(self._policy)
         later_version = None if now == self.version else now or ""
         if isinstance(answer, BaseException):
-            return Ruling(_failed(answer), "policy_error", self.version, later_version)
-        return Ruling(answer, "policy", self.version, later_version)
+            return Ruling(
+                _failed(answer), "policy_error", self.version, later_version, textless=self.textless
+            )
+        return Ruling(answer, "policy", self.version, later_version, textless=self.textless)
 
 
 def _failed(error: BaseException) -> Decision:

@@ -16,6 +16,7 @@ from maf_audit.export.period_file import Heading, Omitted, period_lines
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.signing import Contradiction
 from maf_audit.log.source import Entry, Source
+from maf_audit.review.check.references import Reference, name_of, references_of, says_a_text_was_lost
 from maf_audit.review.check.verifier import Watch
 from maf_audit.review.listing.call_list import WantedCalls
 from maf_audit.state.kinds import Replays
@@ -158,6 +159,7 @@ def _with_what_they_need(
     signs_of_loss: dict[
         str, int
     ] = {}  # one of each event, so that `calls` does not claim more than the log would
+    named = _Named()
     replay = Replays(lambda message, index: None)
     for index, record in _records(source, watch):
         if record is None:
@@ -167,11 +169,13 @@ def _with_what_they_need(
         if calls.may_be_hidden_by(record) and (index < run.stop or record.event not in signs_of_loss):
             signs_of_loss[record.event] = index
         continued = list(replay.continues(record))
-        link(index, [*continued, *replay.needs(record)])
+        link(index, [*continued, *replay.needs(record), *named.read(index, record)])
         for earlier in continued:
             link(earlier, [index])
         replay.read(index, record)
 
+    for index, later in named.found_later():
+        link(index, [later])
     wanted.update(signs_of_loss.values())
     waiting = list(wanted)
     while waiting:
@@ -179,6 +183,41 @@ def _with_what_they_need(
         wanted |= found
         waiting += found
     return wanted
+
+
+class _Named:
+    """Finds what records refer to, or else the record that says why the log lacks it."""
+
+    def __init__(self) -> None:
+        self._indexes = SpillMap(int)
+        self._unfound = SpillMap(tuple[int, Reference])
+        self._widest_pruning: tuple[str, int] | None = None
+        self._lost_text: int | None = None
+
+    def read(self, index: int, record: Record) -> Iterator[int]:
+        """The earlier records that `record` refers to."""
+        if name := name_of(record):
+            self._indexes.put(name, index)
+        if terms := record.data.pruning:
+            self._widest_pruning = max(self._widest_pruning or ("", 0), (terms.before, index))
+        if says_a_text_was_lost(record):
+            self._lost_text = index
+        for reference in references_of(record):
+            found = self._indexes.get(reference.name)
+            if found is None:
+                self._unfound.put(f"{index} {reference.name}", (index, reference))
+            else:
+                yield found
+
+    def found_later(self) -> Iterator[tuple[int, int]]:
+        """Once all are read, each other record that refers to something, with the one that it needs."""
+        pruning = self._widest_pruning[1] if self._widest_pruning else None
+        for index, reference in self._unfound.values():
+            found = self._indexes.get(reference.name)
+            if found is None:
+                found = self._lost_text if reference.kind == "policy" else pruning
+            if found is not None:
+                yield index, found
 
 
 def _own_checkpoints(source: Source, reach: int) -> list[Checkpoint]:

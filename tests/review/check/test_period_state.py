@@ -6,11 +6,13 @@ import pytest
 from agent_framework import tool
 from msgspec.structs import replace
 
-from maf_audit import Rules
+from maf_audit import Decision, Rules, combine
 from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.site import untraced
 from maf_audit.evidence.stamps import new_id, now
 from maf_audit.testing import call, capture
+from maf_audit.tlog.merkle import leaf_hash
+from maf_audit.tlog.note import b64
 from tests.inbox.office import SIGNED, Office, policy
 from tests.review.check.test_period import export, listed
 from tests.support.cli import maf_audit
@@ -58,6 +60,60 @@ rules: [{id: no-leak, tools: pay, when: seen.read, decision: deny}]
     assert any("with none left out" in note for note in replayed["notes"])
     file.write_text(file.read_text().replace('"service":', '"service": '))
     assert maf_audit(*replay).code == 1
+
+
+def without(file, *words):
+    """With the lines that have one of `words` replaced by their hashes."""
+    lines = file.read_bytes().splitlines()
+    for place, line in enumerate(lines):
+        if any(word.encode() in line for word in words):
+            lines[place] = b'{"omitted":1,"hash":"%s"}' % b64(leaf_hash(line)).encode()
+    (file.parent / "cut.jsonl").write_bytes(b"\n".join(lines))
+    return file.parent / "cut.jsonl"
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+async def test_an_earlier_record_that_the_period_names_cannot_be_hidden(open_bank, isolated, pruned):
+    rules = """
+default: allow
+remember: [{id: read, tools: read}]
+rules:
+  - {id: no-leak, tools: pay, when: seen.read, decision: deny}
+  - {id: ask, tools: wire, decision: require_approval}
+"""
+    bank, log = open_bank(Rules(rules)), Log("audit.db", isolated)
+    bank.tools += [tool(lambda: "done", name=name) for name in ("read", "mail")]
+    await bank.run(call("read"))
+    request = await bank.ask(call("wire"), session=None)
+    await bank.governance.halt(tools="mail", actor="ops", reason="why")
+    if pruned:
+        assert log.run("prune", "--before", now(), "--force", "--actor", "ops").code == 0
+    since = pass_time(log)
+    await bank.run([call("pay", amount=2), call("mail")])
+    assert log.run("approvals", "revoke", request.id, "--actor", "ops").code == 0
+
+    file, auditor = export(log, since), log.pin()
+    assert verified(file, *auditor).verdict == "verified"
+    hidden = {"halt": ["log.halted"], "policy": ["policy.loaded"]}
+    if pruned:
+        hidden["remembered call"] = ["log.pruned"]
+    else:
+        hidden |= {"remembered call": ["tool.started", "tool.completed"], "request": ["approval.requested"]}
+    for kind, words in hidden.items():
+        assert f"rests on the {kind} " in verified(without(file, *words), *auditor).messages
+
+
+@pytest.mark.parametrize("members", [1, 2, 5])
+async def test_a_policy_that_has_no_text_needs_none(open_bank, isolated, members):
+    def code(call):
+        return Decision.allow()
+
+    code.version = "sha256:" + "0" * 64
+    bank = open_bank(combine(code, *(Rules(f"default: allow # {each}") for each in range(1, members))))
+    log = Log("audit.db", isolated)
+    since = pass_time(log)
+    await bank.run(call("pay", amount=1))
+    assert verified(export(log, since), *log.pin()).verdict == "verified"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 3. The record before the run is dated before the period, and the one after it is dated after. Or the run
    reaches that end of the log.
 4. If a given checkpoint cannot be compared, one that can be covers as much of the file's records.
+5. It has each halt, policy, request and remembered call that its records name, unless that was pruned.
 """
 
 from collections import deque
@@ -15,7 +16,9 @@ from typing import cast
 from maf_audit.evidence.facts import Passkey
 from maf_audit.evidence.record import Record
 from maf_audit.export.period_file import Omitted, PeriodFile
+from maf_audit.log.scratch import SpillMap
 from maf_audit.log.source import Entry
+from maf_audit.review.check.references import Reference, name_of, references_of, says_a_text_was_lost
 from maf_audit.review.check.verification import Period, Verification, add_control_caveat, gone, records_text
 from maf_audit.review.check.verifier import LogVerifier, Reader, Watch
 from maf_audit.tlog.note import Checkpoint, Verifier
@@ -32,13 +35,17 @@ class PeriodVerifier(LogVerifier):
         reader: Reader | None,
         approvers: Collection[Passkey] | None,
     ) -> None:
-        super().__init__(source, given, key, self.note_date, approvers)
+        super().__init__(source, given, key, self.note, approvers)
         self.next_reader = reader
         self.heading = source.heading
         if self.heading.first:
             self.replay.lack_records_before(self.heading.since)
         self.dates: dict[int, str] = {}
         """Of the run's two neighbours."""
+        self.names = SpillMap(bool)
+        self.lacking = SpillMap(tuple[int, Reference])
+        """By the name that no record has had yet, the first record that refers to it."""
+        self.lost_a_text = False
         self.earlier = self.later = self.reach = 0
         self.incomparable: list[tuple[Checkpoint, bool]] = []
 
@@ -48,6 +55,7 @@ class PeriodVerifier(LogVerifier):
         reach = max(self.reach, heading.end)
         result.signed, result.witnessed = min(result.signed, reach), min(result.witnessed, reach)
         self.check_given(reach)
+        self.check_references()
         bounds = heading.since, heading.until, heading.first, heading.end
         result.period = Period(*bounds, before, after, self.earlier, self.later, reach)
         return result
@@ -89,7 +97,7 @@ class PeriodVerifier(LogVerifier):
         first, end = max(first, self.heading.first), min(end, self.heading.end)
         if first < end:
             self.bodiless.extend(first, end)
-            self.note_date(Entry(first, None), None)
+            self.note(Entry(first, None), None)
 
     def count(self, index: int) -> None:
         self.result.records += 1
@@ -97,11 +105,31 @@ class PeriodVerifier(LogVerifier):
         self.later += index >= self.heading.end
         self.reach = index + 1
 
-    def note_date(self, entry: Entry, record: Record | None) -> None:
+    def note(self, entry: Entry, record: Record | None) -> None:
         if record and entry.position in (self.heading.first - 1, self.heading.end):
             self.dates[entry.position] = record.time
+        if record:
+            self.note_references(entry.position, record)
         if self.next_reader:
             self.next_reader(entry, record)
+
+    def note_references(self, index: int, record: Record) -> None:
+        self.lost_a_text |= says_a_text_was_lost(record)
+        if name := name_of(record):
+            self.names.put(name, True)
+            self.lacking.pop(name)
+        for reference in references_of(record):
+            if not (self.names.get(reference.name) or self.lacking.get(reference.name)):
+                self.lacking.put(reference.name, (index, reference))
+
+    def check_references(self) -> None:
+        """5."""
+        pruned_before = max((pruning.before for pruning in self.result.prunings), default=None)
+        for index, reference in self.lacking.values():
+            is_pruned = pruned_before and reference.may_be_pruned(pruned_before)
+            if not (is_pruned or (reference.kind == "policy" and self.lost_a_text)):
+                lacks = f"the {reference.kind} {reference.name}, which the file lacks"
+                self.fail("period", f"record {index} rests on {lacks}", index)
 
     def check_start(self) -> str | None:
         """3. Returns the latest date that the record before the run can have."""

@@ -165,7 +165,8 @@ class Period:
             yield (
                 "outside",
                 f"{self.earlier:,} earlier and {self.later:,} later records are there for the checks. Others "
-                "would not show, such as an earlier halt, or a use of an approval outside the period",
+                "would not show, such as an earlier halt that stopped none of its calls, or a use of an "
+                "approval outside the period",
             )
 
     @property

@@ -47,3 +47,9 @@ def test_reading_loads_neither_the_framework_nor_cel_nor_the_sdk(form, commands,
     script = SCRIPT.format(commands=commands, heavy=HEAVY)
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_verifier_loads_nothing_that_only_a_policy_or_a_bucket_needs():
+    script = "import sys, maf_audit.review.verify; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"yaml", "pydantic.main", "urllib.request"} & set(loaded) == set()

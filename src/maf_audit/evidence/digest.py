@@ -67,7 +67,7 @@ async def off_loop(value: object, work: Callable[..., T], *arguments: object) ->
 def _is_large(value: object) -> bool:
     values: list[Any] = [value]
     for each in values:  # the list grows as it is read
-        if type(each) in _NUMBERS_AND_CONSTANTS:
+        if type(each) in _NUMBERS_AND_CONSTANTS or (type(each) is str and len(each) <= _FEW_CHARACTERS):
             continue
         step = step_for(each.__class__)
         if step in ("text", "binary") and len(each) > _FEW_CHARACTERS:

@@ -59,7 +59,7 @@ def encoded(change: Change) -> Encoded:
     otherwise = None
     if change.otherwise:
         otherwise = encoded(change.otherwise)
-    return Encoded(change, [leaf_of(record) for record in change.records], otherwise)
+    return Encoded(change, list(map(leaf_of, change.records)), otherwise)
 
 
 class Transaction:

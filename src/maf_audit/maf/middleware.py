@@ -134,7 +134,9 @@ def with_ours_first(present: object, ours: Callable[[], list[Any]], *, keep_ours
     if not present:
         return ours()
     others = listed(present)
-    found = [each for each in others if isinstance(each, _Calls | _Turns)]
+    found = [each for each in others if type(each) in (_Calls, _Turns)]
+    if keep_ours and len(found) == len(others):
+        return found
     return [*(found if found and keep_ours else ours()), *(each for each in others if each not in found)]
 
 

@@ -10,7 +10,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from maf_audit.evidence.identity import Gap
-from maf_audit.evidence.record import Facts
+from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.site import untraced
 from maf_audit.telemetry.metrics import Metrics
 

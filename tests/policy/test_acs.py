@@ -242,7 +242,7 @@ def test_an_edit_takes_effect_only_with_a_new_version(folder, manifest, source):
     ("name", "change", "message"),
     [
         ("rego.yaml", lambda text: text.replace(b"policies", b"polices"), "polices"),
-        ("rego.yaml", lambda text: text.decode().encode("utf-16"), "not UTF-8"),
+        ("rego.yaml", lambda text: text + b"# caf\xe9", "neither UTF-8 nor UTF-16"),
         ("rego.yaml", lambda text: text.replace(b"bundle: rego", b"bundle: gone"), "gone: cannot read"),
         ("rego.yaml", lambda text: text.replace(b"pre_tool_call", b"output"), "nothing would judge tool"),
         ("rego.yaml", lambda text: text.replace(b"  input:", b"  output:"), r"pass ignore=\['output'\]"),
@@ -250,13 +250,26 @@ def test_an_edit_takes_effect_only_with_a_new_version(folder, manifest, source):
         ("rego.yaml", lambda text: text + b"extends: ['https://127.0.0.1:1/m.yaml']", "no sha256"),
         ("rego.yaml", lambda text: b"", "rego.yaml"),
         ("rego/support.rego", lambda text: text + b"{{", r"support\.rego:\d+"),
-        ("rego/support.rego", lambda text: codecs.BOM_UTF8 + text, "byte-order mark"),
+        ("rego/support.rego", lambda text: codecs.BOM_UTF8 + text + b"{{", r"support\.rego:\d+"),
     ],
 )
 def test_a_faulty_policy_is_refused_at_load(folder, name, change, message):
     (folder / name).write_bytes(change((folder / name).read_bytes()))
     with pytest.raises(PolicyError, match=message):
         AcsPolicy(folder / "rego.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
+@pytest.mark.parametrize("manifest", ["rego.yaml", "cedar.yaml"])
+def test_files_as_powershell_saves_them_are_the_same_policy(folder, manifest, encoding):
+    def judged():
+        policy = AcsPolicy(folder / manifest)
+        return policy.version, [policy(refund({"amount": amount})).outcome for amount in (5, 500, 5000)]
+
+    clean = judged()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert judged() == clean and len(set(clean[1])) > 1
 
 
 def test_a_point_may_be_ignored_by_name_and_an_unbound_input_is_allowed(folder):

@@ -1,18 +1,20 @@
 """A manifest of the Agent Control Specification as the policy, judged by ACS's own engine."""
 
-import codecs
-import hashlib
 import os
 import re
 import secrets
-from collections.abc import Collection, Iterator, Mapping
+import shutil
+import tempfile
+import weakref
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from maf_audit.evidence.decision import Decision, Engine, FixedReason, RunInput, ToolCall
 from maf_audit.evidence.errors import PolicyError, needs_extra
 from maf_audit.evidence.facts import FRAMEWORK
 from maf_audit.evidence.stamps import timestamp
+from maf_audit.policy.acs_files import place_in, read_sources
 from maf_audit.policy.rules import RuleError
 from maf_audit.policy.values import JsonConverter, Unjudgeable, dropped_names
 
@@ -28,11 +30,6 @@ _UNKNOWN = "unknown"
 """Stands for an ID that the engine requires and the run lacks. It never reaches a record."""
 _FAILURE = re.compile(r"runtime_error:[a-z_]{1,64}")
 _CEDARS_OWN = re.compile(r"no_matching_policy|policy\d{1,4}")
-_PATH_KEYS = ("bundle", "data", "data_paths", "policy_path", "entities_path", "schema_path")
-_CODE_SUFFIXES = (".rego", ".cedar")
-_BUNDLE_SUFFIXES = (*_CODE_SUFFIXES, ".json", ".yaml", ".yml")
-# A quoted word, also inside Cedar's quoted advice. It has no room for a URL or a sentence.
-_CODE = re.compile(rb"""(?<=["'`])[A-Za-z][\w.:-]{0,63}(?=\\*["'`])""")
 
 
 class AcsPolicy:
@@ -46,12 +43,18 @@ class AcsPolicy:
 
     def __init__(self, manifest: str | os.PathLike[str], *, ignore: Collection[str] = (), **options: Any):
         path = Path(manifest)
-        sources = _read_sources(path)
+        sources = read_sources(path)
+        readable, folder = path, ""
+        if sources.need_copies():
+            folder = os.path.realpath(tempfile.mkdtemp(prefix="maf-audit-"))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)  # the engine may read late
+            sources.copy_to(Path(folder))
+            readable = place_in(Path(folder), path.resolve())
         try:
-            self._engine = acs.ActivatedPolicy(str(path), **options)
+            self._engine = acs.ActivatedPolicy(str(readable), **options)
         except (ValueError, RuntimeError) as error:
-            raise PolicyError(f"{path}: {error}") from None
-        if _read_sources(path) != sources:
+            raise PolicyError(f"{path}: {str(error).replace(folder, '')}") from None
+        if read_sources(path) != sources:
             raise PolicyError(f"{path}: the policy changed while it was being loaded. Load it again")
 
         bound = self._engine.intervention_points
@@ -194,78 +197,3 @@ def _restored(changed: dict[str, Any], shown: dict[str, Any], typed: Mapping[str
 def _reason(what: str, rule: str | None) -> str:
     """Our own words. The engine's message is free text, and may quote the call."""
     return FixedReason(f"The policy {what}" + (f": {rule}" if rule else ""))
-
-
-class _Sources(NamedTuple):
-    """What the files behind a manifest give: the policy's version, and the codes that may be recorded."""
-
-    version: str
-    codes: frozenset[str]
-    """The words that the policy's authors wrote in quotes. One that was built from a call is not here."""
-    names_facts: bool
-    """Whether the word "facts" stands in any of them."""
-
-
-class _File(NamedTuple):
-    name: str
-    """Relative to what the manifest names, so that a policy has one version wherever it is installed."""
-    content: bytes
-    is_code: bool
-
-
-def _read_sources(manifest: Path) -> _Sources:
-    digest, codes, names_facts = hashlib.sha256(), set[str](), False
-    for name, content, is_code in _manifest_files(manifest, set()):
-        digest.update(os.fsencode(name) + b"\0" + hashlib.sha256(content).digest())
-        names_facts |= b"facts" in content
-        if is_code:
-            codes.update(map(bytes.decode, _CODE.findall(content)))
-    return _Sources("sha256:" + digest.hexdigest(), frozenset(codes), names_facts)
-
-
-def _manifest_files(path: Path, seen: set[Path]) -> Iterator[_File]:
-    real = path.resolve()
-    if real in seen:  # the engine refuses a cycle
-        return
-    seen.add(real)
-    content = _read(path).removeprefix(codecs.BOM_UTF8)
-    try:
-        manifest = acs.parse_manifest(content.decode())
-    except UnicodeDecodeError:
-        raise PolicyError(f"{path} is not UTF-8. Save it as UTF-8") from None
-    except ValueError as error:
-        raise PolicyError(f"{path}: {error}") from None
-    yield _File("", content, True)
-    for parent in manifest["extends"]:
-        if isinstance(parent, str) and "://" not in parent:
-            yield from _manifest_files(real.parent / parent, seen)
-        elif isinstance(parent, str) or not (parent.get("sha256") or parent.get("integrity")):
-            raise PolicyError(
-                f"{path} extends a URL that has no sha256, so the policy could change and keep its version. "
-                "Pin the URL, or keep a copy beside the manifest"
-            )
-    bindings = (point.get("policy") or {} for point in manifest["intervention_points"].values())
-    for settings in (*manifest["policies"].values(), *bindings):
-        for value in (settings.get(key) for key in _PATH_KEYS):
-            for name in value if isinstance(value, list) else [value]:
-                if name and isinstance(name, str):
-                    yield from _named_files(real.parent / name)
-
-
-def _named_files(root: Path) -> Iterator[_File]:
-    paths = [root]
-    if root.is_dir():
-        found = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
-        paths = sorted((path for path in found if path.suffix.lower() in _BUNDLE_SUFFIXES), key=Path.as_posix)
-    for path in paths:
-        content, is_code = _read(path), path.suffix.lower() in _CODE_SUFFIXES
-        if is_code and content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise PolicyError(f"{path} starts with a byte-order mark. Save it as UTF-8 without one")
-        yield _File(path.relative_to(root).as_posix(), content, is_code)
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes().replace(b"\r\n", b"\n")
-    except OSError as error:
-        raise PolicyError(f"{path}: cannot read the policy: {error.strerror}") from None

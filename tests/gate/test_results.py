@@ -8,7 +8,7 @@ import sys
 
 import pydantic
 import pytest
-from agent_framework import Content, FunctionTool, tool
+from agent_framework import Content, FunctionTool, function_middleware, tool
 
 from maf_audit import PolicyError, Rules, combine
 from maf_audit.testing import call
@@ -180,6 +180,53 @@ async def test_observe_mode_only_says_what_it_would_do(open_bank, policy):
     assert [each["enforced"] for each in bank.one("tool.completed")["result_rules"]] == [False]
 
 
+def failing(bank, error, **options):
+    def look() -> str:
+        raise error
+
+    bank.model.function_invocation_configuration["include_detailed_errors"] = True
+    bank.tools = [tool(look, **options)]
+    return call("look")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("policy", "told", "action"),
+    [(MASKS, "[redacted] has expired", "masked"), (DENIES, "withheld its error: It is secret", "withheld")],
+)
+async def test_an_errors_text_is_judged_as_a_result_is(open_bank, policy, told, action):
+    bank = open_bank(Rules(policy))
+    response = await bank.run(failing(bank, ValueError(f"{CARD} has expired")))
+    assert bank.told[0].endswith(told)
+    assert CARD not in everything(bank, response) + response.messages[1].contents[0].exception
+    end = bank.one("tool.failed")
+    assert (end["ran"], end["error_type"]) == ("yes", "ValueError")
+    assert [(each["action"], each.get("count", 1)) for each in end["result_rules"]] == [(action, 1)]
+
+
+@pytest.mark.parametrize(("text", "mode"), [("try again", "enforce"), (CARD, "observe")])
+async def test_an_error_on_which_no_rule_acts_is_raised_as_it_is(open_bank, text, mode):
+    bank, error, caught = open_bank(Rules(MASKS), mode=mode), ConnectionError(text), []
+
+    @function_middleware
+    async def catch(context, call_next):
+        try:
+            await call_next()
+        except ConnectionError as each:
+            caught.append(each)
+
+    await bank.run(failing(bank, error), agent=bank.agent(after=[catch]))
+    assert caught == [error]
+    verdicts = bank.one("tool.failed").get("result_rules", [])
+    assert verdicts == [{"action": "masked", "enforced": False, "rule": "cards"}] * (mode == "observe")
+
+
+async def test_invalid_arguments_are_no_result(open_bank):
+    bank = open_bank(Rules("default: allow\nrules: [{id: a, stage: result, tools: pay, decision: deny}]"))
+    await bank.run(call("pay", amount="much"))
+    assert bank.told == ["Error: Argument parsing failed."]
+
+
 WITH_MAFS_SPANS = """
 import asyncio, json, sys
 from agent_framework import Agent, tool
@@ -194,10 +241,20 @@ card, *policies = json.loads(sys.argv[1])
 trace.set_tracer_provider(provider := TracerProvider())
 provider.add_span_processor(SimpleSpanProcessor(ConsoleSpanExporter()))
 enable_sensitive_telemetry()
+
+def fail():
+    raise ValueError("4111 was refused") from KeyError(card)
+
+looks = [
+    tool(lambda: f"card {card}", name="look"),
+    tool(lambda: "4111", name="look", result_parser=lambda _: f"parsed {card}"),
+    tool(fail, name="look"),
+]
 for policy in policies:
     with Governance(Rules(policy)) as governance:
-        look = tool(lambda: f"card {card}", name="look")
-        asyncio.run(Agent(ScriptedClient([call("look")]), tools=[look], middleware=[governance]).run("go"))
+        for look in looks:
+            agent = Agent(ScriptedClient([call("look")]), tools=[look], middleware=[governance])
+            asyncio.run(agent.run("go"))
 """
 
 
@@ -205,6 +262,8 @@ def test_mafs_own_spans_never_have_the_text(isolated):
     command = [sys.executable, "-c", WITH_MAFS_SPANS, json.dumps([CARD, MASKS, DENIES])]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     assert '"gen_ai.tool.call.result": "card [redacted]"' in done.stdout
+    assert '"gen_ai.tool.call.result": "parsed [redacted]"' in done.stdout
+    assert "4111 was refused" in done.stdout
     assert CARD not in done.stdout + done.stderr
 
 

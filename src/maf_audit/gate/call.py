@@ -96,6 +96,9 @@ class Screen(Protocol):
     async def judge(self, result: object) -> None:
         """Sets `withheld`, or the `redactor` that must be applied to each text of the result, or neither."""
 
+    async def judge_error(self, error: Exception) -> None:
+        """The same for a tool that failed. Rules take the error's text for its result."""
+
 
 class Tool(Parameters, Protocol):
     """The framework's side of one try of a call."""

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from maf_audit.evidence.copies import detach
+from maf_audit.evidence.decision import ToolResult
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import ResultVerdict
 from maf_audit.evidence.record import Record
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.memory import Additions, Memory
-from maf_audit.gate.run import Run
+from maf_audit.gate.run import Run, error_type
 from maf_audit.log.change import Change, Effect
 from maf_audit.policy.remember import Found, after_failure
 from maf_audit.policy.results import Redactor, Withheld, judge_result
@@ -40,6 +41,8 @@ class ResultCheck:
         # The tool may change what it is given.
         self._question = dataclasses.replace(question, arguments=detach(question.arguments))
         self._found: dict[Memory, Found] = {}
+        self._error_type: str | None = None
+        """Of the tool's own error, for which another may stand in."""
         self.enforced = run.services.settings.enforcing
         self.has_rules = _has_rules(judgement)
         self.withheld: Withheld | None = None
@@ -48,13 +51,24 @@ class ResultCheck:
     async def judge(self, result: object) -> None:
         await off_loop(result, self._judge, result)
 
-    def _judge(self, result: object) -> None:
-        question = dataclasses.replace(self._question, result=result)
+    async def judge_error(self, error: Exception) -> None:
+        self._error_type, text = error_type(error), str(error)
+        await off_loop(text, self._apply_rules, dataclasses.replace(self._question, result=text))
+
+    def _apply_rules(self, question: ToolResult) -> None:
         verdict = judge_result(self._judgement.policy.judge.result_rules, question)
         if isinstance(verdict, Withheld):
             self.withheld = verdict
         elif verdict:
+            counted = (
+                self.redactor.counts if self.redactor else {}
+            )  # a tool's parser or override may fail too
             self.redactor = Redactor(verdict)
+            self.redactor.counts |= counted
+
+    def _judge(self, result: object) -> None:
+        question = dataclasses.replace(self._question, result=result)
+        self._apply_rules(question)
         for memory in self._judgement.memories:
             found = self._found[memory] = memory.find("result", question)
             if found.problem and not (memory.is_shadow or self.withheld):
@@ -95,4 +109,7 @@ class ResultCheck:
             verdicts = [
                 ResultVerdict("masked", self.enforced, rule.id, count) for rule, count in counts if count
             ]
-        return replace(end, data=replace(end.data, result_rules=tuple(verdicts)))
+        failed_with = end.data.error_type
+        if failed_with == "ErrorWithheld":
+            failed_with = self._error_type
+        return replace(end, data=replace(end.data, result_rules=tuple(verdicts), error_type=failed_with))

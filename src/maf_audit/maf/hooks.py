@@ -49,6 +49,7 @@ def install() -> None:
     _wrap_everywhere(BaseAgent, "run", _run)
     _wrap(FunctionTool, undocumented.INVOKE_FUNCTION, invocation.invoke_function)
     undocumented.on_mcp_answer(invocation.keep_server_answer)
+    undocumented.hide_mcp_errors(invocation.hides_errors)
     _wrap(FunctionTool, "__call__", direct_calls.call)
     _wrap(undocumented.FunctionMiddlewarePipeline, "execute", direct_calls.dispatch)
     _wrap(AgentMiddlewareLayer, "run", scoped_runs.run)

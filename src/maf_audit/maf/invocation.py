@@ -228,7 +228,35 @@ def invoke_function(
 
 
 async def _screened(called: Awaitable[Any], screening: Screening) -> Any:
-    return await screening.from_function(await called)
+    return await screening.from_function(await _with_error_screened(called, screening))
+
+
+async def _with_error_screened(called: Awaitable[Any], screening: Screening) -> Any:
+    try:
+        return await called
+    except Exception as error:
+        stand_in = await screening.from_error(error)
+        if stand_in is None:
+            raise
+    raise stand_in  # out here, so that it does not carry the error along
+
+
+def _cover_parser(tool: FunctionTool) -> None:
+    """MAF's span takes what the tool's parser returns, with no step in between."""
+    own = tool.result_parser
+    if callable(own) and getattr(own, "func", None) is not _parse:
+        tool.result_parser = partial(_parse, own)
+
+
+def _parse(own: Callable[[Any], Any], result: object) -> Any:
+    screening, parsed = _screening_of(running_tool.get()), own(result)
+    return screening.from_parser(parsed) if screening else parsed
+
+
+def hides_errors() -> bool:
+    """Whether rules on results have yet to judge an error of the tool that is running."""
+    screening = _screening_of(running_tool.get())
+    return screening is not None and screening.hides_errors
 
 
 def keep_server_answer(answer: object) -> None:
@@ -339,11 +367,14 @@ class _Invocation(ToolParameters):
         is_parsed_by_maf = self._owner is FunctionTool and not (
             self._function.result_parser or self._options.get("skip_parsing")
         )
-        screening = Screening(screen, self._context, is_parsed_by_maf=is_parsed_by_maf)
+        screening = Screening(screen, self._context, self.ran, is_parsed_by_maf=is_parsed_by_maf)
+        if screen.has_rules:
+            _cover_parser(self._function)
         try:
-            return await screening.from_invoke(await self._run(arguments, as_call, caller, screening))
+            running = self._run(arguments, as_call, caller, screening)
+            return await screening.from_invoke(await _with_error_screened(running, screening))
         except Exception:
-            if screen.withheld and screen.enforced:  # we raised it, and an override may have wrapped it
+            if screening.has_raised_to_withhold:  # an override may have wrapped what we raised
                 return None
             raise
         finally:

@@ -2,15 +2,23 @@
 
 import base64
 import copy
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import pydantic
-from agent_framework import Content, FunctionInvocationContext, FunctionTool
-from agent_framework.exceptions import ToolException
+from agent_framework import (
+    Content,
+    FunctionInvocationContext,
+    FunctionTool,
+    MiddlewareFailure,
+    MiddlewareTermination,
+)
+from agent_framework.exceptions import ToolException, UserInputRequiredException
 
 from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.facts import Ran
 from maf_audit.evidence.walk import Walker, fields_of
 from maf_audit.gate.call import Screen
 from maf_audit.maf import undocumented
@@ -21,13 +29,30 @@ class ResultWithheld(MafAuditError, ToolException):
     """Raised in code whose call ran, and whose result it may not have."""
 
 
+class ErrorWithheld(ResultWithheld):
+    """Stands in for a tool's error, whose text a rule has masked or withheld."""
+
+
+_NOT_THE_TOOLS_WORDS = (MiddlewareFailure, MiddlewareTermination, UserInputRequiredException, MafAuditError)
+"""MAF steers its loop by these, and ours quote no result."""
+
+
 class Screening:
     """One call's result, as MAF hands it on."""
 
-    def __init__(self, screen: Screen, context: FunctionInvocationContext, *, is_parsed_by_maf: bool) -> None:
+    def __init__(
+        self,
+        screen: Screen,
+        context: FunctionInvocationContext,
+        ran: Callable[[Exception], Ran],
+        *,
+        is_parsed_by_maf: bool,
+    ) -> None:
         """If it `is_parsed_by_maf`, we know the text that the model will get before MAF's span has it."""
         self._screen, self._context, self._is_parsed_by_maf = screen, context, is_parsed_by_maf
-        self._is_judged = False
+        self._ran = ran
+        self._is_judged = self._has_failed = False
+        self.has_raised_to_withhold = False
         self.from_server: object = None
         """An MCP server's answer, before MAF made text of it."""
 
@@ -41,9 +66,44 @@ class Screening:
             masked = await self._masked(_parsed(masked))
         if not screen.enforced:
             return result
-        if screen.withheld:
+        return self._unless_withheld(masked)
+
+    def from_parser(self, parsed: object) -> object:
+        """What the tool's own parser has made of the result, just before MAF's span takes it."""
+        if not self._screen.enforced:
+            return parsed
+        return self._unless_withheld(self._mask(parsed))
+
+    def _unless_withheld(self, masked: object) -> object:
+        if self._screen.withheld:
+            self.has_raised_to_withhold = True
             raise ResultWithheld("The policy withheld the result.")
         return masked
+
+    async def from_error(self, error: Exception) -> ErrorWithheld | None:
+        """What to raise in its place, if a rule acts. MAF puts an error's text in the session and stream."""
+        screen = self._screen
+        if not screen.has_rules or isinstance(error, _NOT_THE_TOOLS_WORDS):
+            return None
+        if self.has_raised_to_withhold or self._ran(error) == "no":
+            return None
+        if self._has_failed and not screen.enforced:  # the same error, further out
+            return None
+        self._has_failed, text = True, str(error)
+        await screen.judge_error(error)
+        masked = await self._masked(text)
+        # MAF's span also takes its causes and notes. The stand-in has none.
+        whole = repr(error) + "".join(traceback.format_exception(error, limit=0))
+        is_clean = masked is text and await self._masked(whole) is whole
+        if not screen.enforced or (is_clean and not screen.withheld):
+            return None
+        if screen.withheld:
+            masked = f"The tool failed, and the policy withheld its error: {screen.withheld.reason}"
+        return ErrorWithheld(str(masked))
+
+    @property
+    def hides_errors(self) -> bool:
+        return self._screen.has_rules and self._screen.enforced
 
     async def from_invoke(self, result: object) -> object:
         """An override of `invoke`, or a parser, may have made a result of its own."""
@@ -70,11 +130,14 @@ class Screening:
                 undocumented.change_host_payload(self._context, lambda _: {})
 
     async def _masked(self, result: object) -> object:
+        return await off_loop(result, self._mask, result) if self._screen.redactor else result
+
+    def _mask(self, result: object) -> object:
         screen = self._screen
         if screen.redactor is None or screen.withheld:
             return result
         try:
-            return await off_loop(result, _Masking(screen.redactor).visit, result)
+            return _Masking(screen.redactor).visit(result)
         except Exception as error:  # its message may quote the result
             rule = next(iter(screen.redactor.counts)).id
             screen.withheld = Withheld(rule, f"Rule {rule} could not mask it ({type(error).__name__})")

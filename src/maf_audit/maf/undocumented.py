@@ -295,6 +295,36 @@ def on_mcp_answer(listener: Callable[[object], None]) -> None:
     register_post_import_hook(wrap, "agent_framework._mcp")
 
 
+def hide_mcp_errors(is_hidden: Callable[[], bool]) -> None:
+    """With sensitive telemetry, MAF's span of an MCP call takes an error's text as soon as it arrives."""
+
+    @contextmanager
+    def without_text(opened: Any) -> Iterator[Any]:
+        with opened as span:
+            try:
+                yield span
+                return
+            except Exception as error:
+                failure = error
+        raise failure  # once the span has ended
+
+    def create_span(original: Callable[..., Any], _: object, args: Any, kwargs: dict[str, Any]) -> Any:
+        opened = original(*args, **kwargs)
+        return without_text(opened) if is_hidden() else opened
+
+    def set_error(original: Callable[..., None], _: object, args: Any, kwargs: dict[str, Any]) -> None:
+        if is_hidden():
+            args, kwargs = args[:2], {}  # the span and the error's type
+        original(*args, **kwargs)
+
+    def wrap(module: Any) -> None:
+        require(["agent_framework._mcp:create_mcp_client_span", "agent_framework._mcp:set_mcp_span_error"])
+        wrap_function_wrapper(module, "set_mcp_span_error", set_error)
+        wrap_function_wrapper(module, "create_mcp_client_span", create_span)
+
+    register_post_import_hook(wrap, "agent_framework._mcp")
+
+
 def mcp_value(answer: Any) -> object:
     """A `CallToolResult`'s structured content, or else its text. The SDK renamed the field in version 2."""
     for name in ("structured_content", "structuredContent"):

@@ -5,7 +5,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
-from agent_framework import AgentSession, FunctionTool, MCPStdioTool
+from agent_framework import AgentSession, FunctionTool, MCPStdioTool, observability
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from maf_audit import Decision, Rules
 from maf_audit.maf.undocumented import mcp_names
@@ -133,3 +136,18 @@ async def test_rules_see_structured_content_or_else_text_and_no_copy_escapes_the
         )
         withheld = await bank.run(call("bank_get_card", "c4"))
     assert "4111-1111" not in str([response.to_dict(), withheld.to_dict(), bank.session.to_dict(), bank.told])
+
+
+async def test_a_servers_error_is_masked_and_in_no_span(open_bank, monkeypatch):
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(observability, "get_tracer", lambda: provider.get_tracer("maf"))
+    monkeypatch.setattr(observability.OBSERVABILITY_SETTINGS, "enable_sensitive_data", True)
+    rule = "{id: a, stage: result, tools: transfer, decision: transform, redact: executing}"
+    bank = open_bank(Rules(f"default: allow\nrules: [{rule}]"))
+    async with served(bank):
+        response = await bank.run(call("transfer", amount=13))
+    spans = {span.name: span.to_json() for span in exporter.get_finished_spans()}
+    assert "Error [redacted] tool" in spans["execute_tool transfer"]
+    assert "tool_error" in spans["tools/call transfer"]
+    assert "executing" not in str([spans, response.to_dict(), bank.session.to_dict()])

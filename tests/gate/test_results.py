@@ -138,6 +138,15 @@ async def test_a_denied_result_is_withheld_and_the_record_says_that_the_tool_ran
     assert (end["ran"], end["result_rules"][0]["rule"]) == ("yes", "secret")
 
 
+@pytest.mark.parametrize(
+    "result", [Content.from_data(CARD.encode(), "text/csv"), Content.from_error(message=CARD)]
+)
+async def test_a_condition_reads_a_text_file_and_an_error_as_text(open_bank, result):
+    bank = open_bank(Rules(DENIES))
+    await bank.run(looking(bank, result))
+    assert bank.told == ["The tool ran, and the policy withheld its result: It is secret"]
+
+
 @pytest.mark.parametrize(("policy", "result"), [(DENIES, {"card": CARD}), (MASKS, iter([CARD]))])
 async def test_a_rule_that_fails_withholds_the_result(open_bank, policy, result):
     bank = open_bank(Rules(policy))

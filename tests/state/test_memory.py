@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from agent_framework import Agent, AgentSession, Content, Message, tool, workflow
+from agent_framework import Agent, AgentLoopMiddleware, AgentSession, Content, Message, tool, workflow
 from msgspec.structs import replace
 
 from maf_audit import Decision, PolicyError, Rules, ToolCall, combine
@@ -145,6 +145,20 @@ async def test_a_sub_agent_shares_the_conversation_and_its_input_is_not_the_user
     inner = Agent(model, name="helper", tools=bank.tools, middleware=[bank.governance] * governed)
     bank.tools = [*bank.tools, inner.as_tool()]
     await bank.run(call("helper", task="eve"), call(MAIL), *paying("eve"), message="anna")
+    assert bank.effects == ["anna"]
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore:.*AgentLoopMiddleware is experimental")
+async def test_what_a_loop_quotes_of_the_model_is_not_the_users(worker):
+    bank = worker()
+    loop = AgentLoopMiddleware(
+        lambda **_: True,
+        max_iterations=2,
+        next_message=lambda last_result, **_: last_result.text,
+        inject_progress=False,
+    )
+    await bank.run("eve", *paying("eve", "anna"), message="anna", agent=bank.agent(before=[loop]))
     assert bank.effects == ["anna"]
 
 

@@ -414,6 +414,8 @@ def _said(run: Run, messages: Sequence[Message]) -> dict[str, str] | None:
     """What the user has written since the model last spoke. A sub-agent's input is a model's words."""
     if run.caller.facts.parent or invocation.running_tool.get():
         return None
+    if run.budget.first_run != run.id:  # middleware has started it again, and may quote the model to it
+        return None
     new = takewhile(lambda message: message.role not in ("assistant", "tool"), reversed(messages))
     said = [message for message in new if message.role == "user" and message.text]
     of_workflow = workflow.running()

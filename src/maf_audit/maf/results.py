@@ -149,8 +149,15 @@ def _for_rules(result: object, from_server: object) -> object:
         return undocumented.mcp_value(from_server)
     contents: list[Any] = result if isinstance(result, list) else [result]
     if contents and all(isinstance(each, Content) for each in contents):
-        return "\n".join(each.text for each in contents if each.text)
+        return "\n".join(filter(None, map(_text_of, contents)))
     return result
+
+
+def _text_of(content: Content) -> str | None:
+    header, is_inline, data = (content.uri or "").partition(";base64,")
+    if is_inline and header.startswith(("data:text/", "data:application/json", "data:application/xml")):
+        return base64.b64decode(data).decode(errors="replace")
+    return content.text or content.message
 
 
 def _parsed(result: object) -> list[Content]:

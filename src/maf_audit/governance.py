@@ -118,10 +118,9 @@ class Governance(AgentMiddleware):
         carries_on = on_log_failure == "continue"
         open_log = DeferredAuditLog if carries_on else AuditLog
         self._owns_log = not isinstance(audit, AuditLog)
-        if isinstance(audit, AuditLog):
-            self.audit = audit
-        else:
-            self.audit = open_log(audit)
+        if not isinstance(audit, AuditLog):
+            audit = open_log(audit)
+        self.audit = audit
         """The log, to which the application may add records of its own."""
         journal, telemetry = self.audit._journal, Telemetry(tracer_provider, meter_provider, judge.rule_ids)
         self._services = Services(settings, journal, judge, telemetry, AuditFailure, shadow=second)

@@ -35,7 +35,7 @@ from maf_audit.review.verify import verify
 if TYPE_CHECKING:
     from maf_audit.policy.rules import Rules
     from maf_audit.trial.recorded_call import Unseal
-    from maf_audit.trial.tally import Tally
+    from maf_audit.trial.tally import ReplayCounts
 
 UnsealOption = Annotated[
     bool, typer.Option("--unseal", help="Also use the sealed values. Needs the database and the secret keys.")
@@ -84,7 +84,7 @@ def replay(
 ) -> None:
     """Show what FILE would have changed. With no FILE, exit with 1 if a decision is not its policy's."""
     from maf_audit.trial.recheck import Recheck
-    from maf_audit.trial.replay import Replay
+    from maf_audit.trial.replay import PolicyReplay
 
     period = query(since, until, None)
     rules = _rules(file) if file else None
@@ -93,7 +93,7 @@ def replay(
     with failing_on_contradiction(), open_source(log) as source:
         opener = _opener(source, unseal, key_file)
         period = within_period(source, period)
-        replayer = Replay(rules, period, opener) if rules else Recheck(period, opener)
+        replayer = PolicyReplay(rules, period, opener) if rules else Recheck(period, opener)
         verification = verify(
             source,
             checkpoints=checkpoints,
@@ -148,7 +148,7 @@ def _opener(source: Source, unseal: bool, key_file: Path | None) -> "Unseal | No
     return partial(unseal_record, load_keys(source.store, key_file), source.store)
 
 
-def _never_fired(rules: "Rules", tally: "Tally") -> list[str]:
+def _never_fired(rules: "Rules", tally: "ReplayCounts") -> list[str]:
     from maf_audit.policy.rules import tool_rules
 
     names = [*(rule.id for rule in tool_rules(rules)), *(limit.id for limit in rules.limits)]
@@ -156,7 +156,7 @@ def _never_fired(rules: "Rules", tally: "Tally") -> list[str]:
 
 
 def _notes(
-    rules: "Rules | None", tally: "Tally", verification: Verification, since: str | None
+    rules: "Rules | None", tally: "ReplayCounts", verification: Verification, since: str | None
 ) -> Iterator[str]:
     if rules and tally.changes:
         yield "After a changed answer the model would have gone on differently. These are the calls it made."
@@ -185,7 +185,7 @@ def _what_is_proven(verification: Verification, wanted: Query) -> Iterator[str]:
 
 
 def _as_json(
-    tally: "Tally", never_fired: Sequence[str], notes: Sequence[str], problems: Sequence[str]
+    tally: "ReplayCounts", never_fired: Sequence[str], notes: Sequence[str], problems: Sequence[str]
 ) -> dict[str, object]:
     changes, lacks = (
         [{"count": count, **row._asdict(), "latest": tally.latest[row]} for row, count in rows.most_common()]
@@ -204,7 +204,7 @@ def _as_json(
     }
 
 
-def _print(tally: "Tally", never_fired: Sequence[str], *, is_trial: bool) -> None:
+def _print(tally: "ReplayCounts", never_fired: Sequence[str], *, is_trial: bool) -> None:
     if is_trial:
         new = "NEW RULE", "NEW DECISION"
     else:

@@ -46,10 +46,7 @@ class Answers:
         self._requests: dict[str, Request] = {}
         self._followed: list[str] = []
         """The IDs of the requests for which the run goes on."""
-        if session:
-            self._awaited = undocumented.awaited_calls(session)
-        else:
-            self._awaited = {}
+        self._awaited = undocumented.awaited_calls(session) if session else {}
         """The requests that the session waited for as the run began, by their IDs."""
         self._unanswered = dict(zip(map(request_key, self._awaited), self._awaited, strict=True))
         """The IDs of those that this run has no answer to, by their keys."""

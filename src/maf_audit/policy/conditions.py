@@ -41,10 +41,7 @@ class Expression:
         parsed = self._parsed()
         self.path = syntax.field_path(parsed.expr)
         tokens = (token[0] for token in TOKEN.finditer(source) if not token[0].startswith("//"))
-        if self.path:
-            self.spelling = ("field", *self.path)
-        else:
-            self.spelling = ("code", *map(_in_single_quotes, tokens))
+        self.spelling = ("field", *self.path) if self.path else ("code", *map(_in_single_quotes, tokens))
         """The same for sources that differ only in layout, comments or quotes."""
 
         reads = [read for read in syntax.reads(parsed.expr) if ".".join(read.path) not in TYPES]

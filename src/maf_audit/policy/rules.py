@@ -14,7 +14,7 @@ import yaml
 from maf_audit.evidence.decision import Decision, FixedReason, Outcome, RunInput, ToolCall
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.policy import approvers
-from maf_audit.policy.limits import read_limits
+from maf_audit.policy.limits import Limit, read_limits
 from maf_audit.policy.parts import (
     DEFAULT,
     names_handoff,
@@ -25,7 +25,7 @@ from maf_audit.policy.parts import (
     tool_names,
 )
 from maf_audit.policy.recording import Recording, read_recording
-from maf_audit.policy.remember import nothing_seen, read_remember
+from maf_audit.policy.remember import RememberEntry, nothing_seen, read_remember
 from maf_audit.policy.results import ResultRule, read_result_rule
 from maf_audit.policy.values import Converter, Unjudgeable
 from maf_audit.policy.watching import Watched
@@ -99,11 +99,10 @@ class Rules:
         if "default" not in top:
             document.refuse(document.root, "default is missing. Add default: deny, or default: allow")
         default = document.choice(top["default"], "default", _DEFAULTS)
+        self.remember: tuple[RememberEntry, ...] = ()
+        """`Governance` keeps these, since only the log knows what a conversation has seen."""
         if "remember" in top:
             self.remember = read_remember(document, top["remember"])
-        else:
-            self.remember = ()
-        """`Governance` keeps these, since only the log knows what a conversation has seen."""
         seen = [entry.id for entry in self.remember]
         rules: dict[str, _Rule | ResultRule] = {}
         for node in document.items(top["rules"], "rules") if "rules" in top else ():
@@ -111,11 +110,10 @@ class Rules:
             if rules.setdefault(rule.id, rule) is not rule:
                 document.refuse(node, f"an earlier rule has the id {rule.id}")
 
+        self.limits: tuple[Limit, ...] = ()
+        """`Governance` enforces these, since only the log knows their totals."""
         if "limits" in top:
             self.limits = read_limits(document, top["limits"], rules)
-        else:
-            self.limits = ()
-        """`Governance` enforces these, since only the log knows their totals."""
         self.text = text
         self.version = "sha256:" + hashlib.sha256(text.encode()).hexdigest()
         self.rule_ids = (*rules, DEFAULT)

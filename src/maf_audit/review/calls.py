@@ -50,10 +50,7 @@ class LoggedCall:
     @property
     def inside(self) -> str | None:
         """The start record of the call inside which this one was made, if there is one."""
-        parent = self.steps[0].record.data.parent
-        if not parent:
-            return None
-        return parent.start_id
+        return self.steps[0].parent_start
 
     @property
     def user(self) -> str | None:

@@ -87,6 +87,12 @@ class LoggedRecord(NamedTuple):
     """Taken from the record itself, not from the store's copy of them."""
     body: bytes
 
+    @property
+    def parent_start(self) -> str | None:
+        """The start record of the call inside which this record was made."""
+        parent = self.record.data.parent
+        return parent.start_id if parent else None
+
     def as_json(self) -> msgspec.Raw:
         """The stored text with its index, and not a parsed copy, in which a long number would be rounded."""
         return msgspec.Raw(b'{"index":%d,%b' % (self.position, self.body.lstrip()[1:]))

@@ -11,7 +11,7 @@ from maf_audit.evidence.terms import Terms, asks_no_more
 from maf_audit.gate.decide import Deny, Start
 from maf_audit.log.sealed import Unsealed
 from maf_audit.review.phrases import kind_of
-from maf_audit.trial.other_rules import Answer, was_transformed
+from maf_audit.trial.other_rules import OtherDecision, was_transformed
 from maf_audit.trial.possible import Fate
 from maf_audit.trial.recorded_call import Undecided, recorded_call
 from maf_audit.trial.tally import Difference
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
 
 
 def compare(
-    record: Record, unsealed: Unsealed | None, answer: Answer, request: RealRequest | None
+    record: Record, unsealed: Unsealed | None, answer: OtherDecision, request: RealRequest | None
 ) -> Comparison:
     """`request` is the one that the call came back on. Raises `Undecided`."""
     was, new = fate_of(record), answer.disposition
@@ -73,7 +73,7 @@ def compare(
     return Comparison(_difference(record, answer), Fate.OPEN, int(not was_asked))
 
 
-def _runs_alike(record: Record, unsealed: Unsealed | None, answer: Answer) -> bool:
+def _runs_alike(record: Record, unsealed: Unsealed | None, answer: OtherDecision) -> bool:
     """Whether the tool would get the arguments that it got."""
     changed = answer.decision.arguments
     if changed is None:
@@ -106,7 +106,7 @@ def _is_answered(record: Record) -> bool:
     return approval is not None and approval.request_record is not None and approval.kind != "held"
 
 
-def _covers(record: Record, request: RealRequest | None, answer: Answer) -> bool:
+def _covers(record: Record, request: RealRequest | None, answer: OtherDecision) -> bool:
     """Whether the yes that the call came with is all that the new rules ask."""
     approval, verdict, wanted = record.data.approval, record.data.decision, answer.decision
     assert approval and verdict
@@ -125,7 +125,7 @@ def _covers(record: Record, request: RealRequest | None, answer: Answer) -> bool
     return is_named and asks_no_more(wanted.approvers, request.terms)
 
 
-def _difference(record: Record, answer: Answer) -> Difference:
+def _difference(record: Record, answer: OtherDecision) -> Difference:
     verdict, new = record.data.decision, answer.decision
     assert verdict is not None
     was = kind_of(verdict)

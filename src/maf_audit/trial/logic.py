@@ -25,7 +25,7 @@ _RANGES = {"getHours": range(24), "getDayOfWeek": range(7), "getMonth": range(12
 _OTHER = object()
 
 
-class Comparison(NamedTuple):
+class LiteralComparison(NamedTuple):
     subject: Node
     operator: str
     """One of `_ORDER`, `_==_` or `_!=_`. `in` is `_==_` with several literals."""
@@ -40,22 +40,22 @@ def literal_in(node: Node) -> Any:
     return next((getattr(constant, kind) for kind in kinds), NOT_LITERAL)
 
 
-def comparison_in(node: Node) -> Comparison | None:
+def comparison_in(node: Node) -> LiteralComparison | None:
     """`node`, if it compares something with literals."""
     function, args = node.call.function, node.call.args
     if function == "@in" and args[1].HasField("list"):
         literals = list(map(literal_in, args[1].list.items))
         if NOT_LITERAL in literals:
             return None
-        return Comparison(args[0], "_==_", literals)
+        return LiteralComparison(args[0], "_==_", literals)
     if function not in (*_ORDER, "_==_", "_!=_"):
         return None
     left, right = map(literal_in, args)
     if right is not NOT_LITERAL:
-        return Comparison(args[0], function, [right])
+        return LiteralComparison(args[0], function, [right])
     if left is NOT_LITERAL:
         return None
-    return Comparison(args[1], _MIRRORED.get(function, function), [left])
+    return LiteralComparison(args[1], _MIRRORED.get(function, function), [left])
 
 
 def is_number(value: object) -> bool:
@@ -122,7 +122,7 @@ class Conditions:
         return [*numbers, *dict.fromkeys(others), True, False, _OTHER]
 
 
-def _can_be_tried(comparison: Comparison) -> bool:
+def _can_be_tried(comparison: LiteralComparison) -> bool:
     if comparison.operator in _ORDER and not is_number(comparison.literals[0]):
         return False
     # Past 2**53, the engine and Python may differ on whether an integer equals a double.
@@ -150,7 +150,7 @@ def _joined(parts: list[bool | None], settles: bool) -> bool | None:
     return not settles
 
 
-def _compared(value: Any, comparison: Comparison) -> bool | None:
+def _compared(value: Any, comparison: LiteralComparison) -> bool | None:
     if comparison.operator in _ORDER:
         return _ORDER[comparison.operator](value, comparison.literals[0]) if is_number(value) else None
     is_equal = any(value == each and is_number(value) == is_number(each) for each in comparison.literals)

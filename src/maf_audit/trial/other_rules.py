@@ -33,7 +33,7 @@ from maf_audit.trial.remembered import ReplayedMemory, problem_at_start
 _ALLOWED = Ruling(Decision.allow(), "policy")
 
 
-class Answer(NamedTuple):
+class OtherDecision(NamedTuple):
     disposition: Start | Ask | Deny
     to_run: RecordedCall
     sets: tuple[str, ...] = ()
@@ -112,12 +112,12 @@ class OtherRules:
 
     # The new answer.
 
-    def answer(self, record: Record, call: RecordedCall) -> Answer:
+    def answer(self, record: Record, call: RecordedCall) -> OtherDecision:
         """The one that every possible state gives."""
         verdict = record.data.decision
         assert verdict is not None
         if verdict.source in ("identity", "limit"):  # it never came to a policy
-            return Answer(Deny(Ruling(Decision("deny"), verdict.source)), call)
+            return OtherDecision(Deny(Ruling(Decision("deny"), verdict.source)), call)
         if record.data.tool is None:
             raise Undecided("the tool's name is not on record")
         if record.v == 1:
@@ -137,7 +137,7 @@ class OtherRules:
             raise Undecided("counters depend on earlier calls that may or may not have run")
         return first
 
-    def _decide(self, record: Record, call: RecordedCall) -> Answer:
+    def _decide(self, record: Record, call: RecordedCall) -> OtherDecision:
         ruling, to_run = ruling_on(self._rules, call), call
         if ruling.source == "policy_error" and record.v == 1:
             raise Undecided("an earlier release did not record the types of its values")
@@ -153,16 +153,16 @@ class OtherRules:
         candidate = _candidate(record, may_wait=bool(may_wait))
         bounds = [self._totals.bounds(charge.share, call.now) for charge in ruling.charges]
         least, most = [each[0] for each in bounds], [each[1] for each in bounds]
-        answer = Answer(self._disposition(candidate, ruling, least, call.now), to_run, sets)
+        answer = OtherDecision(self._disposition(candidate, ruling, least, call.now), to_run, sets)
         if least != most:
-            other = Answer(self._disposition(candidate, ruling, most, call.now), to_run, sets)
+            other = OtherDecision(self._disposition(candidate, ruling, most, call.now), to_run, sets)
             if other.effect != answer.effect:
                 pairs = zip(answer.shares, other.shares, bounds, strict=True)
                 name, why = next((one.id, each[2]) for one, two, each in pairs if one.over != two.over)
                 raise Undecided(f"the total of the limit {name} depends on {why}")
         starts = isinstance(answer.disposition, Start)
         if starts and self._memory and (problem := problem_at_start(self._memory.entries, to_run)):
-            return Answer(Deny(ruling.overruled("policy_error", problem)), to_run)
+            return OtherDecision(Deny(ruling.overruled("policy_error", problem)), to_run)
         is_sure_to_wait = may_wait or record.data.approval or not record.data.parent
         if isinstance(answer.disposition, Ask) and not is_sure_to_wait:
             raise Undecided("it would need an approval inside another call, which may be unable to pause")
@@ -194,7 +194,7 @@ class OtherRules:
 
     # What a call leaves for later ones.
 
-    def apply(self, record: Record, answer: Answer, fate: Fate) -> None:
+    def apply(self, record: Record, answer: OtherDecision, fate: Fate) -> None:
         self._apply(record, answer.to_run, fate, answer.shares)
 
     def apply_undecided(self, record: Record, call: RecordedCall) -> None:

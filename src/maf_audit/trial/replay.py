@@ -20,7 +20,7 @@ from maf_audit.trial.recorded_call import Undecided, Unseal, recorded_call
 from maf_audit.trial.tally import Replayer, is_judged, request_behind
 
 
-class Replay(Replayer):
+class PolicyReplay(Replayer):
     def __init__(self, rules: Rules, period: Query, unseal: Unseal | None) -> None:
         super().__init__(period, unseal)
         self._rules = OtherRules(rules, self.policies, self._unsealed)

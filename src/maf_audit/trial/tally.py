@@ -30,7 +30,7 @@ class Lack(NamedTuple):
 
 
 @dataclass
-class Tally:
+class ReplayCounts:
     calls: int = 0
     changes: Counter[Difference] = field(default_factory=Counter)
     lacks: Counter[Lack] = field(default_factory=Counter)
@@ -61,7 +61,7 @@ class Replayer:
     """Give `read` to the verifier, so that the replay is of the very bytes that it checks."""
 
     def __init__(self, period: Query, unseal: Unseal | None) -> None:
-        self.tally = Tally()
+        self.tally = ReplayCounts()
         self.policies = LoggedPolicies()
         self._period, self._unseal = period, unseal
         self._next = 0

@@ -39,10 +39,7 @@ class LoggedRun:
     @property
     def inside(self) -> str | None:
         """The start record of the call that began this run, if one did."""
-        parent = self.steps[0].record.data.parent
-        if not parent:
-            return None
-        return parent.start_id
+        return self.steps[0].parent_start
 
     @property
     def status(self) -> str:

@@ -133,10 +133,11 @@ def _record_skipped(run: Run, step: Step, proposed: ProposedCall) -> None:
 
 
 async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outcome | None:
-    """For a new call that may not run yet: make its request now, if the policy asks for one."""
+    """For a new call that may not run yet: make its request now, if the policy or its tool asks for one."""
     run.require_working_log()
     judgement = await judge(run, proposed, tool, run.policy(), None)
-    if judgement.ruling.outcome != "require_approval":  # it is judged again when its turn comes
+    is_asked = judgement.ruling.outcome == "require_approval" or proposed.tool_asks
+    if not is_asked:  # it is judged again when its turn comes
         if judgement.counted:
             run.budget.give_back(proposed.call.tool)
         return None

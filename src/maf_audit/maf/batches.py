@@ -23,15 +23,15 @@ class MayWait(ABC):
     """Our function middleware."""
 
     @abstractmethod
-    def waits_in_place(self, session: AgentSession | None) -> bool:
-        """Whether a call that needs an approval would wait at the gate."""
+    def asks_at_the_gate(self, session: AgentSession | None) -> bool:
+        """Whether the calls of this turn would wait in place, or one of them may be changed."""
 
 
 @dataclass(slots=True)
 class Batch:
     in_order: bool = False
     asks_at_the_gate: bool = False
-    """Its run cannot pause, so MAF must not ask about `always_require` tools: their calls wait in place."""
+    """The gate asks about `always_require` tools, so MAF must not."""
     has_paused: bool = False
     held: list[Content] = field(default_factory=list)
     """A request for each call that waits behind the pause. Nobody sees it, and MAF answers it on resume."""
@@ -64,7 +64,7 @@ async def execute(original: Callable[..., Awaitable[Results]], _: object, args: 
     batch = Batch(in_order=not kwargs["config"].get("allow_concurrent_invocation", True))
     ours = undocumented.first_middleware(kwargs.get("middleware_pipeline"))
     if isinstance(ours, MayWait):
-        batch.asks_at_the_gate = ours.waits_in_place(kwargs.get("invocation_session"))
+        batch.asks_at_the_gate = ours.asks_at_the_gate(kwargs.get("invocation_session"))
     token = _batch.set(batch)
     try:
         groups, ends_loop = await original(*args, **kwargs)

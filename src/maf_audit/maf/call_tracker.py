@@ -58,6 +58,16 @@ class CallTracker:
             ):  # or a client within the client ran it, through the gate
                 self.record_foreign(content, runner)
 
+    def has_editable_call(self) -> bool:
+        """Whether MAF would ask about a call that a rule lets an approver change. Its request could not."""
+        services = self._run.services
+        return any(
+            services.settings.enforcing
+            and services.judge.lets_change(tool.name, undocumented.mcp_names(tool))
+            for _, tool, _ in self._waiting
+            if tool and tool.approval_mode == "always_require"
+        )
+
     async def show_what_will_run(self, loop: object) -> None:
         """MAF would ask about these calls as the model sent them, with no validators or defaults applied."""
         for content, tool, its_loop in self._waiting:

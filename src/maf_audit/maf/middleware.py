@@ -210,7 +210,8 @@ class _Turns(ChatMiddleware):
         if self._sent:  # middleware behind ours may have added a history, and the provider may have run tools
             await self._set_flags([*self._sent.messages, *response.messages])
             self._sent = None
-        await self._loops.calls.show_what_will_run(self)
+        if self._loops.cannot_pause or not self._loops.calls.has_editable_call():  # else the gate will ask
+            await self._loops.calls.show_what_will_run(self)
 
     async def _set_flags(self, messages: Sequence[Message]) -> None:
         await history.set_flags(
@@ -237,12 +238,12 @@ class _Calls(FunctionMiddleware, batches.MayWait):
         self._loops = loops
         self._here = here
 
-    def waits_in_place(self, session: AgentSession | None) -> bool:
+    def asks_at_the_gate(self, session: AgentSession | None) -> bool:
+        if not self._cannot_pause(session):
+            return self._loops.calls.has_editable_call()
         settings = self._loops.run.services.settings
         is_judged = settings.inherit or not self._here.inside
-        return bool(
-            settings.approval_wait and settings.enforcing and is_judged and self._cannot_pause(session)
-        )
+        return bool(settings.approval_wait and settings.enforcing and is_judged)
 
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
         run = self._loops.run

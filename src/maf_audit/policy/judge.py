@@ -117,6 +117,11 @@ class Judge:
         )
         return snapshot
 
+    def lets_change(self, tool: str, mcp_names: tuple[str, ...]) -> bool:
+        """Whether a rule on this tool has `editable`. A function cannot say."""
+        rules = (rule for each in self.rules for rule in tool_rules(each))
+        return any(rule.decision.editable and rule.covers(tool, mcp_names) for rule in rules)
+
     def names_handoff(self, tool: str) -> bool:
         """Whether a rule, a limit or an entry to remember does. A function cannot say what it names."""
         patterns = [rule.tools for rules in self.rules for rule in tool_rules(rules)]

@@ -153,6 +153,38 @@ async def test_a_reload_does_not_send_again_what_a_locked_log_did_not_take(desk)
         await expect(page.locator("#approve")).to_be_visible()
         assert (await governance.request(request)).votes == ()
 
+        with write_lock("locked.db"):
+            await page.click("#approve")
+            await expect(page.get_by_role("alert")).to_contain_text("does not answer")
+        await page.click("#approve")
+        await expect(page.locator("#answered")).to_contain_text("1 of 1")
+
+
+@pytest.mark.parametrize("failure", ["locked log", "sign-in"])
+async def test_with_no_script_a_reload_of_the_error_page_sends_nothing(desk, failure):
+    with AuditLog("locked.db", timeout=0.5) as log, Governance(policy, log, inbox=True) as governance:
+        office = Office(governance)
+        request = await office.ask(5)
+        page = await desk.open(
+            await desk.serve(office.app) + page_of(request), "mia", java_script_enabled=False
+        )
+        await page.fill("#reason", "Checked")
+        cookies = await page.context.cookies()
+        if failure == "sign-in":
+            await page.context.clear_cookies()
+        with write_lock("locked.db"):
+            await page.click("#approve")
+            await expect(page.locator("blockquote")).to_have_text("Checked")
+        await page.context.add_cookies(cookies)
+
+        await page.reload()
+        await expect(page.locator("main")).to_contain_text("is not sent again")
+        await expect(page.locator("blockquote")).to_have_text("Checked")
+        assert (await governance.request(request)).votes == ()
+        await page.get_by_role("link", name="Open the request").click()
+        await page.click("#approve")
+        await expect(page.locator("#answered")).to_contain_text("1 of 1")
+
 
 async def test_a_device_with_no_key_is_led_to_add_one_and_back_to_the_request(desk, office):
     request, home = await office.ask(SIGNED), await desk.serve(office.app)

@@ -21,13 +21,15 @@ from maf_audit.inbox.guards import Forms, Guard, PublicAddress, posted
 from maf_audit.inbox.lists import Lists
 from maf_audit.inbox.pages import Pages, Visit
 from maf_audit.inbox.passkey_page import PasskeyPage
+from maf_audit.inbox.reloads import Reloads
 from maf_audit.inbox.request_page import RequestPage
-from maf_audit.inbox.sign_in import OIDC, Authenticate, Cookies, Links, Sessions, SignIn, ask_host
+from maf_audit.inbox.sign_in import OIDC, Approver, Authenticate, Cookies, Links, Sessions, SignIn, ask_host
 
 if TYPE_CHECKING:
     from maf_audit.governance import Governance
 
 _Page = Callable[[Visit], Awaitable[Response]]
+_NOT_SIGNED_IN = "Sign in, and come back. Nothing was recorded."
 
 
 def create_app(
@@ -66,6 +68,7 @@ def create_app(
     one = RequestPage(governance, pages, keys)
     change = ChangePage(governance, pages, one, keys)
     cookies = Cookies(secret, is_secure=site.is_secure)
+    reloads = Reloads(cookies)
     sessions = None
     if sign_in:
         sessions = Sessions(sign_in, cookies, governance._services.log)
@@ -74,33 +77,46 @@ def create_app(
         """Every page is reached through here, so none sees a stranger or an unchecked form."""
 
         async def endpoint(request: Request) -> Response:
-            if sessions:
-                me = await sessions.approver(request)
-                if me is None and method == "GET" and "x-refresh" not in request.headers:
-                    return await sessions.begin(request)
-            else:
-                assert callable(authenticate)
-                me = await ask_host(authenticate, request)
+            try:
+                me = await identify(request)
+            except AuditError as error:
+                return await turn_away(request, error)
+            if me is None and sessions and method == "GET" and "x-refresh" not in request.headers:
+                return await sessions.begin(request)
             if me is None:
-                return await turn_away(request)
+                return await turn_away(request, HTTPException(401, _NOT_SIGNED_IN))
             form = {}
             if method == "POST":
                 form = await forms.read(request, me.name, me.tenant)
             visit = Visit(request, me, forms.token(me.name, me.tenant), form)
             try:
+                reloads.refuse(request, form)
                 return await page(visit)
             except (HTTPException, AuditError) as error:
-                return pages.refusal(request, error, visit, form.get("reason"))
+                return refusal(request, error, form, visit)
 
         return Route(path, endpoint, methods=[method])
 
-    async def turn_away(request: Request) -> Response:
-        """Someone whose sign-in ended while they typed gets their text back."""
-        typed = None
+    async def identify(request: Request) -> Approver | None:
+        if sessions:
+            return await sessions.approver(request)
+        assert callable(authenticate)
+        return await ask_host(authenticate, request)
+
+    async def turn_away(request: Request, error: Exception) -> Response:
+        """Someone whose sign-in ended while they typed, or cannot be checked, gets their text back."""
+        form = {}
         with suppress(HTTPException):  # it is no form of ours
-            typed = (await posted(request)).get("reason")
-        error = HTTPException(401, "Sign in, and come back. Nothing was recorded.")
-        return pages.refusal(request, error, typed=typed)
+            form = await posted(request)
+        return refusal(request, error, form)
+
+    def refusal(
+        request: Request, error: Exception, form: dict[str, str], visit: Visit | None = None
+    ) -> Response:
+        response = pages.refusal(request, error, visit, form.get("reason"))
+        if response.status_code in (401, 503):  # these pass, and the same post would then count
+            reloads.note_failure(request, form, response)
+        return response
 
     async def sign_out(visit: Visit) -> Response:
         assert sessions

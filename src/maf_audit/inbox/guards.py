@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import secrets
 from urllib.parse import parse_qsl, urlsplit
 
 from itsdangerous import BadData, URLSafeTimedSerializer
@@ -114,13 +115,14 @@ class Forms:
         self._signer = URLSafeTimedSerializer(secret, salt="form")
 
     def token(self, *person: str | None) -> str:
-        return self._signer.dumps(fingerprint(json.dumps(person)))
+        """No two are the same, so a token also names its page."""
+        return self._signer.dumps(f"{fingerprint(json.dumps(person))} {secrets.token_hex(8)}")
 
     async def read(self, request: Request, *person: str | None) -> dict[str, str]:
         """The fields that `person` posted from one of our pages. Anything else raises `HTTPException`."""
         form = await posted(request)
         try:
-            holder = self._signer.loads(form.get("csrf", ""), max_age=FORM_SECONDS)
+            holder = self._signer.loads(form.get("csrf", ""), max_age=FORM_SECONDS).partition(" ")[0]
         except BadData:
             holder = ""
         if not hmac.compare_digest(holder, fingerprint(json.dumps(person))):

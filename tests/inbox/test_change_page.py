@@ -26,6 +26,19 @@ async def test_a_change_is_reviewed_then_counted_once_and_shown_to_the_next_appr
     assert (await office.governance.request(request)).arguments == {"amount": 15000, "note": "two\r\nlines"}
 
 
+async def test_the_pages_promise_no_run_that_a_halt_or_the_policy_may_stop(office):
+    request, mia = await office.ask(5), office.visitor("mia")
+    halt = await office.governance.halt(tools="pay", actor="ops", reason="incident")
+    review = await mia.review_change(request, amount=str(TWO))
+    assert "A halt stops this call" in text_of(review)
+    await office.governance.lift(halt, actor="ops")
+    await mia.confirm_change(request, review)
+    shown = text_of(await mia.get(page_of(request)))
+    assert "may deny the call or ask again" in shown and "It will when" not in shown
+    await office.resume(request)
+    assert office.paid == []
+
+
 async def test_a_no_to_the_first_version_still_ends_the_request(office):
     request = await office.ask(TWO)
     await office.visitor("mia").change(request, amount="15000")

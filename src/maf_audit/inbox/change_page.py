@@ -1,6 +1,8 @@
 """Changing a call before approving it: first the fields, then the changed call to confirm and sign."""
 
+import asyncio
 import json
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -9,6 +11,7 @@ from starlette.responses import RedirectResponse, Response
 
 from maf_audit.evidence import assertion as passkeys
 from maf_audit.inbox import ceremonies, words
+from maf_audit.inbox.fate import obstacles
 from maf_audit.inbox.guards import origin_of
 from maf_audit.inbox.pages import Pages, Visit
 from maf_audit.inbox.passkey_page import PasskeyPage
@@ -31,6 +34,7 @@ _MAX_FIELD = 3000
 class ChangePage:
     def __init__(self, governance: "Governance", pages: Pages, one: RequestPage, keys: PasskeyPage) -> None:
         self._log = governance.audit._journal
+        self._services = governance._services
         self._pages, self._one, self._keys = pages, one, keys
 
     async def show(self, visit: Visit) -> Response:
@@ -84,6 +88,7 @@ class ChangePage:
             signing = await self._signing(visit, found, values)
             if signing is None:
                 return RedirectResponse(add_passkey, 303)
+        read_obstacles = partial(obstacles, services=self._services, request=found._row)
         return await self._pages.render(
             visit,
             "change.html",
@@ -100,6 +105,7 @@ class ChangePage:
             others={name: value for name, value in arguments.items() if name not in (values or fields)},
             as_json=json.dumps(values),
             signing=signing,
+            obstacles=await asyncio.to_thread(self._log.query, read_obstacles),
             problem=problem,
             typed="",
         )

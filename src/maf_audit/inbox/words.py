@@ -48,7 +48,11 @@ _RAN: dict[str, tuple[str, str, Tone]] = {
         "neutral",
     ),
     "observed": ("The provider ran the call", "It cannot be approved again.", "good"),
-    "approved": ("The call has not run yet", "It will when the application resumes the agent.", "warning"),
+    "approved": (
+        "The call has not run yet",
+        "It will when the application resumes the agent, if the policy and its limits still allow it.",
+        "warning",
+    ),
     "incomplete": ("Whether the call ran is not known", "Its records are pruned or damaged.", "warning"),
 }
 

@@ -311,6 +311,9 @@ async def test_forget_erases_the_values_and_clears_no_flag(worker, subject):
         await bank.run(call(MAIL), *paying("dora"), session=AgentSession(session_id="session-1"))
     assert bank.effects == ["carl"]
     assert [each["decision"]["source"] for each in bank.data("tool.denied")] == ["policy", "policy_error"]
+    assert bank.told[1].endswith(
+        "known could not be evaluated: it reads seen.payees, whose values were erased"
+    )
 
 
 async def test_forgetting_a_workflows_session_reaches_what_its_later_agents_added(worker):
@@ -491,6 +494,8 @@ async def test_verify_names_a_decision_that_missed_or_made_up_an_addition(worker
             "unknown entry of remember 'payes'. Did you mean payees",
         ),
         (POLICY.replace("seen.customer_data", "has(seen.customer_data)"), "is always true"),
+        (POLICY.replace("seen.customer_data", "\"'customer_data' in seen\""), "Write seen.ID"),
+        (POLICY.replace("in seen.payees", "in seen"), "Write seen.ID"),
         (POLICY.replace("id: payees", "id: typed"), "an earlier entry of remember has the id typed"),
         (POLICY.replace("values: user_message", "values: result"), "stage: input cannot see result"),
         (

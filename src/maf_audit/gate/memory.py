@@ -72,9 +72,11 @@ class Memory:
 
     def checked(self, ruling: Ruling) -> Ruling:
         """`ruling`, unless the policy has read what it could not be given."""
-        if self.seen.problem is None or ruling.source == "policy_error":
+        if self.seen.problem is None:
             return ruling
-        return ruling.overruled("policy_error", f"The policy could not be evaluated: {self.seen.problem}")
+        failed_rule = ruling.source == "policy_error" and ruling.decision.rule
+        what = f"Rule {failed_rule}" if failed_rule else "The policy"
+        return ruling.overruled("policy_error", f"{what} could not be evaluated: {self.seen.problem}")
 
     def recalled(self, arguments: object) -> tuple[Recalled, ...]:
         return self.seen.recalled(self.keys, arguments)

@@ -68,5 +68,7 @@ def check_read(read: FieldRead, stage: str) -> None:
 
 def check_function(call: Node) -> None:
     name = syntax.function_name(call)
+    if name == "@in" and syntax.field_path(call.args[1]) == ("seen",):
+        raise ValueError("`in seen` does not tell whether an entry is set. Write seen.ID, or `in seen.ID`")
     if name[0].isalpha() and "@" not in name and name not in _FUNCTIONS:  # the rest are operators and macros
         raise ValueError(unknown("function", name, _FUNCTIONS))

@@ -63,6 +63,7 @@ processors:
       - span.attributes["maf_audit.shipped"] == true
 
   # Acknowledges at once, so a full viewer queue never makes a client resend what the sink already has.
+  # The exporter's own batching cannot replace it: with a dead viewer, clients get 503 or hang.
   batch/viewer:
 
   transform/metric_labels:
@@ -116,7 +117,7 @@ exporters:
 service:
   telemetry:
     metrics:
-      level: none
+      level: none  # `--set service.telemetry.metrics.level=normal` serves the Collector's own on port 8888
   pipelines:
     # No batching and no sampling here: both acknowledge spans that the sink doesn't have.
     traces/maf_audit:

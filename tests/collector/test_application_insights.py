@@ -1,4 +1,4 @@
-"""The set-up of docs/application-insights.md, on Azure's real distribution and a loopback receiver."""
+"""The set-up in docs/collector.md, on Azure's real distribution and a loopback receiver."""
 
 import json
 import os
@@ -12,7 +12,8 @@ from tests.export.receiver import Answer, Receiver
 from tests.support import programs
 
 ROOT = programs.CONFIGS.parent
-PAGE = (ROOT / "docs/application-insights.md").read_text()
+PAGE = (ROOT / "docs/collector.md").read_text()
+REFERENCE = (ROOT / "docs/reference/export.md").read_text()
 (SET_UP,) = re.findall(r"```py\n(.*?)```", PAGE, re.DOTALL)
 
 # Each of these would call another host.
@@ -103,7 +104,7 @@ def test_every_governance_span_arrives_and_the_applications_own_stay_sampled(sen
 
 
 def test_a_denial_counts_once_and_has_what_the_queries_ask_for(sent):
-    queries = "".join(re.findall(r"```kql\n(.*?)```", PAGE, re.DOTALL))
+    queries = "".join(re.findall(r"```kql\n(.*?)```", REFERENCE, re.DOTALL))
     asked = set(re.findall(r'customDimensions\["(.*?)"\]', queries))
     denials = [item for item in sent if item["data"]["baseData"]["name"] == "deny pay"]
     properties = denials[-1]["data"]["baseData"]["properties"]

@@ -1,1 +1,1 @@
-"""Getting a log out to other systems, and reading it back from them. docs/export.md has the formats."""
+"""Getting a log out to other systems, and reading it back. docs/reference/export.md has the formats."""

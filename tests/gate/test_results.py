@@ -8,7 +8,7 @@ import sys
 
 import pydantic
 import pytest
-from agent_framework import Content, FunctionTool, function_middleware, tool
+from agent_framework import SKIP_PARSING, Content, FunctionTool, function_middleware, tool
 
 from maf_audit import PolicyError, Rules, combine
 from maf_audit.testing import call
@@ -88,6 +88,18 @@ async def test_every_text_of_a_result_is_masked(open_bank, result):
     assert bank.one("tool.completed")["result_rules"] == [
         {"action": "masked", "enforced": True, "rule": "cards"}
     ]
+
+
+class Titled(Printed):
+    text = "A card"
+
+
+@pytest.mark.parametrize("result", [Computed(), Titled(), {"cards": [Computed()]}, Customer(cards=[CARD])])
+async def test_a_result_that_is_not_parsed_is_masked_as_it_prints(open_bank, result):
+    bank = open_bank(Rules(MASKS))
+    response = await bank.run(looking(bank, result, result_parser=SKIP_PARSING))
+    assert "[redacted]" in bank.told[0]
+    assert CARD not in everything(bank, response)
 
 
 async def test_a_file_is_masked_and_an_image_left_whole(open_bank):

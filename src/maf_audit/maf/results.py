@@ -132,12 +132,17 @@ class Screening:
     async def _masked(self, result: object) -> object:
         return await off_loop(result, self._mask, result) if self._screen.redactor else result
 
+    @property
+    def _has_parser(self) -> bool:
+        return callable(self._context.function.result_parser)
+
     def _mask(self, result: object) -> object:
         screen = self._screen
         if screen.redactor is None or screen.withheld:
             return result
         try:
-            return _Masking(screen.redactor).visit(result)
+            masking = _Masking if self._is_parsed_by_maf or self._has_parser else _MaskingUnparsed
+            return masking(screen.redactor).visit(result)
         except Exception as error:  # its message may quote the result
             rule = next(iter(screen.redactor.counts)).id
             screen.withheld = Withheld(rule, f"Rule {rule} could not mask it ({type(error).__name__})")
@@ -252,6 +257,18 @@ class _Masking(Walker):
     def _as_text(self, value: object, text: str) -> object:
         masked = self._redact(text)
         return value if masked == text else masked
+
+
+class _MaskingUnparsed(_Masking):
+    """With no parser, MAF shows an object as it prints, and that may say more than its fields do."""
+
+    def model(self, value: Any, depth: int) -> Any:
+        masked = super().model(value, depth)
+        return self._as_text(masked, str(masked))
+
+    def other(self, value: Any, depth: int) -> Any:
+        masked = super().other(value, depth)
+        return masked if isinstance(masked, Content | str) else self._as_text(masked, str(masked))
 
 
 def _with(value: Any, changes: Mapping[str, Any]) -> Any:

@@ -98,7 +98,7 @@ async def test_a_request_that_a_newer_one_has_pushed_out_is_closed(open_bank, po
     await bank.send(await bank.approve(second))
     assert bank.effects == [(name, 90)]
     story = maf_audit("explain", "session-1", "--log", "audit.db").out
-    assert "went on without it" in " ".join(story.split()) and "new policy" not in story
+    assert "went on to other requests" in " ".join(story.split()) and "new policy" not in story
 
 
 async def test_its_grant_and_its_held_calls_close_with_it_for_every_copy_of_the_session(open_bank):

@@ -29,6 +29,8 @@ from tests.support.logs import Log, verified
         (Voter("lena.k", (), "1", "b"), False),
         (Voter("lena.k", (), "2", "a"), False),
         (Voter("lena.k"), False),
+        (Voter("1"), True),
+        (Voter("1", (), "3", "b"), False),
     ],
 )
 def test_a_name_or_an_account_within_its_issuer_makes_one_person(other, is_same):

@@ -27,12 +27,12 @@ class Voter(NamedTuple):
         return Voter(approval.approver or "", approval.roles, approval.account, approval.issuer)
 
     def is_same_person(self, other: "Voter") -> bool:
-        """By the name or by the account. An issuer that is not known may be the other's."""
+        """By the name or the account, which a host may give as the name. An unknown issuer may be any."""
         if person(self.name) == person(other.name):
             return True
         if self.issuer and other.issuer and self.issuer != other.issuer:
             return False
-        return bool(self.account and other.account and person(self.account) == person(other.account))
+        return any(self.goes_by(each) for each in (other.name, other.account) if each)
 
     def goes_by(self, user: str) -> bool:
         """A run may name its user by either."""

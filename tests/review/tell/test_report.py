@@ -201,6 +201,15 @@ async def test_a_row_tells_of_votes_that_fall_short_a_passkey_and_a_missing_chec
     assert "ranno checkpoint covers 2 of its 6 records" in two_keys
 
 
+async def test_a_row_says_who_changed_a_call_before_it_has_run(show, isolated):
+    with Governance(policy, "audit.db", inbox=True) as governance:
+        office = Office(governance)
+        for amount in (TWO, 5):
+            await office.visitor("mia").change(await office.ask(amount), amount="4")
+    rows = await texts(await show("audit.db"), "#calls summary")
+    assert [row.count("changed by mia") for row in rows] == [1, 1]
+
+
 async def test_on_paper_the_calls_are_one_table_with_whole_values_and_headings_on_each_page(
     show, history, tmp_path
 ):

@@ -38,6 +38,10 @@ def on_approval(call: LoggedCall) -> list[Remark]:
     if votes and summary == "no grant on record":
         summary, votes = votes, None
     remarks = [Remark(text) for text in (summary, votes) if text]
+    changes = [record.data.approval for record in records if record.event == Event.APPROVAL_CHANGED]
+    changers = dict.fromkeys(change.approver for change in changes if change and change.approver)
+    if changers and "as changed by" not in summary:
+        remarks.append(Remark(f"changed by {' and '.join(changers)}"))
     for answer in answers:
         approval, assertion = answer.data.approval, answer.data.assertion
         if approval and assertion:

@@ -51,6 +51,7 @@ async def test_a_number_that_a_transform_replaced_is_not_shown(isolated):
 async def test_a_changed_number_does_not_take_the_old_ones_digits(office):
     request = await office.ask_for(raw_call("1", arguments='{"amount": 9999.90}'))
     mia = office.visitor("mia")
+    assert 'value="9999.90"' in (await mia.get(f"/change/{request}")).text
     review = await mia.review_change(request, amount="0.5")
     assert "In place of amount 9999.90 number Your values amount 0.5 number" in text_of(review)
     await mia.confirm_change(request, review)

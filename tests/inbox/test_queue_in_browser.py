@@ -220,6 +220,11 @@ async def test_values_and_filters_are_legible_on_a_phone(desk, office):
         assert len(await arguments.evaluate(BOXES, word)) == 1
     await expect(arguments.locator("h3")).to_have_text(["note", "noteto", "note"])
 
+    # In a title too, a sentence from the right must not share its lines with its neighbours.
+    sentence = "העברה עבור Dana Levi בסך חמש מאות שקל"
+    await page.goto(home + page_of(await office.ask(1250.5, note=sentence)))
+    assert await page.locator("h1 [dir=rtl]").evaluate("each => each.getClientRects().length") == 1
+
     await page.goto(home + "/history")
     assert await page.evaluate("document.documentElement.scrollWidth") == 360
     for field in await page.locator(".filters :is(input, select):visible").all():

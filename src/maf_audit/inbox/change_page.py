@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -20,6 +21,7 @@ from maf_audit.inbox.view import View
 from maf_audit.state import passkeys as enrolment
 from maf_audit.state.approvals import changes
 from maf_audit.state.approvals.changes import Arguments, Versions
+from maf_audit.state.approvals.digits import with_digits
 from maf_audit.state.approvals.listing import ApprovalRequest
 from maf_audit.state.approvals.refusals import Refusal
 from maf_audit.state.approvals.table import State
@@ -138,6 +140,9 @@ def _require_editable(visit: Visit, found: ApprovalRequest) -> None:
 def _fields(found: ApprovalRequest) -> dict[str, str]:
     arguments = found.arguments or {}
     texts = {name: changes.as_typed(arguments[name]) for name in found.editable if name in arguments}
+    for name in texts:
+        if isinstance(number := with_digits(arguments[name], found._digits.get(name)), Decimal):
+            texts[name] = str(number)
     return {name: text for name, text in texts.items() if len(text) <= _MAX_FIELD}
 
 

@@ -46,6 +46,9 @@ async def test_a_backup_knows_that_it_is_one(first_writer):
         assert maf_audit("backup", "backup.db", "--log", LOG).code == 0
         await shop.resume(order)
     shutil.copy("backup.db", LOG)
+    assert maf_audit("verify", "--log", LOG).out.count("\nrestored ") == 1
+    assert "\nrestored " in maf_audit("calls", "--log", LOG).err
+    assert "no record says so yet" in maf_audit("export", "--log", LOG).err
     with first_writer(LOG):
         assert restores(LOG) == [("backup", None)]
     await assert_it_knows(LOG, order, ("backup", None))
@@ -115,6 +118,7 @@ async def test_a_restart_does_not_forget_a_loss(any_store, isolated):
     with pytest.raises(AuditError):
         shop.audit.close()
     assert log.verify().restores == [{"index": None, "time": None, "seen": seen}]
+    assert log.run("export").code == 1  # its reader could not tell
     await assert_it_knows(any_store, order, ("loss", seen))
     assert list(isolated.glob("*-seen-*")) == []
 

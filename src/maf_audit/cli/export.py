@@ -179,7 +179,8 @@ def export(
 ) -> None:
     """Print every record, or one period's, in index order and by default as its exact bytes."""
     from maf_audit.export.period_file import PeriodFile
-    from maf_audit.log.source import note_problem
+    from maf_audit.log import restores
+    from maf_audit.log.source import StoreSource, note_problem
     from maf_audit.review.period import export_period
     from maf_audit.review.sources import open_source, read_checkpoints
 
@@ -200,6 +201,12 @@ def export(
             lines = _lines(source, form, period, partial(note_problem, problems))
             write_lines(progress(lines, "Exporting") if output or not sys.stdout.isatty() else lines, output)
         problems += source.problems
+        if isinstance(source, StoreSource) and restores.is_unrecorded(source.store):
+            unsaid = "and no record says so yet. To put that on record, start a worker on it."
+            if restores.unrecorded_loss(source.store):
+                problems.append(f"{source.name} has lost records, {unsaid}")
+            else:
+                warn(f"{source.name} is a backup, or was restored from one, {unsaid}")
     if problems:
         fail("\n".join([*problems, "The export may be incomplete. Run `maf-audit verify`."]), CHECK_FAILED)
 

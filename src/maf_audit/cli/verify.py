@@ -165,6 +165,8 @@ def _lines(result: Verification) -> Iterator[tuple[str, str]]:
     no_end = "has no end: still running, or its process died"
     if result.proof:
         no_end = "has no end in this proof"
+    elif result.period:
+        no_end = "has no end in this file: it was still running, its process died, or its end was left out"
     for start in result.unfinished[:_SHOWN]:
         yield "unfinished", f"record {start.index} ({start.event} {start.id}) {no_end}"
     yield from _more(result.unfinished_count - _SHOWN)

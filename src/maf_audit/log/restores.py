@@ -51,6 +51,11 @@ def unrecorded_loss(store: Store) -> int | None:
     return _most_seen(store, _new_marks(store))
 
 
+def is_unrecorded(store: Store) -> bool:
+    """Whether the next worker to open the log would record a restore."""
+    return store.has(Table.RESTORES) and (store.database.is_copy() or bool(unrecorded_loss(store)))
+
+
 def _most_seen(store: Store, marks: list[str]) -> int | None:
     sizes = []
     for mark in marks:

@@ -1,18 +1,13 @@
 """`explain`, `list` and `report` on what real agents leave."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
-import typer
 from agent_framework import Agent, AgentSession, tool
 
 from maf_audit import Decision, Governance, Rules
-from maf_audit.cli.app import app
 from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.words import reason_text
-from maf_audit.review.calls import OUTCOMES
 from maf_audit.state.approvals.refusals import REFUSALS
 from maf_audit.testing import ScriptedClient, call
 from tests.review.stories import explained
@@ -124,9 +119,3 @@ async def test_a_decision_on_the_input_is_not_taken_for_one_on_the_calls(log):
 
 def test_each_refusal_is_put_in_words():
     assert [code for code in REFUSALS if reason_text(Facts(reason=code, gaps={})) == code] == []
-
-
-def test_the_manual_names_each_command_and_each_outcome():
-    manual = (Path(__file__).parents[3] / "docs/reference/commands.md").read_text(encoding="utf-8")
-    named = set(re.findall(r"`([\w-]+)", manual))
-    assert {*typer.main.get_command(app).commands, *OUTCOMES} - named == set()

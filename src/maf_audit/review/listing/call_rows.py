@@ -53,7 +53,7 @@ class RecordedArguments(msgspec.Struct, frozen=True, array_like=True):
 
 
 class CallRow(msgspec.Struct, frozen=True, array_like=True):
-    """docs/calls.md describes the columns."""
+    """docs/reference/commands.md describes the columns."""
 
     asked: str
     ran: str | None

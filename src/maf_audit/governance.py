@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager
@@ -13,7 +14,7 @@ from agent_framework import AgentContext, AgentMiddleware, AgentSession, BaseAge
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
-from maf_audit.evidence.errors import MafAuditError
+from maf_audit.evidence.errors import AuditError, MafAuditError
 from maf_audit.evidence.identity import MAX_ID, is_name, require_name
 from maf_audit.evidence.stamps import now
 from maf_audit.gate import host
@@ -32,7 +33,6 @@ from maf_audit.state import halts, policies, restores
 from maf_audit.state.approvals import changes, listing, sealed
 from maf_audit.state.approvals.answering import Answer, record_answer
 from maf_audit.state.approvals.votes import Voter, checked_voter
-from maf_audit.state.commit import commit
 from maf_audit.state.logs import ThreadLog
 from maf_audit.telemetry.live import Telemetry
 
@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from agent_framework import WorkflowCheckpoint
 
     from maf_audit.admin.halting import HaltId
+
+logger = logging.getLogger("maf_audit")
 
 hooks.install()  # on import, before an application can keep a reference to a tool's own `invoke`
 
@@ -318,13 +320,14 @@ class Governance(AgentMiddleware):
 
         terms, actor = halts.checked_halt(tools, agent, tenant), require_name("actor", actor)
         plan = partial(halts.halt, terms=terms, actor=actor, reason=halts.checked_reason(reason))
-        halt_id = await commit(self._services.log, plan)
+        halt_id = await self._services.halts.change(self._services.log, plan)
         return await asyncio.to_thread(surveyed, self._services.journal, halt_id, terms)
 
     async def lift(self, halt_id: str, *, actor: str) -> None:
         """End a halt. Raises `MafAuditError` if it is not in force."""
         actor = require_name("actor", actor)
-        await commit(self._services.log, partial(halts.lift, halt_id=halt_id, actor=actor))
+        plan = partial(halts.lift, halt_id=halt_id, actor=actor)
+        await self._services.halts.change(self._services.log, plan)
 
     def scope(
         self,
@@ -365,10 +368,15 @@ class Governance(AgentMiddleware):
         self._services.watch.withdraw_all()
         self._runs.abandon()
         self._services.expiry.stop()
-        if self._owns_log:
-            self.audit.close()
-        elif not self._services.journal.closed:
-            self.audit.checkpoint()
+        try:
+            if self._owns_log:
+                self.audit.close()
+            elif not self._services.journal.closed:
+                self.audit.checkpoint()
+        except AuditError as error:
+            if self._services.outage is None:
+                raise
+            logger.error("The audit log was not flushed and signed: %s", error)
 
     def __enter__(self) -> Self:
         return self

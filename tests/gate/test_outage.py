@@ -9,9 +9,11 @@ import pytest
 from agent_framework import AgentSession
 
 from maf_audit import AuditLog, Governance, Rules
+from maf_audit.gate import outage
 from maf_audit.gate.outage import PATIENCE
 from maf_audit.log import journal
 from maf_audit.testing import call, capture
+from tests.maf.workflows.test_handoffs import Desk, to_billing
 from tests.support.bank import Bank
 from tests.support.cli import maf_audit
 from tests.support.stores import records, verified, write_lock
@@ -69,7 +71,8 @@ async def test_what_the_queue_cannot_hold_is_recorded_as_lost(any_store, monkeyp
 
 async def test_a_known_halt_holds_and_a_start_that_missed_one_says_so(isolated):
     with observing("audit.db") as bank:
-        await bank.governance.halt(tools="pay", actor="ops", reason="drill")
+        bank.events()
+        maf_audit("halt", "--tool", "pay", "--actor", "ops", "--reason", "drill", "--log", "audit.db")
         with write_lock("audit.db"):
             await bank.run(call("pay", amount=1))
         assert bank.one("tool.started")["gaps"] == {"log": {"reason": "unreachable"}}
@@ -78,6 +81,37 @@ async def test_a_known_halt_holds_and_a_start_that_missed_one_says_so(isolated):
             await bank.run(call("pay", amount=3))
         assert (bank.effects, len(bank.data("tool.denied"))) == ([("pay", 1)], 2)
     verified("audit.db")
+
+
+async def test_a_workers_own_halt_holds_for_calls_and_handoffs(isolated):
+    with observing("audit.db") as bank:
+        await bank.governance.halt(tools=["pay", "handoff_*"], actor="ops", reason="drill")
+        with write_lock("audit.db"):
+            await bank.run(call("pay", amount=1))
+            await Desk(bank, [to_billing()]).say("go")
+        assert [each["tool"] for each in bank.data("tool.denied")] == ["pay", "handoff_to_billing"]
+    verified("audit.db")
+
+
+async def test_the_end_of_a_call_brings_back_no_value_that_was_forgotten_meanwhile(isolated, monkeypatch):
+    monkeypatch.setattr(outage, "PATIENCE", 10)
+
+    def forget():
+        return maf_audit("forget", "--session", "session-1", "--actor", "dpo", "--log", "audit.db").out
+
+    def pay(amount: int) -> str:
+        return forget()
+
+    with observing("audit.db") as bank:
+        bank.tools = [pay]
+        await bank.run(call("pay", amount=1))
+    assert "Erased 1 " in bank.told[0] and "Erased 1 " not in forget()
+
+
+async def test_closing_during_an_outage_logs_an_error_and_raises_none(isolated, caplog):
+    with AuditLog("audit.db", timeout=0.3) as log, write_lock("audit.db"):
+        Governance(Rules(POLICY), log, **OBSERVING).close()
+    assert "was not flushed and signed" in caplog.text
 
 
 async def test_an_approval_is_not_spent_while_the_log_is_down(isolated):

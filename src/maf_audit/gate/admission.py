@@ -58,7 +58,7 @@ class Admission:
     async def decide_and_commit(self) -> Admitted:
         """Raises `Outdated`, with nothing recorded or counted, if the call must be judged again."""
         try:
-            if self._judgement.proposed.answered:
+            if self._judgement.proposed.answered or self._judgement.proposed.tool_asks:
                 admitted = await commit(self._run, self._plan)
             else:
                 admitted = await self._run.commit_if_able(self._plan)

@@ -74,8 +74,14 @@ class BestEffortLog:
     """A run's log for one commit. If the log is away, the plan's first guess stands: the known halts hold."""
 
     def __init__(
-        self, run: Log, journal: Journal, outage: Outage, sealed: Callable[[Change], Change]
+        self,
+        run: Log,
+        journal: Journal,
+        outage: Outage,
+        sealed: Callable[[Change], Change],
+        written: Callable[[Change], None],
     ) -> None:
+        self._written = written
         self._run, self._journal, self._outage, self._sealed = run, journal, outage, sealed
         self._gave_up = False
 
@@ -95,7 +101,11 @@ class BestEffortLog:
         async def send() -> bool:
             nonlocal sent
             sent = True
-            return await self._journal.write(self._sealed(change))
+            whole = self._sealed(change)
+            landed = await self._journal.write(whole)
+            if landed:
+                self._written(whole)
+            return landed
 
         if not self._gave_up:
             with suppress(Unreachable):

@@ -101,7 +101,8 @@ class RunLog:
         """If runs go on while the log is down, a read of this may raise `Unreachable`."""
         if self.services.outage is None:
             return self
-        return BestEffortLog(self, self.services.journal, self.services.outage, self._with_sealed)
+        journal, outage = self.services.journal, self.services.outage
+        return BestEffortLog(self, journal, outage, self._with_sealed, self.recorder.written)
 
     async def read(self, query: Callable[[Store], T]) -> T:
         try:

@@ -5,7 +5,6 @@ the policy names it, a halt covers it, or it has waited for an answer.
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +46,8 @@ async def _is_for_the_gate(run: Run, dispatch: Dispatch) -> bool:
     judges = (run.services.judge, run.services.shadow)
     if dispatch.answered or any(judge.names_handoff(dispatch.call.tool) for judge in judges if judge):
         return True
-    with suppress(Unreachable):
+    try:
         in_force = await run.log_if_able().read(halts.in_force)
-        return in_force.stopping(dispatch.call.facts()) is not None
-    return False
+    except Unreachable:
+        in_force = run.services.halts.halts
+    return in_force.stopping(dispatch.call.facts()) is not None

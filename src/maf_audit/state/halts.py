@@ -1,8 +1,8 @@
 """Halts: which calls one stops, and the records that put it in force and end it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,8 +14,10 @@ from maf_audit.evidence.record import Record
 from maf_audit.log.schema import Table
 from maf_audit.log.source import StoreSource
 from maf_audit.log.store import Store
-from maf_audit.state.commit import Attempt
+from maf_audit.state.commit import Attempt, Log, commit
 from maf_audit.state.replay import DAMAGE, Fail, Replay, Rule, TableMismatch
+
+T = TypeVar("T")
 
 MAX_REASON = 1000
 
@@ -66,6 +68,20 @@ class LastSeen:
 
     def __init__(self) -> None:
         self._seen: tuple[bytes | None, Halts] = None, NO_HALTS
+
+    @property
+    def halts(self) -> Halts:
+        return self._seen[1]
+
+    async def change(self, log: Log, plan: Callable[[Attempt], Awaitable[T]]) -> T:
+        """Commit this worker's own halt or lift. It then holds here even if the log goes down."""
+
+        async def whole_plan(attempt: Attempt) -> tuple[T, bytes | None]:
+            return await plan(attempt), await attempt.row(Table.HALTS, _KEY)
+
+        result, body = await commit(log, whole_plan)
+        self._seen = body, Halts.decode(body)
+        return result
 
     async def read(self, attempt: Attempt) -> Halts:
         """Whatever `attempt` writes lands only if these are the halts in force."""

@@ -9,7 +9,7 @@ from maf_audit import Decision, Rules, ToolCall
 from maf_audit.testing import call
 from tests.support.bank import yes
 from tests.support.cli import maf_audit
-from tests.trial.commands import ALL, CLEAR, counts, replay
+from tests.trial.commands import ALL, CLEAR, counts, replay, rows
 
 
 def draft(*options):
@@ -88,7 +88,8 @@ async def test_calls_that_the_log_cannot_tell_apart_all_need_an_approval(open_ba
         lambda q: Decision.allow() if q.arguments["amount"] < 9 else Decision.require_approval("Big")
     )
     await bank.ask(call("pay", amount=5), call("pay", amount=500))
-    text = maf_audit("policy", "draft", "--log", "audit.db").out
+    _, text, warning = maf_audit("policy", "draft", "--log", "audit.db")
+    assert "approvals and transforms for: pay." in warning
     assert (outcome(text, "pay", amount=5), "does not show which" in text) == ("require_approval", True)
 
 
@@ -123,3 +124,52 @@ async def test_text_from_the_log_stays_text(open_bank):
     assert counts(replay(text)) == (30, 0, 0)
     assert [outcome(text, tool, kind="Zoë") for tool in ("other", "a", "x")] == ["deny"] * 3
     assert [outcome(text, "a: b #c", kind=kind) for kind in ("Zoë", "other")] == ["allow", "deny"]
+
+
+BIG = (
+    f"default: allow\n{CLEAR}rules: [{{id: big, tools: pay, when: arguments.amount > 100, decision: deny}}]\n"
+)
+CAPPED = f"default: allow\n{CLEAR}limits: [{{id: cap, tools: pay, window: 1h, max: 1}}]\n"
+
+
+@pytest.mark.parametrize(
+    ("first", "mode", "second"),
+    [(BIG, "observe", BIG), (BIG.replace("100", "900"), "enforce", BIG), (CAPPED, "observe", CAPPED)],
+    ids=["observed", "tightened", "limit"],
+)
+async def test_a_denial_that_began_within_the_period_stops_no_call_that_ran(open_bank, first, mode, second):
+    for bank in (open_bank(Rules(first), mode=mode), open_bank(Rules(second))):
+        await bank.run(call("pay", amount=5), call("pay", amount=500))
+    text = maf_audit("policy", "draft", "--log", "audit.db").out
+    assert {row[2] for row in rows(replay(text))} == {"deny"}
+    assert "not enforced throughout" in " ".join(text.replace("#", "").split())
+
+
+async def test_an_edit_to_other_rules_costs_a_tool_none_of_its_own(open_bank):
+    text = BIG.replace("> 100", "== 7")
+    for each in (text, text.replace("rules: [", "rules: [{id: no, tools: wire, decision: deny}, ")):
+        await open_bank(Rules(each)).run(call("pay", amount=7), call("pay", amount=9))
+    assert outcome(draft(), "pay", amount=7) == "deny"
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+async def test_enforced_rules_on_inputs_and_results_are_kept(open_bank, mode):
+    text = r"""
+default: allow
+remember: [{id: paid, tools: pay}]
+rules:
+  - {id: over, stage: input, when: seen.paid, decision: deny}
+  - {id: cards, stage: result, tools: "*", decision: transform, redact: ['\d{4}']}
+"""
+    await open_bank(Rules(text), mode=mode).run(call("pay", amount=5))
+    drafted = draft()
+    is_kept = mode == "enforce"
+    assert (Rules(drafted).judges_input, bool(Rules(drafted).result_rules)) == (is_kept, is_kept)
+    assert ("only observed: over, cards" in drafted) != is_kept
+
+
+async def test_it_tells_of_calls_whose_tool_has_no_name_on_record(open_bank):
+    bank = open_bank()
+    bank.tools.append(FunctionTool(name="a\nb", func=lambda: "ok"))
+    await bank.run(call("pay", amount=5), call("a\nb"))
+    assert "unfit for a record, so denied: 1 call" in draft()

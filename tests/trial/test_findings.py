@@ -11,6 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from maf_audit import Rules, ToolCall
+from maf_audit.evidence.stamps import now
 from maf_audit.policy.rules import RuleError
 from maf_audit.testing import call
 from maf_audit.trial.check import findings
@@ -185,3 +186,16 @@ async def test_a_call_that_fell_to_the_default_lists_the_rules_that_did_not_hold
             line.partition("rule ")[2] for line in maf_audit(*command).out.splitlines() if "not hold" in line
         ]
         assert lines == ["r0 did not hold: arguments.amount < 10", 'r2 did not hold: identity.user == "anna"']
+
+
+async def test_an_export_whose_descriptions_were_pruned_does_not_call_a_tool_unknown(open_bank):
+    bank = open_bank()
+    await bank.run()
+    before = now()
+    bank.tools.append(refund)
+    await bank.run()
+    maf_audit("prune", "--before", before, "--force", "--actor", "ops", "--log", "audit.db")
+    maf_audit("export", "--output", "log.jsonl", "--log", "audit.db")
+    Path("p.yaml").write_text(policy(("wire", None)))
+    code, _, err = maf_audit("policy", "check", "p.yaml", "--strict", "--log", "log.jsonl")
+    assert (code, "no tool's name was checked" in err) == (0, True)

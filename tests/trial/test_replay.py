@@ -4,7 +4,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from agent_framework import AgentLoopMiddleware, AgentSession
+from agent_framework import AgentLoopMiddleware, AgentSession, Content
 
 from maf_audit import Rules
 from maf_audit.evidence.stamps import now
@@ -12,7 +12,7 @@ from maf_audit.testing import call
 from tests.maf.workflows.test_handoffs import Desk, to_billing
 from tests.support.bank import yes
 from tests.support.cli import maf_audit
-from tests.support.stores import bodies
+from tests.support.stores import bodies, write_lock
 from tests.trial.commands import ALL, CLEAR, causes, counts, replay, rows
 
 OPEN = "default: allow\n"
@@ -181,7 +181,8 @@ async def test_a_handoff_is_judged_by_the_rules_that_name_it(open_bank):
 
     await Desk(open_bank(Rules(named)), [to_billing()]).say("go")
     assert counts(replay()) == (1, 0, 0)
-    assert counts(replay(maf_audit("policy", "draft", "--log", "audit.db").out))[:2] == (2, 1)
+    drafted = replay(maf_audit("policy", "draft", "--log", "audit.db").out)
+    assert [(row[2], row[4]) for row in rows(drafted)] == [("deny", "allow")]  # the one that ran still does
 
 
 def look_up(customer: str) -> list[str]:
@@ -247,3 +248,30 @@ async def test_a_request_that_the_gate_made_of_its_own_accord_is_no_change(open_
     with bank.governance.scope(facts={"late": True}):
         assert (await bank.send(answer)).user_input_requests
     assert counts(replay(text, "--unseal")) == counts(replay(None, "--unseal")) == (1, 0, 0)
+
+
+async def test_a_flag_that_a_resent_history_may_have_set_is_undecided(open_bank):
+    bank = open_bank(Rules(OPEN + ALL))
+    bank.tools = [look_up, mail]
+    for first in (call("look_up", customer="anna"), call("mail", to="ANNA")):
+        earlier = await bank.run(first, session=None)
+        await bank.run(call("mail", to="EVE"), message=[*earlier.messages, "go on"], session=None)
+    result = replay(FLAG, "--unseal")
+    assert (counts(result), "in a run's input" in causes(result)) == ((4, 0, 1), True)
+
+
+@pytest.mark.parametrize("source", ["tools: look_up, values: result", "stage: input, values: user_message"])
+async def test_what_was_not_remembered_while_the_log_was_down_is_undecided(open_bank, source):
+    text = LIST.replace("tools: look_up, values: result", source) + ALL
+    bank = open_bank(Rules(text), mode="observe", on_log_failure="continue")
+    bank.tools = [look_up, mail]
+    with write_lock("audit.db"):
+        await bank.run(call("look_up", customer="anna"), call("mail", to="ANNA"), message="ANNA")
+    bank.events()
+    result = replay(text, "--unseal")
+    assert (counts(result), "log was down" in causes(result)) == ((2, 0, 1), True)
+
+
+async def test_it_says_how_many_calls_ran_where_no_policy_was_asked(open_bank):
+    await open_bank().run([Content.from_mcp_server_tool_call("mcp_1", "search", server_name="crm")])
+    assert replay("default: deny")["notes"] == ["Not replayed: 1 call that ran where no policy was asked."]

@@ -65,6 +65,8 @@ def draft(
     print(drafted.text, end="")
     if drafted.sealed:
         warn(drafted.disclosure)
+    if drafted.inexact:
+        warn(drafted.caution)
 
 
 @policy.command()
@@ -164,6 +166,8 @@ def _notes(
         yield "Rules with stage: input were not replayed, since no input is on record."
     if rules and rules.result_rules:
         yield "Rules with stage: result were not replayed, since no result is on record."
+    if tally.ungoverned:
+        yield f"Not replayed: {count_text(tally.ungoverned, 'call')} that ran where no policy was asked."
     if tally.results:
         yield f"Not checked: {count_text(tally.results, 'result')} that a rule acted on. None is on record."
     if tally.inputs:

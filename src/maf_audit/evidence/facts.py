@@ -50,6 +50,7 @@ LIMIT = "limit."
 
 QUEUE_FULL = "QueueFull"
 """The `error_type` of a `log.dropped` whose records had no room while the log was down."""
+ANY_TOOL = "*"
 UNCHECKED: Gaps = {"log": Gap("unreachable")}
 """The gap of a record that went ahead of the log, and so was not checked against its halts and totals."""
 
@@ -388,6 +389,8 @@ class Facts(Part, frozen=True, kw_only=True):
     """In a run's records: a call of it that cannot pause would wait in place for an approval."""
     best_effort: bool = False
     """In a run's records: its worker goes on while the log is down."""
+    history: tuple[str, ...] = ()
+    """In a run's records: the tools whose results came in its input. `ANY_TOOL` if they cannot be named."""
     setup: Setup | None = None
     offered: tuple[OfferedTool, ...] = ()
     counters: Counters | None = None

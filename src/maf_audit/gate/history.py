@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from maf_audit.evidence.events import Event
-from maf_audit.evidence.facts import Facts
+from maf_audit.evidence.facts import ANY_TOOL, Facts
 from maf_audit.evidence.identity import checked_name, id_gap
 from maf_audit.evidence.record import Record, decode, lookup
 from maf_audit.gate.caller import Caller
@@ -21,6 +21,7 @@ from maf_audit.log.store import Store, pages
 from maf_audit.policy.remember import Found
 from maf_audit.state.commit import Attempt
 
+_MOST_NAMES = 32
 _BLOCKS_FOR_AN_ID = 4
 """Some providers give every call the same few IDs. Not to find a call only ever sets a flag."""
 
@@ -43,6 +44,14 @@ class HeldResult(NamedTuple):
         if gap is None:
             return name
         return gap.sha256 and f"sha256:{gap.sha256}"
+
+
+def tools_behind(results: Iterable[HeldResult]) -> tuple[str, ...]:
+    """For a run's record. A replay must know that they may have set a flag."""
+    names = {checked_name("tool", each.tool, {}) or ANY_TOOL for each in results}
+    if len(names) > _MOST_NAMES:
+        return (ANY_TOOL,)
+    return tuple(sorted(names))
 
 
 async def set_flags(run: Run, caller: Caller, held: Callable[[], Iterable[HeldResult]]) -> None:

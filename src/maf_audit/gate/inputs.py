@@ -23,7 +23,11 @@ Words = Mapping[str, str]
 
 
 async def begin(
-    run: Run, text: Callable[[], Words | None], said: Callable[[], Words | None], resumed_run_id: str | None
+    run: Run,
+    text: Callable[[], Words | None],
+    said: Callable[[], Words | None],
+    resumed_run_id: str | None,
+    history: tuple[str, ...] = (),
 ) -> Decision | None:
     """Judge the input, if it has `text` to judge, and record the start. Returns the denial, if any.
 
@@ -32,6 +36,8 @@ async def begin(
     facts = run.caller.facts
     if resumed_run_id:
         facts = replace(facts, resumed_run_id=resumed_run_id)
+    if history:
+        facts = replace(facts, history=history)
     policy, shadow = run.policy(), run.shadow()
     is_read = policy.judge.reads_input or (shadow is not None and shadow.reads_input)
     words = text() if is_read else None

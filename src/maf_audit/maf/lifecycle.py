@@ -35,10 +35,12 @@ from maf_audit.evidence.stamps import new_id
 from maf_audit.gate import host, inputs, workflow
 from maf_audit.gate.budget import Budget
 from maf_audit.gate.caller import Caller
+from maf_audit.gate.history import tools_behind
 from maf_audit.gate.run import Run, error_type
 from maf_audit.gate.services import Services
 from maf_audit.maf import a2a, a2ui, denied_input, invocation, scoped_runs, setup, undocumented
 from maf_audit.maf.answers import Answers
+from maf_audit.maf.history import results_in
 from maf_audit.maf.middleware import ToolLoops, with_ours_first
 from maf_audit.maf.places import place_in_workflow
 from maf_audit.maf.unsent_results import UnsentResults
@@ -231,7 +233,8 @@ class Lifecycle:
                 of_workflow.take_user_from_request(run.caller)
             context.messages = denied_input.without_denied(context.messages)
             text, said = partial(_text, context.messages), partial(_said, run, context.messages)
-            denial = await inputs.begin(run, text, said, resumed_run_id)
+            history = tools_behind(results_in(context.messages, ()))
+            denial = await inputs.begin(run, text, said, resumed_run_id, history)
             if denial:
                 self._loops.unsent.keep_those_of(context.messages)
                 self.finish("failed")

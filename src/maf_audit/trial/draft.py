@@ -36,9 +36,12 @@ class PolicyDraft:
         self._ids = {DEFAULT}
         self.sealed: list[str] = []
         """The sealed arguments whose values are in the text, as `tool.argument`."""
+        self.inexact: list[str] = []
+        """The tools and limits under which a call that ran may now be decided otherwise."""
         self._latest = self._rules_of(next(reversed(usage.versions), None))
         self._needs_memory_of: Rules | None = None
         self._limits = self._limits_to_keep()
+        self._other_stages = self._other_stages_to_keep()
         rules = list(self._rules())
         self.text = "\n".join([*self._heading(), *self._kept(), *rules, *self._unused()]) + "\n"
 
@@ -49,7 +52,16 @@ class PolicyDraft:
         yield from _comment("It allows what was done, and not only what should have been. Read every rule.")
         if self.sealed:
             yield from _comment(self.disclosure)
+        if self.inexact:
+            yield from _comment(self.caution)
         yield "default: deny"
+
+    @property
+    def caution(self) -> str:
+        return (
+            f"No rules give all the period's approvals and transforms for: {', '.join(self.inexact)}. "
+            "`policy replay` shows which calls would change."
+        )
 
     @property
     def disclosure(self) -> str:
@@ -76,7 +88,17 @@ class PolicyDraft:
                     if held_all_along or limit["id"] in self._usage.asking_limits:
                         limits[limit["id"]] = limit
         self._ids.update(limits)
+        if not held_all_along:
+            self.inexact += (f"the limit {name}" for name in limits)
         return list(limits.values())
+
+    def _other_stages_to_keep(self) -> list[Rule]:
+        """The rules on inputs and results, of which the log could draft none."""
+        rules = _other_stages(self._latest) if self._usage.is_enforced else []
+        self._ids.update(rule["id"] for rule in rules)
+        if any("seen" in rule.get("when", "") for rule in rules):
+            self._needs_memory_of = self._latest
+        return rules
 
     def _kept(self) -> Iterator[str]:
         memory = self._needs_memory_of
@@ -99,6 +121,10 @@ class PolicyDraft:
             yield from _comment(
                 f"Limits that were not enforced throughout, and are left out: {', '.join(left)}"
             )
+        observed = [rule["id"] for rule in _other_stages(self._latest) if not self._other_stages]
+        if observed:
+            yield ""
+            yield from _comment(f"Rules on inputs and results that were only observed: {', '.join(observed)}")
 
     # The rules.
 
@@ -107,7 +133,7 @@ class PolicyDraft:
         for name, use in sorted(self._usage.tools.items()):
             if use.needs_rules:
                 groups[tuple(sorted(agent or "(no name)" for agent in use.agents))].append(name)
-        yield from ("", "rules:" if groups else "rules: []")
+        yield from ("", "rules:" if groups or self._other_stages else "rules: []")
         for place, agents in enumerate(sorted(groups, key=lambda each: (len(each), each))):
             if place:
                 yield ""
@@ -115,6 +141,9 @@ class PolicyDraft:
             for name in groups[agents]:
                 yield ""
                 yield from self._tool(name, self._usage.tools[name])
+        if self._other_stages:
+            yield from ("", "  # --- Inputs and results, as in the policy that was in force ---", "")
+            yield from (f"  - {_flow(rule)}" for rule in self._other_stages)
 
     def _tool(self, name: str, use: ToolUse) -> Iterator[str]:
         notes = [f"{name}: {_counts(use)}."]
@@ -127,7 +156,7 @@ class PolicyDraft:
 
     def _rules_for(self, name: str, use: ToolUse, notes: list[str]) -> list[Rule]:
         if use.is_handoff:
-            copied = self._copied(name, use)
+            copied = self._copied(name, use, notes)
             if copied:
                 return copied
         ask: Rule = {"id": f"ask-{name}", "decision": "require_approval"}
@@ -142,19 +171,20 @@ class PolicyDraft:
             not use.asked.count and _excludes(bounds, use.free, use.refused)
         )
         if use.transformed or len(use.terms) > 1 or not (is_told_apart and keeps_denials):
-            copied = self._copied(name, use)
+            copied = [] if use.is_handoff else self._copied(name, use, notes)
             if copied:
-                notes.append("These are the rules that it had.")
-                if len(use.versions) > 1:
-                    notes.append("They are its latest, so earlier calls may now be decided otherwise.")
                 return copied
             if not keeps_denials:
-                notes.append("The log does not show why calls were denied, so this may let them through.")
+                notes.append("This may let through calls like those that were denied.")
+            if use.transformed or len(use.terms) > 1 or not is_told_apart:
+                self.inexact.append(name)
             if use.transformed:
                 notes.append("A policy that is not on record changed its arguments. This draft does not.")
             if not is_told_apart:
                 notes.append("The log does not show which calls needed an approval, so now all do.")
                 return [ask]
+        if use.is_handoff and not use.asked.count and self._usage.handoffs[name] > use.ran:
+            return [{"id": f"allow-{name}", "decision": "allow"}]
         if not use.free.count:
             return [ask]
         if use.named_grants == use.free.count and not use.asked.count:
@@ -168,7 +198,7 @@ class PolicyDraft:
             return [allow, ask]
         return [allow]
 
-    def _copied(self, name: str, use: ToolUse) -> list[Rule]:
+    def _copied(self, name: str, use: ToolUse, notes: list[str]) -> list[Rule]:
         """The tool's rules in the latest policy that restricted it, if the log has its text."""
         version = next(reversed(use.rules), None)
         rules = self._rules_of(version)
@@ -176,20 +206,21 @@ class PolicyDraft:
             return []
         if rules.remember and self._needs_memory_of not in (None, rules):
             return []
+        copied = _written_for(name, use, rules)
+        earlier = map(self._rules_of, use.passed_under - {version})
+        held_all_along = self._usage.handoffs[name] <= use.ran and all(
+            each and _written_for(name, use, each) == copied for each in earlier
+        )
+        if not (held_all_along or use.asked.count or use.transformed):
+            denying = ", ".join(rule["id"] for rule in copied if rule["decision"] == "deny") or DEFAULT
+            notes.append(f"Its denials were not enforced throughout, and are left out: {denying}.")
+            return []
         self._needs_memory_of = rules if rules.remember else self._needs_memory_of
-        covering = [rule for rule in tool_rules(rules) if rule.covers(name, use.mcp_names)]
-        if use.is_handoff:
-            covering = [rule for rule in covering if names_handoff(rule.tools, name)]
-        written = {rule["id"].strip(): rule for rule in _section(rules, "rules")}
-        copied = []
-        for rule in covering:
-            copied.append(written[rule.id])
-            if rule.when is None:
-                return copied
-        default = yaml.load(rules.text, yaml.BaseLoader)["default"]
-        if default == "deny" or use.is_handoff:
-            return copied
-        return [*copied, {"id": f"other-{name}", "decision": default}]
+        notes.append("These are the rules that it had.")
+        if not held_all_along:
+            notes.append("They are its latest, so earlier calls may now be decided otherwise.")
+            self.inexact.append(name)
+        return copied
 
     def _with_id_and_tool(self, rule: Rule, tool: str) -> Rule:
         wanted = unique = rule["id"][: MAX_ID - 10].strip()
@@ -218,6 +249,10 @@ class PolicyDraft:
         }
         lists["Only ever denied"] = list(denied)
         lists["Ran where no policy is asked"] = [f"{name} ({n:,})" for name, n in usage.ungoverned.items()]
+        if usage.unnamed:
+            lists["Of tools whose names are unfit for a record, so denied"] = [
+                count_text(usage.unnamed, "call")
+            ]
         for title, names in lists.items():
             if names:
                 yield ""
@@ -238,6 +273,27 @@ def _counts(use: ToolUse) -> str:
 
 def _section(rules: Rules | None, name: str) -> list[Rule]:
     return yaml.load(rules.text, yaml.BaseLoader).get(name, []) if rules else []
+
+
+def _other_stages(rules: Rules | None) -> list[Rule]:
+    return [rule for rule in _section(rules, "rules") if rule.get("stage", "tool").strip() != "tool"]
+
+
+def _written_for(name: str, use: ToolUse, rules: Rules) -> list[Rule]:
+    """Those of `rules` that can decide a call of the tool, with their default as one more."""
+    covering = [rule for rule in tool_rules(rules) if rule.covers(name, use.mcp_names)]
+    if use.is_handoff:
+        covering = [rule for rule in covering if names_handoff(rule.tools, name)]
+    written = {rule["id"].strip(): rule for rule in _section(rules, "rules")}
+    found = []
+    for rule in covering:
+        found.append(written[rule.id])
+        if rule.when is None:
+            return found
+    default = yaml.load(rules.text, yaml.BaseLoader)["default"]
+    if default == "deny" or use.is_handoff:
+        return found
+    return [*found, {"id": f"other-{name}", "decision": default}]
 
 
 # Conditions.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import OfferedTool
 from maf_audit.evidence.record import Record
 from maf_audit.log.source import Source, StoreSource
@@ -31,8 +32,11 @@ def known_tools(source: Source, records: Iterable[Record]) -> KnownTools:
         described = []
     called: dict[str, OfferedTool] = {}
     agents, described_agents = set(), {tool.agent for tool in described}
+    lacks_descriptions = False
     for record in records:
         facts = record.data
+        # A database keeps them through pruning. Elsewhere they went with their records.
+        lacks_descriptions |= record.event == Event.LOG_PRUNED and not is_store
         described += () if is_store else facts.offered
         described_agents.update(tool.agent for tool in facts.offered)
         if record.event == "run.finished" and facts.setup and facts.setup.tools:
@@ -42,4 +46,4 @@ def known_tools(source: Source, records: Iterable[Record]) -> KnownTools:
             called[facts.tool] = OfferedTool(facts.tool, mcp_names=facts.mcp_names)
     names = {tool.name for tool in described}
     versions = [*described, *(tool for name, tool in called.items() if name not in names)]
-    return KnownTools(versions, bool(described) and agents <= described_agents)
+    return KnownTools(versions, bool(described) and agents <= described_agents and not lacks_descriptions)

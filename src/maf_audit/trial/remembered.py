@@ -11,7 +11,7 @@ from typing import Any, cast
 import msgspec
 
 from maf_audit.evidence.events import Event
-from maf_audit.evidence.facts import Recalled, Remembered
+from maf_audit.evidence.facts import ANY_TOOL, UNCHECKED, Recalled, Remembered
 from maf_audit.evidence.record import Record
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.sealed import Unsealed
@@ -26,6 +26,8 @@ from maf_audit.trial.recorded_call import SEALED, RecordedCall, Undecided
 
 _NOT_HERE = "may hold something from records that are not here"
 _MAY_HAVE_RUN = "depends on an earlier call that may or may not have run"
+_LOG_WAS_DOWN = "may lack what came while the log was down"
+_IN_HISTORY = "may have been set by a result in a run's input. Run these rules as a shadow first"
 _NOT_KEPT = "reads a result or an input, and those are not on record. Run these rules as a shadow first"
 
 
@@ -145,6 +147,8 @@ class ReplayedMemory:
         if record.event == Event.RUN_STARTED and not record.data.conversation:
             self._conversations.put(record.run_id or "", (self._conversation(record) or "", self._holes))
         self._recorded.add(record, unsealed)
+        if record.event == Event.RUN_STARTED:
+            self._read_input(record)
         reached_model = []
         if record.event == Event.TOOL_OBSERVED:
             reached_model = [record.data.tool]
@@ -160,14 +164,25 @@ class ReplayedMemory:
                 if entry.is_flag and entry.covers(tool):
                     self._add(record, entry, _Held(is_set=True))
 
+    def _read_input(self, start: Record) -> None:
+        """Note what it may have added, beyond what is on record."""
+        history = start.data.history
+        for entry in self.entries:
+            if entry.moment == "input":
+                if _log_was_down(start):
+                    self._add(start, entry, _Held(doubt=_LOG_WAS_DOWN))
+            elif entry.is_flag and (ANY_TOOL in history or any(map(entry.covers, history))):
+                self._join(f"{self._conversation(start)} history {entry.id}", _Held(doubt=_IN_HISTORY))
+
     def _entry(self, record: Record, conversation: str, entry: RememberEntry) -> _Held:
         in_shadow = self._was_in_shadow(record, entry)
-        if entry.moment != "input":
-            held = self._held.get(f"{conversation} {entry.id}") or _Held()
-        elif in_shadow is None:
-            return _Held(doubt=_NOT_KEPT)
-        else:
-            held = self._held.get(f"{conversation} {in_shadow} {entry.id}") or _Held()
+        held = self._held.get(f"{conversation} {entry.id}") or _Held()
+        if entry.moment == "input":
+            if in_shadow is None:
+                return _Held(doubt=_NOT_KEPT)
+            held = held.joined(self._held.get(f"{conversation} {in_shadow} {entry.id}") or _Held())
+        elif entry.is_flag and not held.is_set and (in_shadow is None or _log_was_down(record)):
+            held = held.joined(self._held.get(f"{conversation} history {entry.id}") or _Held())
         if self._holes and not self._is_whole(record, entry, in_shadow):
             return held.joined(_Held(doubt=_NOT_HERE))
         return held
@@ -203,6 +218,8 @@ class ReplayedMemory:
         in_shadow = self._was_in_shadow(end, entry)
         if in_shadow is None:
             return _Held(doubt=_NOT_KEPT)
+        if _log_was_down(end):
+            return _Held(doubt=_LOG_WAS_DOWN)
         added = (each for each in end.data.remembered if (each.id, each.shadow) == (entry.id, in_shadow))
         return next((_added(end, each, unsealed) for each in added), _Held())
 
@@ -245,6 +262,10 @@ class ReplayedMemory:
         tenant, user = (host.tenant, host.user) if host else (None, None)
         names = [tenant or unfit.get("host.tenant"), user or unfit.get("host.user")]
         return encode([*names, session_id or unfit.get("session_id") or run_id]).decode()
+
+
+def _log_was_down(record: Record) -> bool:
+    return UNCHECKED.items() <= record.data.gaps.items()
 
 
 def _computed_from(entry: RememberEntry, call: RecordedCall) -> _Held:

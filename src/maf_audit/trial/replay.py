@@ -47,6 +47,8 @@ class PolicyReplay(Replayer):
                 self._rules.count_denial(record.run_id or record.data.approval.asked_in_run)
         elif record.event == Event.TOOL_DENIED:  # by other middleware
             self._rules.count_denial(record.run_id)
+        elif record.event == Event.TOOL_OBSERVED and self._is_in_period(record):
+            self.tally.ungoverned += 1
         self._rules.read(record)
 
     def _read_handoff(self, record: Record) -> None:

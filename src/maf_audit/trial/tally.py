@@ -39,6 +39,8 @@ class ReplayCounts:
     approvals: int = 0
     """How many more there would have been."""
     fired: set[str | None] = field(default_factory=set)
+    ungoverned: int = 0
+    """Calls that ran where no policy was asked, and so have no arguments on record."""
     inputs: int = 0
     results: int = 0
     """Decisions on a run's input and on a call's result, which are never on record."""

@@ -90,7 +90,8 @@ class ToolUse:
     """What a policy that was not enforced would have done."""
     rules: dict[str | None, set[str | None]] = field(default_factory=dict)
     """Those that denied, asked or transformed, by their policy's version, the latest last."""
-    versions: set[str | None] = field(default_factory=set)
+    passed_under: set[str | None] = field(default_factory=set)
+    """The versions under which a call ran or was asked about. None where no rules were enforced."""
     has_sealed: bool = False
     """It has values that were not opened."""
 
@@ -107,7 +108,13 @@ class Usage(Replayer):
         self.agents: set[str | None] = set()
         self.ungoverned = Counter[str]()
         self.versions: dict[str | None, bool] = {}
-        """Of the policies that decided, the latest last, and whether each was enforced."""
+        """Of the policies that decided, the latest last, and whether each was always enforced."""
+        self.is_enforced = False
+        """Whether the latest decision was."""
+        self.handoffs = Counter[str]()
+        """Those that were made, whether or not a policy was asked."""
+        self.unnamed = 0
+        """The calls that ran of tools whose names are unfit for a record."""
         self.asking_limits: set[str | None] = set()
         self.times: tuple[str, str] | None = None
 
@@ -121,9 +128,13 @@ class Usage(Replayer):
             and self._is_in_period(record)
         ):
             self.agents.add(facts.agent.name if facts.agent else None)
+        if record.event == Event.TOOL_STARTED and facts.tool is None and self._is_in_period(record):
+            self.unnamed += 1
         if facts.tool is None or facts.start_id or not self._is_in_period(record):
             return
-        if record.event == Event.TOOL_OBSERVED:
+        if record.event == Event.RUN_HANDED_OFF:
+            self.handoffs[facts.tool] += 1
+        elif record.event == Event.TOOL_OBSERVED:
             if facts.tool in self.ungoverned or len(self.ungoverned) < _MOST_NAMES:
                 self.ungoverned[facts.tool] += 1
         elif facts.registered and record.event in (
@@ -148,15 +159,18 @@ class Usage(Replayer):
             use.own_requests += 1
         if verdict is None or verdict.source == "framework":
             return
-        use.versions.add(verdict.policy_version)
-        self.versions.pop(verdict.policy_version, None)
-        self.versions[verdict.policy_version] = verdict.enforced
+        if verdict.source != "halt":  # which is enforced in any mode
+            was_enforced = self.versions.pop(verdict.policy_version, True)
+            self.versions[verdict.policy_version] = was_enforced and verdict.enforced
+            self.is_enforced = verdict.enforced
         if record.event == Event.TOOL_DENIED:
             if verdict.source in ("policy", "policy_error", "approval"):
                 use.rules[verdict.policy_version] = use.rules.pop(verdict.policy_version, set())
                 self._take_values(record, use, use.refused)
             return
 
+        is_unenforced = not verdict.enforced and (verdict.outcome != "allow" or verdict.transformed)
+        use.passed_under.add(None if is_unenforced else verdict.policy_version)
         if not verdict.enforced and verdict.outcome != "allow":
             use.observed[verdict.outcome] += 1
         asks = verdict.enforced and verdict.outcome == "require_approval"

@@ -176,3 +176,10 @@ async def test_it_tells_of_calls_whose_tool_has_no_name_on_record(open_bank):
     bank.tools.append(FunctionTool(name="a\nb", func=lambda: "ok"))
     await bank.run(call("pay", amount=5), call("a\nb"))
     assert "unfit for a record, so denied: 1 call" in draft()
+
+
+async def test_a_call_that_code_made_is_bounded_like_the_models(open_bank):
+    bank = open_bank(Rules("default: allow\n" + ALL))
+    async with bank.governance.govern("nightly"):
+        await bank.tools[0].invoke(arguments={"amount": 7})
+    assert "arguments.amount <= 7" in draft("--unseal")

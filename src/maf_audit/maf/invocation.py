@@ -474,6 +474,7 @@ class _Invocation(ToolParameters):
                 None,
                 registered=registered,
                 parent=parent,
+                schema=self._function.parameters,
                 mcp_names=mcp_names,
             )
             return ProposedCall(

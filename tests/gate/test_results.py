@@ -151,15 +151,39 @@ async def test_a_denied_result_is_withheld_and_the_record_says_that_the_tool_ran
 
 
 @pytest.mark.parametrize(
-    "result", [Content.from_data(CARD.encode(), "text/csv"), Content.from_error(message=CARD)]
+    "result",
+    [
+        Content.from_data(CARD.encode(), "text/csv"),
+        Content.from_data(CARD.encode(), "application/yaml"),
+        Content.from_error(message=CARD),
+        Content.from_error(message="Declined", error_details=CARD),
+        Content.from_uri("https://example.com/cards/4111", media_type="text/html"),
+        Content.from_text("A card", additional_properties={"cards": [{"number": 4111}]}),
+        Content.from_function_result("inner", result=CARD),
+        Content.from_function_result("inner", result=[Content.from_data(CARD.encode(), "text/csv")]),
+    ],
 )
-async def test_a_condition_reads_a_text_file_and_an_error_as_text(open_bank, result):
+async def test_a_condition_reads_every_text_of_a_content(open_bank, result):
     bank = open_bank(Rules(DENIES))
     await bank.run(looking(bank, result))
     assert bank.told == ["The tool ran, and the policy withheld its result: It is secret"]
 
 
-@pytest.mark.parametrize(("policy", "result"), [(DENIES, {"card": CARD}), (MASKS, iter([CARD]))])
+async def test_a_contents_own_text_comes_first_and_an_image_has_none(open_bank):
+    bank = open_bank(Rules(DENIES.replace('result.contains("4111")', r"""'result == "A card\nby\nanna"'""")))
+    image = Content.from_data(CARD.encode(), "image/png")
+    await bank.run(looking(bank, [image, Content.from_text("A card", additional_properties={"by": "anna"})]))
+    assert bank.told == ["The tool ran, and the policy withheld its result: It is secret"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "result"),
+    [
+        (DENIES, {"card": CARD}),
+        (DENIES, Content.from_text("A card", additional_properties={"cards": iter([CARD])})),
+        (MASKS, iter([CARD])),
+    ],
+)
 async def test_a_rule_that_fails_withholds_the_result(open_bank, policy, result):
     bank = open_bank(Rules(policy))
     await bank.run(looking(bank, result))

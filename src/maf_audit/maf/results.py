@@ -151,18 +151,29 @@ class Screening:
 
 def _for_rules(result: object, from_server: object) -> object:
     if from_server is not None:
-        return undocumented.mcp_value(from_server)
+        structured = undocumented.mcp_structured(from_server)
+        if structured is not None:
+            return structured
+        result = undocumented.mcp_contents(from_server) or ""
     contents: list[Any] = result if isinstance(result, list) else [result]
-    if contents and all(isinstance(each, Content) for each in contents):
-        return "\n".join(filter(None, map(_text_of, contents)))
-    return result
+    if not contents or not all(isinstance(each, Content) for each in contents):
+        return result
+    try:
+        return "\n".join(text for content in contents for text in _texts_of(content))
+    except Exception:
+        return result  # no condition can read a `Content`, so one that tries withholds it
 
 
-def _text_of(content: Content) -> str | None:
-    header, is_inline, data = (content.uri or "").partition(";base64,")
-    if is_inline and header.startswith(("data:text/", "data:application/json", "data:application/xml")):
-        return base64.b64decode(data).decode(errors="replace")
-    return content.text or content.message
+def _texts_of(content: Content) -> list[str]:
+    """Its own text, and then each other one that a mask would reach. Both take the same walk."""
+    texts = [content.text or content.message]
+
+    def note(text: str) -> str:
+        texts.append(text)
+        return text
+
+    _Masking(note).visit(content)
+    return [text for text in dict.fromkeys(texts) if text]
 
 
 def _parsed(result: object) -> list[Content]:
@@ -243,11 +254,12 @@ class _Masking(Walker):
         header, is_inline, data = (content.uri or "").partition(";base64,")
         if is_inline:  # a match in base64 is an accident, and would spoil an image
             del fields["uri"]
-        changed = self._changed(fields, depth)
+        changed = {}
         if is_inline and not header.startswith(("data:image/", "data:audio/", "data:video/")):
             plain = base64.b64decode(data)
             if (masked := self.binary(plain, depth)) is not plain:
                 changed["uri"] = header + is_inline + base64.b64encode(masked).decode()
+        changed |= self._changed(fields, depth)
         return _with(content, changed | {"raw_representation": None}) if changed else content
 
     def _changed(self, fields: Mapping[str, Any], depth: int) -> dict[str, Any]:

@@ -325,13 +325,28 @@ def hide_mcp_errors(is_hidden: Callable[[], bool]) -> None:
     register_post_import_hook(wrap, "agent_framework._mcp")
 
 
-def mcp_value(answer: Any) -> object:
-    """A `CallToolResult`'s structured content, or else its text. The SDK renamed the field in version 2."""
+def mcp_structured(answer: Any) -> object:
+    """A `CallToolResult`'s structured content, if any. The SDK renamed the field in version 2."""
     for name in ("structured_content", "structuredContent"):
         if (structured := getattr(answer, name, None)) is not None:
             return structured
-    blocks = (getattr(block, "resource", block) for block in answer.content)
-    return "\n".join(block.text for block in blocks if hasattr(block, "text"))
+    return None
+
+
+def mcp_contents(answer: Any) -> list[Content]:
+    """A `CallToolResult`'s texts, files and links, as MAF gives them to the model."""
+    contents = []
+    for block in answer.content:
+        part = getattr(block, "resource", block)
+        if hasattr(part, "text"):
+            contents.append(Content.from_text(part.text))
+        elif hasattr(part, "blob"):
+            media_type = part.model_dump(by_alias=True)["mimeType"] or "application/octet-stream"
+            header = "" if part.blob.startswith("data:") else f"data:{media_type};base64,"
+            contents.append(Content("data", uri=header + part.blob))
+        elif hasattr(part, "uri"):
+            contents.append(Content("uri", uri=str(part.uri)))
+    return contents
 
 
 def change_host_payload(context: FunctionInvocationContext, change: Callable[[Any], Any]) -> None:

@@ -1,8 +1,10 @@
 """An MCP server on stdio. It writes each side effect to effects.txt."""
 
+from base64 import b64encode
 from pathlib import Path
 
 from mcp.server.mcpserver import MCPServer
+from mcp.types import BlobResourceContents, EmbeddedResource, ResourceLink
 from pydantic import BaseModel
 
 server = MCPServer("bank")
@@ -39,6 +41,16 @@ def get_card() -> Card:
 @server.tool(structured_output=False)
 def get_note() -> str:
     return "ben"
+
+
+@server.tool(structured_output=False)
+def get_file(as_link: bool):
+    if as_link:
+        return ResourceLink(type="resource_link", name="cards", uri="file:///4111.csv", mimeType="text/csv")
+    file = BlobResourceContents(
+        uri="file:///cards.csv", mimeType="text/csv", blob=b64encode(b"4111").decode()
+    )
+    return EmbeddedResource(type="resource", resource=file)
 
 
 server.run()

@@ -138,6 +138,18 @@ async def test_rules_see_structured_content_or_else_text_and_no_copy_escapes_the
     assert "4111-1111" not in str([response.to_dict(), withheld.to_dict(), bank.session.to_dict(), bank.told])
 
 
+async def test_a_condition_reads_a_servers_links_and_files(open_bank):
+    rule = """{id: a, stage: result, tools: "*", when: 'result.contains("4111")', decision: deny}"""
+    bank = open_bank(Rules(f"default: allow\nrules: [{rule}]"))
+    async with served(bank):
+        await bank.run(
+            call("get_file", "c1", as_link=True),
+            call("get_file", "c2", as_link=False),
+            call("get_note", "c3"),
+        )
+    assert bank.told == ["The tool ran, and the policy withheld its result: Denied by rule a"] * 2 + ["ben"]
+
+
 async def test_a_servers_error_is_masked_and_in_no_span(open_bank, monkeypatch):
     exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(SimpleSpanProcessor(exporter))

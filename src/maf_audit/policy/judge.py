@@ -15,11 +15,21 @@ from maf_audit.policy.limits import Limit, limits_of
 from maf_audit.policy.parts import names_handoff
 from maf_audit.policy.recording import Recording
 from maf_audit.policy.remember import entries_of
-from maf_audit.policy.rules import RuleError, Rules, recording_of, tool_rules, variables_of
+from maf_audit.policy.rules import (
+    RuleError,
+    Rules,
+    called_by_function,
+    recording_of,
+    tool_rules,
+    variables_of,
+)
 
 logger = logging.getLogger("maf_audit")
 
 _NO_POLICY = Decision.allow()
+_HIDDEN_RULES = (
+    "The policy calls Rules whose limits, remember or rules on results would not apply. Use combine"
+)
 
 
 class Charge(NamedTuple):
@@ -188,10 +198,17 @@ class Snapshot:
 
     async def _ask_and_wait(self, function: Any, question: ToolCall | RunInput) -> Ruling:
         asking = Asking(self._timeout)
-        if isinstance(self._policy, Combined):
-            answer = await asking.in_time(lambda: self._policy.decide(question, asking.ask))
-        else:
-            answer = await asking.in_time(lambda: asking.ask(function, question))
+        called: list[Rules] = []
+
+        async def work() -> Decision:
+            called_by_function.set(called)  # in a task of its own, so there is nothing to reset
+            if isinstance(self._policy, Combined):
+                return await self._policy.decide(question, asking.ask)
+            return await asking.ask(function, question)
+
+        answer = await asking.in_time(work)
+        if any(rules not in self.judge.rules for rules in called):
+            answer = BadAnswer(_HIDDEN_RULES)
         now = version_of(self._policy)
         later_version = None if now == self.version else now or ""
         if isinstance(answer, BaseException):

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, cast
@@ -35,6 +36,11 @@ if TYPE_CHECKING:
     from maf_audit.policy.conditions import Expression
 
 Q = TypeVar("Q", ToolCall, RunInput)
+
+called_by_function: ContextVar[list["Rules"] | None] = ContextVar(
+    "maf_audit.called_by_function", default=None
+)
+"""While a policy function is asked: the `Rules` that it has called, of those that need `Governance`."""
 
 _KEYS = ("id", "stage", "tools", "when", "decision", "set", "redact", "reason", *approvers.RULE_KEYS)
 _DEFAULTS = {
@@ -128,6 +134,7 @@ class Rules:
         self._tool_rules = [(rule.tools.match, rule) for rule in others if rule.tools]
         self._input_rules = [rule for rule in others if not rule.tools]
         self.judges_input = bool(self._input_rules)
+        self._needs_governance = bool(self.limits or self.remember or self.result_rules)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -140,6 +147,8 @@ class Rules:
         return Watched(path, cls, interval)
 
     def __call__(self, call: ToolCall) -> Decision:
+        if self._needs_governance and (called := called_by_function.get()) is not None:
+            called.append(self)
         call = self._with_seen(call) if self.remember else call
         if call._is_handoff:
             return self._judge_handoff(call)

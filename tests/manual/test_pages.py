@@ -16,7 +16,7 @@ from maf_audit.state.approvals.refusals import REFUSALS
 from tests.support.cli import demo
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 WALKTHROUGH = ROOT / "docs/walkthrough.md"
 """It needs servers, and has a test of its own."""
 SLOW = ["rollout.md"]

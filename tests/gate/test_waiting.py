@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -168,6 +169,47 @@ async def test_a_request_lasts_no_longer_than_the_wait_so_a_dead_workers_is_clos
     assert maf_audit("approvals", "revoke", request.id, "--actor", "ops", "--log", "audit.db").code == 0
     await run
     assert bank.told == ["Not run: the request was revoked."]
+
+
+WAITING_WORKER = """
+import asyncio, datetime
+from agent_framework import tool
+from maf_audit import Governance, Rules
+
+@tool
+def pay(amount: int) -> None: ...
+
+async def main():
+    policy, wait = Rules("default: require_approval"), datetime.timedelta(seconds=5)
+    async with Governance(policy, "audit.db", inbox=True, approval_wait=wait).govern("nightly"):
+        await pay.invoke(amount=5)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("is_granted", [False, True])
+async def test_the_request_of_a_killed_worker_expires_with_its_wait(isolated, is_granted):
+    with capture(None, "audit.db", inbox=True) as evidence:
+        governance = evidence.governance
+        with subprocess.Popen([sys.executable, "-c", WAITING_WORKER]) as worker:
+            try:
+                [request] = await pending(governance)
+            finally:
+                worker.kill()
+        if is_granted:
+            await governance.approve(request.id, approver="mia")
+        left = (request.expires_at - datetime.now(UTC)).total_seconds()
+        assert left <= 5
+        await asyncio.sleep(left + 0.01)
+
+        assert await governance.requests() == await governance.requests(state="answered") == []
+        with pytest.raises(ApprovalError, match="expired"):
+            await governance.approve(request.id, approver="max")
+    events = [each["event"] for each in evidence.records("tool.", "approval.")]
+    assert events == [*ASKED, *GRANTED * is_granted, "approval.expired", "approval.refused"]
+    verified("audit.db")
 
 
 async def test_a_cancellation_closes_the_request(open_bank):

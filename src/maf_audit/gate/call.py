@@ -239,6 +239,8 @@ class ProposedCall(NamedTuple):
     """The yes names other arguments than the request did. The framework would run the request's."""
     tool_asks: bool = False
     """The tool needs an approval, whatever the policy says, and the framework has left the asking to us."""
+    of_action: bool = False
+    """It is a workflow's action that has asked by itself. Its answer resumes the action, and not the run."""
 
 
 class Returned(NamedTuple):

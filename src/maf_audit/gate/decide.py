@@ -106,7 +106,11 @@ def decide(
         return Deny(ruling, pauses=_may_be_judged_again(call, ruling, request))
 
     # 3. Ask, unless the request was for this action, on all the terms that hold now.
-    if request is None or not _covers(request, call, ruling, now):
+    if (
+        request is None
+        or not _covers(request, call, ruling, now)
+        or _waits_for_name(call, request, ruling, settings)
+    ):
         if ruling.outcome == "require_approval" or call.answered or call.tool_asks:
             if denial := _denial_for_obstacle(call, ruling, request, settings):
                 return Deny(denial._replace(enforced=True))
@@ -212,6 +216,12 @@ def _lacks_yes(request: Request, ruling: Ruling, settings: Settings) -> Refusal 
     if settings.accepts_plain(request.kind) and (not policy_asks or settings.accepts_plain("policy")):
         return None
     return Refusal.APPROVER_REQUIRED
+
+
+def _waits_for_name(call: Candidate, request: Request, ruling: Ruling, settings: Settings) -> bool:
+    """A plain yes is not enough, and the call can wait in place for a named one."""
+    can_wait = call.cannot_pause and settings.approval_wait and not request.terms.waits
+    return bool(can_wait) and _lacks_yes(request, ruling, settings) is Refusal.APPROVER_REQUIRED
 
 
 def _may_pause_again(call: Candidate, request: Request) -> bool:

@@ -59,7 +59,8 @@ async def _judge_and_run(
                 if refused:
                     return refused
                 proposed = _for_whoever_asked(run, proposed, request)
-                run.resume(request)
+                if not proposed.of_action:
+                    run.resume(request)
 
         while True:
             # 2. Ask the policy, on resume too: an approval never lifts a deny.
@@ -104,8 +105,9 @@ async def _check_answer(
 ) -> Refused | None:
     """If the call may not use `request`, record the refusal and return it."""
     assert proposed.shown is not None
+    caller, edited = proposed.call.caller, proposed.answer_is_edited
     refusal = await requests.why_refused(
-        run, request, proposed.shown, policy_version, edited=proposed.answer_is_edited
+        run, request, proposed.shown, policy_version, edited=edited, caller=caller
     )
     if refusal is None:
         return None

@@ -209,7 +209,7 @@ async def _judge(
 
     validator, shadow = _Validator(tool, arguments), None
     call_id_gap = call.gaps.get("call_id")
-    if shown and call_id_gap and settings.denies(call_id_gap):
+    if shown and not proposed.of_action and call_id_gap and settings.denies(call_id_gap):
         ruling = policy.denial("identity", f"The call's ID is not valid ({call_id_gap.reason})")
         run.budget.count_call(None, call.tool if counts(ruling) else None)
     else:

@@ -19,6 +19,7 @@ from maf_audit.evidence.record import Record
 from maf_audit.evidence.stamps import timestamp
 from maf_audit.evidence.terms import Terms, joined
 from maf_audit.gate.call import Call, Parameters, Paused, ProposedCall, Waiting
+from maf_audit.gate.caller import Caller
 from maf_audit.gate.decide import refuses
 from maf_audit.gate.judgement import Judgement
 from maf_audit.gate.run import Run
@@ -54,6 +55,8 @@ class Draft(NamedTuple):
     waits: bool = False
     editable: tuple[str, ...] = ()
     changed: Changed | None = None
+    of_action: bool = False
+    """A workflow's action has no occurrence ID, and its request has an ID all the same."""
 
 
 # Putting requests on record.
@@ -262,7 +265,7 @@ def _expiry(settings: Settings, draft: Draft, earlier: Request | None) -> str:
 async def _binding(run: Run, draft: Draft, earlier: Request | None) -> Binding | None:
     """None if the request's ID cannot be trusted, or its call has no digest. It is denied when it is back."""
     has_own_id = "occurrence_id" not in draft.facts.gaps or str(draft.id).startswith(OWN_HANDLE)
-    if not (has_own_id and draft.id and draft.facts.salt_id):
+    if not ((has_own_id or draft.of_action) and draft.id and draft.facts.salt_id):
         return None
     with suppress(Undigestible):
         call, note = await off_loop(draft.shown.arguments, draft.shown.digests, draft.call.salt)
@@ -333,12 +336,18 @@ def with_salt_of(run: Run, request: Request, call: Call) -> Call:
 
 
 async def why_refused(
-    run: Run, request: Request, shown: Shown, policy_version: str | None, *, edited: bool = False
+    run: Run,
+    request: Request,
+    shown: Shown,
+    policy_version: str | None,
+    *,
+    edited: bool = False,
+    caller: Caller | None = None,
 ) -> Refusal | None:
     """Why the call that the session holds may not use `request`. The answer's own copy may be `edited`."""
     run.recorder.requests[request.asked.id] = request.asked.data
     return (
-        request.refuses_tenant(run.caller.tenant)
+        request.refuses_tenant((caller or run.caller).tenant)
         or (Refusal.WAITS_IN_PLACE if request.terms.waits else None)
         or await refuses_copy(run.keys, request, shown)
         or refuses(request, policy_version, run.services.settings)

@@ -18,6 +18,7 @@ from wrapt import register_post_import_hook
 from maf_audit.maf import (
     a2a,
     a2ui,
+    action_approvals,
     ag_ui,
     batches,
     direct_calls,
@@ -63,6 +64,8 @@ def install() -> None:
     _wrap(undocumented.MCPTool, "call_tool", steps.mcp_call)
     _wrap_once_loaded(undocumented.HANDOFFS, handoffs.process)
     _wrap_once_loaded(undocumented.FUNCTION_ACTION, steps.function)
+    _wrap_once_loaded(undocumented.REQUEST_INFO, action_approvals.request_info)
+    _wrap_once_loaded(undocumented.FIND_HANDLER, action_approvals.find_handler)
     _once_loaded(undocumented.MCP_HANDLER, partial(_stand_in_for_handler, steps.McpHandler))
     _once_loaded(undocumented.HTTP_HANDLER, partial(_stand_in_for_handler, steps.HttpHandler))
     _wrap(FunctionInvocationLayer, "get_response", _get_response)

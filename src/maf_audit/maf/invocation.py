@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -116,6 +116,8 @@ class Position(NamedTuple):
     inside: Release | None = None
     adopter: AgentMiddleware | None = None
     """Only a run with no agent has one. It governs the agents that start there."""
+    answered: str | None = None
+    """The ID of a declarative action's own request, while that action handles its answer."""
 
     @property
     def caller(self) -> Caller:
@@ -182,6 +184,11 @@ async def ask_ahead(here: Position, context: FunctionInvocationContext) -> Any:
     tool = context.function
     with at(here):
         return await _Invocation(here, FunctionTool, tool.invoke, tool, {"context": context}).ask_ahead()
+
+
+async def as_proposed(here: Position, tool: FunctionTool, arguments: Mapping[str, Any]) -> ProposedCall:
+    """The call that `tool.invoke` would bring to the gate."""
+    return await _Invocation(here, FunctionTool, tool.invoke, tool, {"arguments": dict(arguments)}).proposed()
 
 
 def cover_own_invoke(tool: FunctionTool) -> None:
@@ -306,7 +313,7 @@ class _Invocation(ToolParameters):
         in_guest = here.inside and (here.inside.observed or undocumented.delegates_as(here.inside.tool))
         of_guest = dispatch.of_guest if dispatch else bool(in_guest)
         self._observed = of_guest and not here.run.services.settings.inherit
-        proposed = await self._proposed()
+        proposed = await self.proposed()
         self._as_proposed = proposed.arguments.final
         token = position.set(None)  # a policy may use tools and models of its own
         try:
@@ -328,7 +335,7 @@ class _Invocation(ToolParameters):
         self._notes[:] = [note]
 
     async def ask_ahead(self) -> Any:
-        proposed = await self._proposed()
+        proposed = await self.proposed()
         self._as_proposed = proposed.arguments.final
         with at(None):
             outcome = await gate.ask_ahead(self._here.run, proposed, self)
@@ -398,7 +405,7 @@ class _Invocation(ToolParameters):
             screening=screening,
             notes=self._notes,
         )
-        token = position.set(self._here._replace(dispatch=None, inside=release))
+        token = position.set(self._here._replace(dispatch=None, inside=release, answered=None))
         try:
             if arguments.defaults and self._is_what_fides_saw(arguments):
                 with undocumented.as_seen_by_fides(self._context, passed):
@@ -456,7 +463,7 @@ class _Invocation(ToolParameters):
         except Exception as error:
             return self.invalid(given, error), undocumented.token(given)
 
-    async def _proposed(self) -> ProposedCall:
+    async def proposed(self) -> ProposedCall:
         here, dispatch, context = self._here, self._dispatch, self._context
         given = as_dict(self._arguments)
         arguments, token = await off_loop(given, self._prepared, given)
@@ -467,7 +474,7 @@ class _Invocation(ToolParameters):
             name, mcp_names = self._function.name, undocumented.mcp_names(self._function)
             registered = (self._function.additional_properties or {}).get(REGISTERED, True)
             call = Call.of(
-                _of_a_step(here),
+                of_a_step(here),
                 here.run.keys,
                 name,
                 None,
@@ -477,12 +484,16 @@ class _Invocation(ToolParameters):
                 schema=self._function.parameters,
                 mcp_names=mcp_names,
             )
-            return ProposedCall(
+            proposed = ProposedCall(
                 self._if_late(call), arguments, cannot_pause=f"a call that is made {where} cannot pause"
             )
+            if here.answered is None:
+                return proposed
+            shown = Shown(call.tool, None, self.describe(arguments))
+            return proposed._replace(shown=shown, handle=here.answered, answered=True, of_action=True)
 
         if here.adopter and not here.inside:  # a bare client's loop, or a `RawAgent`'s
-            dispatch.call = replace(dispatch.call, caller=_of_a_step(here))
+            dispatch.call = replace(dispatch.call, caller=of_a_step(here))
         dispatch.attempts += 1
         dispatch.stopped_as = None
         rewritten, hidden = token != dispatch.token, undocumented.unexpanded(context)
@@ -510,7 +521,7 @@ def not_run(refusal: Refusal, reason: str | None = None) -> str:
     return f"Not run: {REFUSALS[refusal]}."
 
 
-def _of_a_step(here: Position) -> Caller:
+def of_a_step(here: Position) -> Caller:
     """Whom a call that no governed agent has made is for."""
     caller = here.caller
     if workflow.running() is None:

@@ -122,6 +122,7 @@ class Runs:
         run = self._new_run(agent, session_id, asserted, facts, gaps, Budget(), has_agent=False)
         if isinstance(name, Workflow):
             run.caller = run.caller._replace(facts=replace(run.caller.facts, workflow=name))
+        run.asserted = asserted
         context.session = None
         lifecycle = Lifecycle(run, context, self._open, adopter)
         async with lifecycle.without_agent():

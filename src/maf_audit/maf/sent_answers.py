@@ -7,6 +7,8 @@ from typing import Any
 
 from agent_framework import Content, Message
 
+from maf_audit.maf.undocumented import is_action_answer
+
 Sent = frozenset[tuple[str, bool]]
 """The request's ID of each answer, and whether it is a yes."""
 
@@ -22,7 +24,10 @@ def given_to_run(args: Any, kwargs: Mapping[str, Any]) -> Sent:
     """The answers among the arguments of an agent's or a workflow's `run`."""
     responses = kwargs.get("responses")
     if isinstance(responses, Mapping):
-        return _answers(responses.values())
+        to_actions = {
+            (key, each.approved is True) for key, each in responses.items() if is_action_answer(each)
+        }
+        return _answers(responses.values()) | to_actions
     given = args[0] if args else kwargs.get("messages")
     return _answers(_since_the_agent_spoke(given if isinstance(given, list | tuple) else [given]))
 
@@ -37,7 +42,11 @@ def during_run(sent: Sent) -> Iterator[None]:
 
 
 def holds(answer: Content) -> bool:
-    return _summary(answer) in (_outermost.get() or ())
+    return has(*_summary(answer))
+
+
+def has(request_id: str, approved: bool) -> bool:
+    return (request_id, approved) in (_outermost.get() or ())
 
 
 def _since_the_agent_spoke(given: list[object] | tuple[object, ...]) -> Iterator[object]:

@@ -47,11 +47,32 @@ async def function(original: Action, executor: object, args: Any, kwargs: dict[s
                 _was_not_entered()
             raise
 
-    defaults = _parameters_with_defaults(tool.func if is_tool else tool)
+    return await _through_gate(_for_function(tool, given["function_name"], action), given["arguments"])
+
+
+def asked_about(asked: Any, context: Any) -> FunctionTool | None:
+    """The tool that will stand in for the action that has `asked` for approval, if it has a function."""
+
+    async def action(**arguments: Any) -> None:
+        raise AssertionError("It is only described")
+
+    if hasattr(asked, "tool_name"):
+        definition = undocumented.action_definition(undocumented.executor_of(context))
+        return _for_mcp_action(asked.tool_name, definition, action)
+    tool = undocumented.registered_function(context, asked.function_name)
+    return None if tool is None else _for_function(tool, asked.function_name, action)
+
+
+def _for_function(tool: object, function_name: str, action: Action) -> FunctionTool:
+    name, function = (tool.name, tool.func) if isinstance(tool, FunctionTool) else (function_name, tool)
+    defaults = _parameters_with_defaults(function)
     action.__signature__ = inspect.Signature(defaults)  # type: ignore[attr-defined]
-    name = tool.name if is_tool else given["function_name"]
-    schema: dict[str, Any] = {"properties": {each.name: {} for each in defaults}}
-    return await _through_gate(name, action, given["arguments"], schema)
+    return _stand_in(name, action, {"properties": {each.name: {} for each in defaults}})
+
+
+def _for_mcp_action(name: str, definition: Mapping[str, Any], action: Action) -> FunctionTool:
+    is_literal = name == definition.get("toolName")  # an expression could give any text
+    return _stand_in(name, action, {}, name, is_literal)
 
 
 async def mcp_call(original: Action, server: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -75,7 +96,7 @@ async def mcp_call(original: Action, server: Any, args: Any, kwargs: dict[str, A
     if known:
         schema = _without_checks(known.parameters())
     try:
-        return await _through_gate(name, action, arguments, schema, remote_name, registered=bool(known))
+        return await _through_gate(_stand_in(name, action, schema, remote_name, bool(known)), arguments)
     except NotRun as refusal:
         raise McpCallNotRun(str(refusal)) from None
 
@@ -95,10 +116,9 @@ class McpHandler:
                 raise McpToolError(result)
             return result.outputs
 
-        name = call.tool_name
-        is_literal = name == self._definition.get("toolName")  # an expression could give any text
+        tool = _for_mcp_action(call.tool_name, self._definition, action)
         try:
-            return MCPToolResult(await _through_gate(name, action, call.arguments, {}, name, is_literal))
+            return MCPToolResult(await _through_gate(tool, call.arguments))
         except McpToolError as error:
             return error.args[0]
         except (NotRun, ResultWithheld) as refusal:
@@ -127,7 +147,7 @@ class HttpHandler:
 
         arguments = {"method": request.method, "url": whole_url, "body": request.body}
         try:
-            return HttpRequestResult(**await _through_gate(HTTP_TOOL, action, arguments, {}))
+            return HttpRequestResult(**await _through_gate(_stand_in(HTTP_TOOL, action, {}), arguments))
         except (NotRun, ResultWithheld) as refusal:
             raise DeclarativeActionError(str(refusal)) from None
 
@@ -147,21 +167,23 @@ def handler_property(attribute: str, stand_in: type[McpHandler | HttpHandler]) -
     return property(read, write)
 
 
-async def _through_gate(
+def _stand_in(
     name: str,
     action: Action,
-    arguments: Mapping[str, Any],
     schema: Mapping[str, Any],
     remote_name: str | None = None,
     registered: bool = True,
-) -> Any:
+) -> FunctionTool:
     properties = {}
     if remote_name:
         properties = undocumented.mcp_properties(remote_name)
     properties[invocation.REGISTERED] = registered
-    tool = FunctionTool(
+    return FunctionTool(
         name=name, func=action, input_model={**schema, "type": "object"}, additional_properties=properties
     )
+
+
+async def _through_gate(tool: FunctionTool, arguments: Mapping[str, Any]) -> Any:
     return await tool.invoke(arguments=dict(arguments), skip_parsing=True)
 
 

@@ -374,6 +374,8 @@ DURABLE_RESPONSE_STEP = ("agent_framework_durabletask._workflows.activity", "exe
 _DECLARATIVE = "agent_framework_declarative._workflows"
 FUNCTION_ACTION = f"{_DECLARATIVE}._executors_tools:InvokeFunctionToolExecutor._invoke_tool"
 MCP_HANDLER = f"{_DECLARATIVE}._executors_mcp:InvokeMcpToolActionExecutor._mcp_tool_handler"
+REQUEST_INFO = "agent_framework._workflows._workflow_context:WorkflowContext.request_info"
+FIND_HANDLER = "agent_framework._workflows._request_info_mixin:RequestInfoMixin._find_response_handler"
 HANDOFFS = "agent_framework_orchestrations._handoff:_AutoHandoffMiddleware.process"
 HTTP_HANDLER = f"{_DECLARATIVE}._executors_http:HttpRequestActionExecutor._http_request_handler"
 
@@ -419,6 +421,29 @@ def wrap_durable_responses(wrapper: Callable[..., Any]) -> None:
 def functional_state(run_context: Any) -> dict[str, Any]:
     state: dict[str, Any] = run_context._state
     return state
+
+
+def is_action_request(data: object) -> bool:
+    return _is_declarative(data, "ToolApprovalRequest", "MCPToolApprovalRequest")
+
+
+def is_action_answer(data: object) -> bool:
+    return _is_declarative(data, "ToolApprovalResponse")
+
+
+def _is_declarative(data: object, *names: str) -> bool:
+    """By name, since the package is optional."""
+    return any(
+        kind.__name__ in names and kind.__module__.startswith(_DECLARATIVE) for kind in type(data).__mro__
+    )
+
+
+def executor_of(workflow_context: Any) -> Any:
+    return workflow_context._executor
+
+
+def registered_function(workflow_context: Any, name: str) -> object:
+    return executor_of(workflow_context)._get_tool(name, workflow_context)
 
 
 def action_definition(executor: Any) -> Mapping[str, Any]:

@@ -118,6 +118,8 @@ def _forget_approvals(responses: dict[str, Any]) -> None:
 
 
 def _is_approval(response: object) -> bool:
+    if undocumented.is_action_answer(response):
+        return True
     return isinstance(response, Content) and response.type == "function_approval_response"
 
 

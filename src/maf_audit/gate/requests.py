@@ -198,7 +198,9 @@ def _draft(
     )
     can_be_changed = proposed.unexpanded is None and proposed.call.name
     changed = replace(earlier.changed, number=0) if earlier and earlier.changed else None
-    return draft._replace(editable=wanted.editable if can_be_changed else (), changed=changed)
+    return draft._replace(
+        editable=wanted.editable if can_be_changed else (), changed=changed, of_action=proposed.of_action
+    )
 
 
 async def _open(

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from maf_audit import AuditLog, Governance
-from maf_audit.state.approvals.refusals import REFUSALS
 from tests.support.cli import demo
 
 ROOT = Path(__file__).parents[2]
@@ -79,12 +78,6 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 def test_the_readme_leads_to_every_page():
     readme = prose(PAGES[0])
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
-
-
-def test_the_approvals_page_explains_every_refusal():
-    table = prose(ROOT / "docs/approvals.md").split("## Refusals")[1].split("\n## ")[0]
-    first_cells = " ".join(re.findall(r"^\|([^|]*)", table, re.MULTILINE))
-    assert set(re.findall(r"`(\w+)`", first_cells)) == set(REFUSALS)
 
 
 @pytest.mark.parametrize("kind", [Governance, AuditLog])

@@ -1,4 +1,4 @@
-"""docs/production.md, followed to the letter."""
+"""docs/production.md and its reference, followed to the letter."""
 
 import asyncio
 import os
@@ -21,12 +21,15 @@ from tests.support.process import wait_for
 from tests.support.servers.pgbouncer import PgBouncer
 from tests.support.stores import records, verified
 
-PAGE = (Path(__file__).parents[2] / "docs/production.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = "".join(
+    (DOCS / name).read_text(encoding="utf-8") for name in ("production.md", "reference/operations.md")
+)
 LOG = ".maf-audit/audit.db"
 
 
 def blocks(heading, language):
-    section = re.search(rf"^## {heading}\n(.*?)(?=^## |\Z)", PAGE, re.MULTILINE | re.DOTALL)[1]
+    section = re.search(rf"^##+ {heading}\n(.*?)(?=^##+ |\Z)", PAGES, re.MULTILINE | re.DOTALL)[1]
     return re.findall(rf"^```{language}\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
 
 

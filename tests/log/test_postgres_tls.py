@@ -15,7 +15,7 @@ from tests.support.process import HOST
 from tests.support.servers import Postgres
 from tests.support.servers.postgres import unprivileged
 
-PAGE = (Path(__file__).parents[2] / "docs/production.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/reference/operations.md").read_text(encoding="utf-8")
 
 
 def test_the_manuals_url_and_certificates_verify_the_server(isolated, monkeypatch):

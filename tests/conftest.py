@@ -6,6 +6,9 @@ from opentelemetry import trace
 
 pytest_plugins = [f"tests.support.{name}" for name in ("fixtures", "marking", "stores", "bank", "logs")]
 
+if os.name != "posix":
+    collect_ignore = ["faults"]  # they strike with signals, forks and resource limits
+
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that the tests have imported

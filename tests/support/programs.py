@@ -3,7 +3,6 @@
 `python -m tests.support.programs [NAME ...]` prepares them ahead of a test run.
 """
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -39,6 +38,8 @@ def cache():
 
 @contextmanager
 def _locked(name):
+    import fcntl  # here, so that the tests that need no program start on Windows
+
     cache().mkdir(parents=True, exist_ok=True)
     with (cache() / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,7 +1,6 @@
 """A throwaway PostgreSQL server with password authentication."""
 
 import os
-import pwd
 import secrets
 import signal
 import subprocess
@@ -15,6 +14,8 @@ USER = "audit"
 
 def unprivileged():
     """Popen options that drop root, which PostgreSQL refuses to run as."""
+    import pwd  # here, so that the tests that need no server start on Windows
+
     if os.geteuid() != 0:
         return {}
     nobody = pwd.getpwnam("nobody")

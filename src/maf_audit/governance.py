@@ -26,8 +26,8 @@ from maf_audit.log.journal import AuditLog, DeferredAuditLog
 from maf_audit.maf import ag_ui, hooks, resuming, self_check
 from maf_audit.maf.adoption import Adopter
 from maf_audit.maf.arguments import shown_by
-from maf_audit.maf.invocation import AuditFailure
-from maf_audit.maf.lifecycle import Runs, governing
+from maf_audit.maf.runs import Runs, governing
+from maf_audit.maf.stopped_calls import AuditFailure
 from maf_audit.policy.judge import Policy
 from maf_audit.state import halts, policies, restores
 from maf_audit.state.approvals import changes, listing, sealed

@@ -101,7 +101,7 @@ class _Fallback(AgentMiddleware):
         self._warned = False
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
-        from maf_audit.maf.lifecycle import BY_INSTRUMENTOR, governing
+        from maf_audit.maf.runs import BY_INSTRUMENTOR, governing
 
         if governing(context) is None:
             governance = await self._governance()

@@ -1,1 +1,1 @@
-"""Deciding and recording each call, with no knowledge of MAF. Start reading at `gate.govern`."""
+"""Deciding and recording each call, with no knowledge of MAF. Start at `govern`, in gate.py."""

@@ -14,7 +14,7 @@ from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.record import Record
 from maf_audit.evidence.stamps import now
-from maf_audit.gate import requests, waiting
+from maf_audit.gate import new_requests, requests, waiting
 from maf_audit.gate.call import Denied, Parameters, Paused, ProposedCall, Refused, Waiting
 from maf_audit.gate.decide import Ask, Candidate, Deny, Disposition, Known, Refuse, Start, decide
 from maf_audit.gate.judgement import Judgement
@@ -97,7 +97,7 @@ class Admission:
             call, state = self._candidate(), await self._read(attempt, request)
             disposition = self._decide(call, state)
             if isinstance(disposition, Ask) or _would_ask(disposition, request):
-                question = await requests.question_for(self._judgement, self._tool)
+                question = await new_requests.question_for(self._judgement, self._tool)
                 if question is None:
                     call = call._replace(can_be_shown=False)
                     disposition = self._decide(call, state)
@@ -111,13 +111,13 @@ class Admission:
                 return self._record_start(attempt, ruling, request)
             case Ask(ruling, waits=True):
                 assert question
-                self._waiting = await requests.ask_in_place(
+                self._waiting = await new_requests.ask_in_place(
                     self._run, attempt, self._step, self._judgement, ruling, question, request
                 )
                 return self._waiting
             case Ask(ruling):
                 assert question
-                return await requests.ask(
+                return await new_requests.ask(
                     self._run, attempt, self._step, self._judgement, ruling, question, request
                 )
             case Deny(ruling, pauses):

@@ -9,7 +9,7 @@ from maf_audit.evidence.decision import Decision
 from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import Facts
 from maf_audit.evidence.identity import Gap
-from maf_audit.gate import requests
+from maf_audit.gate import new_requests, requests
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.decide import Candidate, Deny, Known, Refuse, Start, decide
 from maf_audit.gate.run import Run
@@ -39,7 +39,7 @@ async def forward(run: Run, call: Call, request_id: object, shown: Shown, *, edi
     if request is None:
         # It dates from before the plugin was enabled, and only the provider could ask it again.
         facts = run.unjudged(call.with_gap("request", Gap("not_seen")), arguments)
-        await requests.record(run, [requests.Draft(call, request_id, "hosted", shown, facts, None)])
+        await new_requests.record(run, [new_requests.Draft(call, request_id, "hosted", shown, facts, None)])
         request = await rows.load(run, request_id)
     if request is None:
         run.note(Event.APPROVAL_REFUSED, run.unjudged(call, arguments, reason=Refusal.UNKNOWN.value))

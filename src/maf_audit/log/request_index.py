@@ -61,7 +61,7 @@ class _Closed(msgspec.Struct):
 
 
 class _Row(msgspec.Struct):
-    """What the index reads of a `state.approvals.table.Request`."""
+    """What the index reads of a `state.approvals.request.Request`."""
 
     request: Record
     tenant: str | None = None

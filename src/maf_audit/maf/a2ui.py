@@ -9,8 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from maf_audit.maf import invocation
-from maf_audit.maf.invocation import Position
+from maf_audit.maf.position import Position, position
 
 Sequel = Callable[[], AbstractAsyncContextManager[None]]
 
@@ -28,7 +27,7 @@ _planner: ContextVar[_Planner | None] = ContextVar("maf_audit.a2ui_planner", def
 def register_run(sequel: Sequel) -> None:
     """A governed agent starts. One that starts deeper down is a sub-agent, and did not plan the turn."""
     planner = _planner.get()
-    if planner and planner.position is invocation.position.get():
+    if planner and planner.position is position.get():
         planner.sequel = sequel
 
 
@@ -37,7 +36,7 @@ async def stream(original: Callable[..., Any], _: object, args: Any, kwargs: Any
     planner = _Planner()
     async with aclosing(original(*args, **kwargs)) as updates:
         while True:
-            planner.position = invocation.position.get()
+            planner.position = position.get()
             token = _planner.set(planner)
             try:
                 update = await anext(updates, None)

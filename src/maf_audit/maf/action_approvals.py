@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from maf_audit.evidence.events import Event
-from maf_audit.gate import host, requests, workflow
+from maf_audit.gate import host, new_requests, requests, workflow
 from maf_audit.maf import invocation, sent_answers, steps, undocumented
-from maf_audit.maf.invocation import Position
+from maf_audit.maf.position import Position, at, position
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.answering import offer_answer
 from maf_audit.state.approvals.refusals import Refusal
@@ -29,7 +29,7 @@ async def request_info(original: Callable[..., Any], context: Any, args: Any, kw
     asked = args[0] if args else kwargs.get("request_data")
     here = _where_judged()
     if here and undocumented.is_action_request(asked) and (draft := await _draft(here, asked, context)):
-        await requests.record(here.run, [draft])
+        await new_requests.record(here.run, [draft])
     await original(*args, **kwargs)
 
 
@@ -72,19 +72,19 @@ async def _answer(
             await offer_answer(run, run.services.journal, vote)
         if not approved:
             await commit(run, partial(requests.reject_plainly, request=request))
-    with invocation.at(here._replace(answered=asked.request_id)):
+    with at(here._replace(answered=asked.request_id)):
         await handler(response, context)
     if is_ours:
         await commit(run, partial(_close_unused, request=request))
 
 
 def _where_judged() -> Position | None:
-    here = invocation.position.get()
+    here = position.get()
     is_only_observed = here and here.inside and not here.run.services.settings.inherit
     return None if is_only_observed else here
 
 
-async def _draft(here: Position, asked: Any, context: Any) -> requests.Draft | None:
+async def _draft(here: Position, asked: Any, context: Any) -> new_requests.Draft | None:
     """None if the action has no function to call."""
     tool = steps.asked_about(asked, context)
     if tool is None:
@@ -95,7 +95,7 @@ async def _draft(here: Position, asked: Any, context: Any) -> requests.Draft | N
     assert shown
     facts = run.unjudged(proposed.call, proposed.arguments)
     version = run.services.judge.version
-    return requests.Draft(
+    return new_requests.Draft(
         proposed.call, asked.request_id, "always_require", shown, facts, version, of_action=True
     )
 

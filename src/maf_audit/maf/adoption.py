@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from agent_framework import AgentContext, AgentMiddleware, BaseAgent
 
 from maf_audit.maf import undocumented
-from maf_audit.maf.lifecycle import Runs, governing
+from maf_audit.maf.runs import Runs, governing
 
 
 class Adopter(AgentMiddleware):

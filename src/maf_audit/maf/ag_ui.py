@@ -10,8 +10,9 @@ from agent_framework import AgentSession
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from maf_audit.gate import host, requests
-from maf_audit.maf import invocation, undocumented
+from maf_audit.maf import undocumented
 from maf_audit.maf.middleware import listed
+from maf_audit.maf.position import host_takes_repeats, position
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.answering import offer_answer
 from maf_audit.state.approvals.table import State
@@ -68,7 +69,7 @@ async def record(log: WorkerLog, rejection: Rejection) -> None:
 
 def _collect(request_id: str | None, session: AgentSession | None, only_cancels: bool) -> None:
     rejections = _rejections.get()
-    if rejections is not None and invocation.position.get() is None:  # a run records its own
+    if rejections is not None and position.get() is None:  # a run records its own
         rejections.append(Rejection(request_id, session, only_cancels))
 
 
@@ -79,12 +80,12 @@ async def _recording(
     rejections: list[Rejection] = []
     async with aclosing(events):
         while True:
-            token, repeats = _rejections.set(rejections), invocation.host_takes_repeats.set(False)
+            token, repeats = _rejections.set(rejections), host_takes_repeats.set(False)
             try:
                 event = await anext(events, None)
             finally:
                 _rejections.reset(token)
-                invocation.host_takes_repeats.reset(repeats)
+                host_takes_repeats.reset(repeats)
                 while rejections:
                     await recorder._rejected_outside_a_run(rejections.pop(0))
             if event is None:

@@ -17,7 +17,7 @@ from maf_audit.gate.run import Run
 from maf_audit.maf import sent_answers, undocumented
 from maf_audit.maf.arguments import shown_by
 from maf_audit.maf.call_tracker import call_of
-from maf_audit.maf.invocation import mark_not_run, not_run
+from maf_audit.maf.stopped_calls import mark_not_run, not_run
 from maf_audit.state.approvals import rows
 from maf_audit.state.approvals.answering import offer_answer, refuses_copy
 from maf_audit.state.approvals.ids import request_handle, request_key

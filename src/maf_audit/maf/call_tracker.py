@@ -13,7 +13,7 @@ from maf_audit.evidence.digest import off_loop
 from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import Facts, Parent, RequestKind, Verdict
 from maf_audit.evidence.identity import Gap, Gaps, checked_name
-from maf_audit.gate import requests, showing
+from maf_audit.gate import new_requests, showing
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
@@ -156,15 +156,15 @@ class CallTracker:
             call, content, tool, request.id, "middleware", _by_fides(request, "require_approval")
         )
         if earlier and answered:
-            if refusal := await requests.record_in_place_of(run, earlier, answered, draft):
+            if refusal := await new_requests.record_in_place_of(run, earlier, answered, draft):
                 return refusal
         else:
-            await requests.record(run, [draft])
+            await new_requests.record(run, [draft])
         self.mark_on_record(request)
         return None
 
     async def record_held(self, call: Call, content: Content, tool: FunctionTool) -> None:
-        await requests.record(self._run, [await self._draft(call, content, tool, content.id, "held")])
+        await new_requests.record(self._run, [await self._draft(call, content, tool, content.id, "held")])
 
     async def record_pause(self, call: Content) -> None:
         """Record MAF's pause if `call` was part of it. Middleware may answer before the caller sees it."""
@@ -184,7 +184,7 @@ class CallTracker:
                     await self._draft(self.new_call(content, tool), content, tool, content.id, kind)
                 )
                 self._requests[content.id] = None
-            await requests.record(self._run, drafts)
+            await new_requests.record(self._run, drafts)
         except BaseException:
             self._waiting, self._occurrences = waiting, known
             raise
@@ -198,11 +198,11 @@ class CallTracker:
             await self.record_pause(content)
             if request.id not in self._requests and await rows.load(run, request.id) is None:
                 kind: RequestKind = "hosted" if content.hosted else "always_require"
-                await requests.record(
+                await new_requests.record(
                     run, [await self._draft(call_of(run, content, None), content, None, request.id, kind)]
                 )
             self.mark_on_record(request)
-        await requests.carry_counters(run, self._requests)
+        await new_requests.carry_counters(run, self._requests)
 
     async def _draft(
         self,
@@ -212,14 +212,14 @@ class CallTracker:
         request_id: object,
         kind: RequestKind,
         decision: Verdict | None = None,
-    ) -> requests.Draft:
+    ) -> new_requests.Draft:
         shown, version = shown_by(content), self._run.services.judge.version
         question, text = self._questions.pop(id(content), (None, shown.text))
         shown = shown._replace(text=text)
         # Middleware on the client may have edited the call since.
         unsent = question.unsent if question and question.arguments == shown.arguments else ()
 
-        def draft() -> requests.Draft:
+        def draft() -> new_requests.Draft:
             parameters = ToolParameters(tool)
             defaults = showing.fields_numbered(shown.arguments, unsent)
             arguments = parameters.validate(without(shown.as_asked(), defaults))
@@ -228,7 +228,7 @@ class CallTracker:
             facts = self._run.unjudged(call, arguments, decision=decision)
             is_sealed = tool and kind != "held" and self._run.services.settings.inbox
             runs = showing.will_run(parameters, arguments, shown.arguments) if is_sealed else None
-            return requests.Draft(call, request_id, kind, shown, facts, version, unsent=unsent, runs=runs)
+            return new_requests.Draft(call, request_id, kind, shown, facts, version, unsent=unsent, runs=runs)
 
         return await off_loop(shown.arguments, draft)
 

@@ -13,7 +13,8 @@ from maf_audit.evidence.events import Event
 from maf_audit.gate.call import Arguments, Call
 from maf_audit.maf import invocation, undocumented
 from maf_audit.maf.arguments import as_dict
-from maf_audit.maf.invocation import NotRun, Position
+from maf_audit.maf.position import DISPATCHED, Position, position, running_tool
+from maf_audit.maf.stopped_calls import NotRun
 
 logger = logging.getLogger("maf_audit")
 
@@ -25,7 +26,7 @@ async def dispatch(
     original: Callable[..., Awaitable[Any]], pipeline: object, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Stands round all function middleware. That of a chat client runs before ours."""
-    here = invocation.position.get()
+    here = position.get()
     if here is None:
         return await original(*args, **kwargs)
     context = args[0] if args else kwargs["context"]
@@ -54,10 +55,10 @@ def call(original: Callable[..., Any], tool: FunctionTool, args: Any, kwargs: di
 
 def _middleware_that_calls(tool: FunctionTool, keywords: dict[str, Any]) -> Position | None:
     """Where the calling code is, if it is middleware round a call of this very function."""
-    here = invocation.position.get()
+    here = position.get()
     if here and here.dispatch and here.dispatch.tool.func is tool.func:
         return here
-    if invocation.running_tool.get() is tool:
+    if running_tool.get() is tool:
         return None
     for context, began in _in_middleware.copy().items():
         if context.function.func is not tool.func:
@@ -66,7 +67,7 @@ def _middleware_that_calls(tool: FunctionTool, keywords: dict[str, Any]) -> Posi
             return here
         # An executor's thread has no context variables, so only the arguments tell whose call it is.
         if here is None and undocumented.token(keywords) == undocumented.token(as_dict(context.arguments)):
-            return getattr(context, invocation.DISPATCHED, began)
+            return getattr(context, DISPATCHED, began)
     return None
 
 

@@ -13,8 +13,8 @@ from agent_framework import FunctionInvocationContext, MiddlewareTermination
 from maf_audit.evidence.identity import checked_name
 from maf_audit.gate.outage import Unreachable
 from maf_audit.gate.run import Run
-from maf_audit.maf import invocation, undocumented
-from maf_audit.maf.invocation import Dispatch, Position
+from maf_audit.maf import undocumented
+from maf_audit.maf.position import DISPATCHED, Dispatch, Position
 from maf_audit.state import halts
 
 
@@ -23,7 +23,7 @@ async def process(
 ) -> None:
     """Stands in for `process` of MAF's middleware for handoffs."""
     context: FunctionInvocationContext = args[0] if args else kwargs["context"]
-    here: Position | None = getattr(context, invocation.DISPATCHED, None)
+    here: Position | None = getattr(context, DISPATCHED, None)
     target = undocumented.handoff_target(middleware, context.function)
     if here is None or here.dispatch is None or target is None:
         return await original(*args, **kwargs)

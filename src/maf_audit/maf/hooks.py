@@ -31,6 +31,7 @@ from maf_audit.maf import (
     wrapper_clients,
 )
 from maf_audit.maf.middleware import listed, with_ours_first
+from maf_audit.maf.position import position
 
 
 @runtime_checkable
@@ -75,7 +76,7 @@ def install() -> None:
     _wrap_once_loaded(undocumented.A2UI_STREAM, a2ui.stream)
     _wrap_once_loaded(undocumented.A2UI_TOOLS, a2ui.run_tools)
     a2a.install()
-    undocumented.improve_tokens(invocation.position.get)
+    undocumented.improve_tokens(position.get)
 
 
 def _once_loaded(path: str, change: Callable[[type, str], None]) -> None:
@@ -106,7 +107,7 @@ def _stand_in_for_handler(stand_in: Any, executor: type, attribute: str) -> None
 
 def _adopter() -> Any:
     """The middleware for an agent that starts here, if this is a run with no agent."""
-    here = invocation.position.get()
+    here = position.get()
     return here.adopter if here and not here.inside else None
 
 
@@ -121,7 +122,7 @@ def _adopt(original: Callable[..., Any], agent: object, args: Any, kwargs: dict[
 def _get_response(original: Callable[..., Any], client: object, args: Any, kwargs: dict[str, Any]) -> Any:
     """A tool loop starts. Agent middleware or a wrapper client may have dropped our middleware on the way."""
     messages = args[0] if args else kwargs.get("messages")
-    here = invocation.position.get() or wrapper_clients.position_of(messages)
+    here = position.get() or wrapper_clients.position_of(messages)
     if here is None:
         return original(*args, **kwargs)
 

@@ -1,28 +1,17 @@
 """`FunctionTool.invoke` within a governed run. Every tool passes there, so the gate stands there."""
 
-import copy
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
-from agent_framework import (
-    AgentContext,
-    AgentMiddleware,
-    Content,
-    FunctionInvocationContext,
-    FunctionTool,
-    MiddlewareFailure,
-)
+from agent_framework import Content, FunctionInvocationContext, FunctionTool
 from agent_framework.exceptions import ToolException
 
 from maf_audit.evidence.defaults import left_to_tool, without
 from maf_audit.evidence.digest import off_loop
-from maf_audit.evidence.errors import AuditError, MafAuditError
 from maf_audit.evidence.facts import Parent, Ran
 from maf_audit.evidence.identity import Gap
 from maf_audit.gate import gate, workflow
@@ -38,121 +27,27 @@ from maf_audit.gate.call import (
     Screen,
 )
 from maf_audit.gate.caller import Caller
-from maf_audit.gate.run import Run
 from maf_audit.maf import undocumented
-from maf_audit.maf.arguments import ToolParameters, as_dict, show_on
+from maf_audit.maf.arguments import ToolParameters, as_dict
 from maf_audit.maf.places import place_in_workflow
+from maf_audit.maf.position import (
+    DISPATCHED,
+    REGISTERED,
+    Position,
+    Release,
+    at,
+    host_takes_repeats,
+    position,
+    running_tool,
+)
 from maf_audit.maf.results import ResultWithheld, Screening
+from maf_audit.maf.stopped_calls import NotRun, not_run, pausing_request
 from maf_audit.policy.results import Withheld
-from maf_audit.state.approvals.ids import request_handle
-from maf_audit.state.approvals.refusals import REFUSALS, Refusal
 from maf_audit.state.approvals.request import Shown
 
 Invoke = Callable[..., Awaitable[Any]]
-
-
-class AuditFailure(AuditError, MiddlewareFailure):
-    """An `AuditError` that MAF hands to the caller. It would tell any other exception to the model."""
-
-
-class NotRun(MafAuditError, ToolException):
-    """Raised in code whose call was denied. A returned text could be taken for the tool's result."""
-
-
-@dataclass(slots=True)
-class Dispatch:
-    """A model's call, on its way through function middleware. Middleware may try it more than once."""
-
-    call: Call
-    tool: FunctionTool
-    content: Content
-    shown: Shown
-    token: object
-    """Of its arguments before any middleware saw them."""
-    answered: bool = False
-    cannot_pause: str | None = None
-    of_guest: bool = False
-    """An agent that has no `Governance` made it, inside a tool."""
-    answer_is_edited: bool = False
-    tool_asks: bool = False
-    attempts: int = 0
-    request: Content | None = None
-    stopped_as: str | None = None
-    """Why the gate stopped its last try, if it did."""
-    is_released: bool = False
-    hands_off: bool = False
-    """MAF has taken it as a handoff."""
-
-
-@dataclass(slots=True)
-class Release:
-    """A call that the gate has let through."""
-
-    tool: FunctionTool
-    final: dict[str, Any]
-    as_call: Parent
-    caller: Caller
-    """Whom it runs for, as does all that it starts."""
-    observed: bool
-    context: FunctionInvocationContext
-    token: object = None
-    """Of `final`, as it was handed over."""
-    passed: set[object] = field(default_factory=set)
-    """The classes whose `invoke` it has come through."""
-    ran: Ran | None = None
-    screening: Screening | None = None
-    notes: list[str] = field(default_factory=list)
-    """For the model, about this call and those that its code makes."""
-
-
-class Position(NamedTuple):
-    """Where in a governed run the current code is."""
-
-    run: Run
-    context: Callable[[], AgentContext | None]
-    new_middleware: Callable[["Position"], list[Any]]
-    """Makes the middleware that follows one tool loop."""
-    dispatch: Dispatch | None = None
-    inside: Release | None = None
-    adopter: AgentMiddleware | None = None
-    """Only a run with no agent has one. It governs the agents that start there."""
-    answered: str | None = None
-    """The ID of a declarative action's own request, while that action handles its answer."""
-
-    @property
-    def caller(self) -> Caller:
-        if self.inside:
-            return self.inside.caller
-        return self.run.caller.with_scope() if self.adopter else self.run.caller
-
-    @property
-    def has_outlived_run(self) -> bool:
-        """A task that a run has left behind may serve others by now. A background agent is the run's own."""
-        if self.run.status is None:
-            return False
-        return not undocumented.delegates_as(self.inside.tool if self.inside else None)
-
-
-position: ContextVar[Position | None] = ContextVar("maf_audit.position", default=None)
-running_tool: ContextVar[FunctionTool | None] = ContextVar("maf_audit.tool", default=None)
-"""Set outside governed runs too, since a governed agent may be an ungoverned one's tool."""
 on_ungoverned_call: set[Callable[[FunctionTool], None]] = set()
 """Each is told of every `invoke` outside a governed run."""
-host_takes_repeats: ContextVar[bool] = ContextVar("maf_audit.host_takes_repeats", default=True)
-"""Whether a run may pause again on a request that has been answered. AG-UI fails if it does."""
-REGISTERED = "maf_audit.registered"
-"""Among a tool's additional properties. If false, its name may be any text, and stays out of labels."""
-DISPATCHED = "_maf_audit_position"
-"""The attribute that holds a call's position on its context. Middleware may go on in another task."""
-
-
-@contextmanager
-def at(here: Position | None) -> Iterator[None]:
-    token = position.set(here)
-    try:
-        yield
-    finally:
-        position.reset(token)
 
 
 async def invoke(
@@ -354,7 +249,7 @@ class _Invocation(ToolParameters):
                 return text
             case Paused():
                 assert dispatch is not None
-                dispatch.request = _request(dispatch, outcome)
+                dispatch.request = pausing_request(dispatch, outcome)
                 return dispatch.request
             case Denied(reason, by_halt):
                 why = "halted" if by_halt else "denied"
@@ -514,13 +409,6 @@ class _Invocation(ToolParameters):
         )
 
 
-def not_run(refusal: Refusal, reason: str | None = None) -> str:
-    """What the model is told. `reason` is the approver's."""
-    if reason:
-        return f"Not run: the approver rejected the call, and gave this reason: {reason}"
-    return f"Not run: {REFUSALS[refusal]}."
-
-
 def of_a_step(here: Position) -> Caller:
     """Whom a call that no governed agent has made is for."""
     caller = here.caller
@@ -530,25 +418,3 @@ def of_a_step(here: Position) -> Caller:
     place = place_in_workflow(gaps) or caller.facts.workflow
     facts = msgspec.structs.replace(caller.facts, workflow=place, gaps=gaps)
     return workflow.joined(caller._replace(facts=facts), here.run.keys)
-
-
-def mark_not_run(result: Content, why: str) -> None:
-    """`exception` is how MAF and its hosts tell a failed call. It does not survive `to_dict` whole."""
-    result.additional_properties = {**result.additional_properties, "maf_audit.not_run": why}
-    result.exception = why
-
-
-def _request(dispatch: Dispatch, paused: Paused) -> Content:
-    """The content that pauses a run."""
-    asked = dispatch.content
-    call = Content(
-        "function_call",
-        id=request_handle(paused.request_id),
-        call_id=asked.call_id,
-        name=asked.name,
-        arguments=copy.copy(asked.arguments),
-        additional_properties=asked.additional_properties,
-    )
-    show_on(call, dispatch.shown, paused.shown)
-    properties = dict(undocumented.ASKED_AGAIN) if dispatch.answered else None
-    return Content.from_function_approval_request(paused.request_id, call, additional_properties=properties)

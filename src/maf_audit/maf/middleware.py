@@ -32,7 +32,8 @@ from maf_audit.maf.answers import Answers, is_edited, tell_of_changes
 from maf_audit.maf.arguments import as_dict, shown_by
 from maf_audit.maf.call_tracker import CallTracker, call_of, sort_calls, tells_of_a_call
 from maf_audit.maf.history import results_in
-from maf_audit.maf.invocation import Dispatch, Position
+from maf_audit.maf.position import DISPATCHED, Dispatch, Position, position
+from maf_audit.maf.stopped_calls import mark_not_run, not_run
 from maf_audit.maf.unsent_results import UnsentResults
 
 logger = logging.getLogger("maf_audit")
@@ -73,9 +74,9 @@ class ToolLoops:
         """Only as it leaves the run. Any sooner, MAF would count it as an error, and stop after a few."""
         why = self.stopped.pop(result.id or result.call_id, None)
         if why:
-            invocation.mark_not_run(result, why)
+            mark_not_run(result, why)
         elif undocumented.is_rejection(result):
-            invocation.mark_not_run(result, self.answers.what_closed(result.id).value)
+            mark_not_run(result, self.answers.what_closed(result.id).value)
 
     def new_middleware(self, here: Position) -> list[Any]:
         """For one tool loop. A loop that starts inside a tool is a guest's: an agent with no `Governance`."""
@@ -247,11 +248,11 @@ class _Calls(FunctionMiddleware, batches.MayWait):
 
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
         run = self._loops.run
-        here: Position | None = getattr(context, invocation.DISPATCHED, None)
+        here: Position | None = getattr(context, DISPATCHED, None)
         if here is None:
             self._loops.reached_loop = True
             here = self._here._replace(dispatch=await self._dispatch(context))
-            setattr(context, invocation.DISPATCHED, here)
+            setattr(context, DISPATCHED, here)
         dispatch = here.dispatch
         assert dispatch is not None
         if batches.current().must_wait and not dispatch.request:
@@ -262,7 +263,7 @@ class _Calls(FunctionMiddleware, batches.MayWait):
             context.result = dispatch.request
             return
         attempts, raised = dispatch.attempts, None
-        token = invocation.position.set(here)
+        token = position.set(here)
         try:
             await call_next()
         except BaseException as error:
@@ -270,7 +271,7 @@ class _Calls(FunctionMiddleware, batches.MayWait):
             if not isinstance(error, Exception):
                 raise
         finally:
-            invocation.position.reset(token)
+            position.reset(token)
             asks = _is_request(context.result) and (
                 raised is None or isinstance(raised, MiddlewareTermination)
             )
@@ -307,7 +308,7 @@ class _Calls(FunctionMiddleware, batches.MayWait):
             answered = dispatch.shown if dispatch.answered else None
             refusal = await calls.record_middleware_request(dispatch.call, dispatch.tool, request, answered)
             if refusal:
-                context.result, dispatch.stopped_as = invocation.not_run(refusal), refusal.value
+                context.result, dispatch.stopped_as = not_run(refusal), refusal.value
                 return
         calls.mark_on_record(request)
         batches.current().has_paused = not dispatch.cannot_pause

@@ -13,9 +13,10 @@ from urllib.parse import quote, urlencode, urlsplit
 from agent_framework import FunctionTool
 from agent_framework.exceptions import ToolExecutionException
 
-from maf_audit.maf import invocation, undocumented
-from maf_audit.maf.invocation import NotRun
+from maf_audit.maf import undocumented
+from maf_audit.maf.position import REGISTERED, position
 from maf_audit.maf.results import ResultWithheld
+from maf_audit.maf.stopped_calls import NotRun
 
 HTTP_TOOL = "http_request"
 
@@ -32,7 +33,7 @@ class McpToolError(Exception):
 
 async def function(original: Action, executor: object, args: Any, kwargs: dict[str, Any]) -> Any:
     """Stands in for the part of `InvokeFunctionTool` that calls the function."""
-    if invocation.position.get() is None:
+    if position.get() is None:
         return await original(*args, **kwargs)
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     tool = given["tool"]
@@ -77,7 +78,7 @@ def _for_mcp_action(name: str, definition: Mapping[str, Any], action: Action) ->
 
 async def mcp_call(original: Action, server: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Stands in for `MCPTool.call_tool`. A rule knows the tool by the name that an agent's call has."""
-    here, arguments = invocation.position.get(), dict(kwargs)
+    here, arguments = position.get(), dict(kwargs)
     if args:
         remote_name = args[0]
     else:
@@ -157,7 +158,7 @@ def handler_property(attribute: str, stand_in: type[McpHandler | HttpHandler]) -
 
     def read(executor: object) -> object:
         handler = vars(executor)[attribute]
-        if invocation.position.get() is None:
+        if position.get() is None:
             return handler
         return stand_in(handler, undocumented.action_definition(executor))
 
@@ -177,7 +178,7 @@ def _stand_in(
     properties = {}
     if remote_name:
         properties = undocumented.mcp_properties(remote_name)
-    properties[invocation.REGISTERED] = registered
+    properties[REGISTERED] = registered
     return FunctionTool(
         name=name, func=action, input_model={**schema, "type": "object"}, additional_properties=properties
     )
@@ -189,7 +190,7 @@ async def _through_gate(tool: FunctionTool, arguments: Mapping[str, Any]) -> Any
 
 def _was_not_entered() -> None:
     """The tool that stands in has run, and the function that it stands for has not."""
-    here = invocation.position.get()
+    here = position.get()
     assert here and here.inside
     here.inside.ran = "no"
 

@@ -13,10 +13,10 @@ from maf_audit.evidence.identity import checked_id, checked_name
 from maf_audit.gate import workflow
 from maf_audit.gate.caller import Caller
 from maf_audit.gate.workflow import Resume, StateSlot, WorkflowRun
-from maf_audit.maf import invocation, scoped_runs, undocumented
-from maf_audit.maf.invocation import Position
+from maf_audit.maf import scoped_runs, undocumented
 from maf_audit.maf.lifecycle import Lifecycle
 from maf_audit.maf.middleware import listed
+from maf_audit.maf.position import Position, at, position
 
 STATE_KEY = "maf_audit"
 
@@ -33,7 +33,7 @@ def events(original: Callable[..., Events], instance: Any, args: Any, kwargs: di
     """Stands in for the generator that does a workflow's work, streamed or not."""
     if isinstance(kwargs.get("responses"), Mapping):
         kwargs = kwargs | {"responses": dict(kwargs["responses"])}  # for `_forget_approvals`
-    return _governed(original(*args, **kwargs), instance, kwargs, invocation.position.get())
+    return _governed(original(*args, **kwargs), instance, kwargs, position.get())
 
 
 def execute_function(original: Callable[..., Any], instance: object, args: Any, kwargs: Any) -> Any:
@@ -47,7 +47,7 @@ def execute_function(original: Callable[..., Any], instance: object, args: Any, 
 
 async def lone_step(original: Callable[..., Any], _: object, args: Any, kwargs: dict[str, Any]) -> Any:
     """Stands round one step. Durable Task runs each on any worker, with no `workflow.run` round it."""
-    if not for_every_workflow or invocation.position.get() is not None:
+    if not for_every_workflow or position.get() is not None:
         return await original(*args, **kwargs)
     state = undocumented.state_of_step(original, args, kwargs)
     run = WorkflowRun(Workflow(), Resume(answers_requests=False, says_something=False), frozenset())
@@ -73,7 +73,7 @@ async def _governed(
     events: Events, instance: Any, options: Mapping[str, Any], at_call: Position | None
 ) -> Events:
     """The workflow's events. We are current only while it works, and never in its reader's code."""
-    here = invocation.position.get() or at_call
+    here = position.get() or at_call
     async with AsyncExitStack() as stack:
         lifecycle = None
         if here is None and for_every_workflow:
@@ -98,7 +98,7 @@ async def _governed(
         await stack.enter_async_context(aclosing(events))
         while True:
             with ExitStack() as current:
-                current.enter_context(lifecycle.inside() if lifecycle else invocation.at(here))
+                current.enter_context(lifecycle.inside() if lifecycle else at(here))
                 current.enter_context(workflow.inside(run))
                 current.enter_context(_setting(_starting, starting))
                 event = await anext(events, None)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from agent_framework import AgentContext, Content, FunctionInvocationLayer
 
 from maf_audit.maf import invocation, setup
-from maf_audit.maf.invocation import Position
+from maf_audit.maf.position import Position
 
 
 class ClientWatch:

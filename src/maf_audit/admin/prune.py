@@ -200,7 +200,8 @@ def _select(
         if record.time > latest_possible:
             future.append((index, record.id, record.time))
         elif record.time >= cutoff:
-            if behind := [later for later, each in records if each.time < clearly_old]:
+            behind = [later for later, each in records if each.time < clearly_old]
+            if behind:
                 misdated.append(
                     f"Pruning stopped at record {index}, dated {record.time}, though {len(behind):,} later "
                     f"ones, from record {behind[0]}, have old dates. A worker's clock was wrong."
@@ -216,7 +217,9 @@ def _select(
     if future:
         kept += _with_their_calls_and_runs(source, [record_id for _, record_id, _ in future])
         index, _, time = future[0]
-        more = f" So do {len(future) - 1:,} more." if len(future) > 1 else ""
+        more = ""
+        if len(future) > 1:
+            more = f" So do {len(future) - 1:,} more."
         misdated.append(
             f"Record {index} is dated {time}, in the future: it stays, with its call or run.{more}"
         )

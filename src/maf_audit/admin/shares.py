@@ -65,6 +65,8 @@ def drop_uncounted(store: Store, windows: Windows, now: datetime, before: dateti
 def _texts(store: Store) -> Iterator[str]:
     for _, _, record_id in store.state_rows(Table.POLICIES):
         for entry in StoreSource(store).find(Query(equal={"id": record_id.decode(errors="replace")})):
-            policy = decode(entry.body).data.policy if entry.body else None
+            policy = None
+            if entry.body:
+                policy = decode(entry.body).data.policy
             if policy:
                 yield policy.text

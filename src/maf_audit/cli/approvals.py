@@ -206,7 +206,10 @@ def _answer(
 
     try:
         approver, reason = require_name("--approver", approver), checked_reason(reason)
-        account = None if account is None else require_name("--account", account)
+        if account is None:
+            account = None
+        else:
+            account = require_name("--account", account)
     except ValueError as error:
         fail(error)
     arguments = _typed(changes, _find(log, key_file, request_id))  # a typing error needs no record
@@ -279,7 +282,9 @@ def _lines(request: "ApprovalRequest") -> Iterator[str]:
     }
     yield from (f"{label:10} {value}" for label, value in facts.items() if value)
     for vote in request.votes:
-        key = f", with the passkey {vote.passkey}" if vote.passkey else ""
+        key = ""
+        if vote.passkey:
+            key = f", with the passkey {vote.passkey}"
         reason = f": {vote.reason}" if vote.reason else ""
         yield f"{'yes' if vote.approved else 'no':10} {vote.approver}, {vote.time:%F %T} UTC{key}{reason}"
     if request.arguments is None:
@@ -309,11 +314,10 @@ def _table(found: list[Request]) -> Iterable[str]:
     for pending in found:
         request, host = pending.asked, pending.asked.data.host
         names = " and ".join(pending.tally.voters) or pending.approver
-        state = (
-            f"{'granted by' if pending.answer else 'pending, with a yes from'} {names}"
-            if names
-            else pending.state
-        )
+        if names:
+            state = f"{'granted by' if pending.answer else 'pending, with a yes from'} {names}"
+        else:
+            state = pending.state
         cells = (
             _id(pending),
             request.data.tool,

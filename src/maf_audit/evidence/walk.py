@@ -52,7 +52,9 @@ def step_for(kind: type) -> str:
         return "model"
     if issubclass(kind, Iterator):
         return "iterator"
-    return "left_to_tool" if kind is LeftToTool else "other"
+    if kind is LeftToTool:
+        return "left_to_tool"
+    return "other"
 
 
 def fields_of(value: Any) -> dict[str, Any]:
@@ -72,7 +74,9 @@ def opened(value: Any) -> Any:
         return opened(value.value)
     if isinstance(value, pydantic.RootModel):
         return opened(value.root)
-    return fields_of(value) if step == "model" else value
+    if step == "model":
+        return fields_of(value)
+    return value
 
 
 class Walker(ABC):

@@ -103,14 +103,17 @@ def local_path(location: str) -> Path | None:
         from urllib.request import url2pathname  # not above: it loads an HTTP client
 
         return Path(url2pathname(location[len("file://") :]))
-    return Path(location).expanduser() if location and "://" not in location else None
+    if location and "://" not in location:
+        return Path(location).expanduser()
+    return None
 
 
 def open_objects(location: str | os.PathLike[str]) -> Objects:
     location = os.fspath(location).strip()
     if is_bucket(location):
         return _Bucket(location)
-    if (path := local_path(location)) and not _MISTYPED_URL.match(location):
+    path = local_path(location)
+    if path and not _MISTYPED_URL.match(location):
         return _Folder(path)
     # The location is not repeated, as a URL may hold a password.
     raise MafAuditError("Expected a folder, s3://BUCKET/PREFIX, az://CONTAINER/PREFIX or gs://BUCKET/PREFIX.")
@@ -177,7 +180,9 @@ class _Bucket:
         scheme, _, rest = url.partition("://")
         scheme, (bucket, _, prefix) = scheme.lower(), rest.partition("/")
         cloud = _CLOUDS[scheme]
-        account = os.environ.get("AZURE_STORAGE_ACCOUNT_NAME", "") if scheme == "az" else ""
+        account = ""
+        if scheme == "az":
+            account = os.environ.get("AZURE_STORAGE_ACCOUNT_NAME", "")
         if not bucket or re.search("[@:?]", bucket) or (scheme == "az" and ("?" in prefix or not account)):
             raise MafAuditError(f"Expected {cloud.usage}")
         with needs_extra(cloud.extra):
@@ -255,7 +260,9 @@ class _Bucket:
         return int(self.request(lambda client: client.head(key))["size"])
 
     def _key(self, name: str) -> str:
-        return self._prefix if self._is_object else f"{self._prefix}/{name}".lstrip("/")
+        if self._is_object:
+            return self._prefix
+        return f"{self._prefix}/{name}".lstrip("/")
 
 
 class _Download(io.RawIOBase):

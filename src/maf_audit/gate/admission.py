@@ -88,7 +88,9 @@ class Admission:
         return admitted
 
     async def _decide_and_record(self, attempt: Attempt) -> Admitted:
-        request = await rows.read_again(attempt, self._claimed) if self._claimed else None
+        request = None
+        if self._claimed:
+            request = await rows.read_again(attempt, self._claimed)
         question = None
         disposition: Disposition
         if self._claimed and request is None:
@@ -129,7 +131,9 @@ class Admission:
                 return Denied(ruling.decision.reason, by_halt=bool(ruling.halt_id))
             case Refuse(refusal, pauses):
                 await self._record_refusal(attempt, refusal, pauses)
-                return self._paused() if pauses else Refused(refusal)
+                if pauses:
+                    return self._paused()
+                return Refused(refusal)
 
     def _candidate(self) -> Candidate:
         proposed, claimed = self._judgement.proposed, self._claimed
@@ -179,7 +183,9 @@ class Admission:
         self._additions = None
         if not isinstance(disposition, Start) or not judgement.remembers_at("start"):
             return disposition
-        approval = request.authorising(Facts(gaps={})).approval if request else None
+        approval = None
+        if request:
+            approval = request.authorising(Facts(gaps={})).approval
         question = judgement.as_started(run, approval.names if approval else ())
         additions = Additions(attempt, run.keys, judgement.proposed.call.caller)
         for memory in judgement.memories:
@@ -269,4 +275,6 @@ async def unjudged_facts(run: Run, proposed: ProposedCall) -> Facts:
 
 
 def why_skipped(run: Run) -> str:
-    return "audit_failure" if run.fault else "not_dispatched"
+    if run.fault:
+        return "audit_failure"
+    return "not_dispatched"

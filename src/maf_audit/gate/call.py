@@ -67,7 +67,9 @@ class Arguments(NamedTuple):
         return without(changed, [each for each in left_to_tool(self.defaults) if each.is_in(changed)])
 
     def to_record(self) -> dict[str, Any]:
-        return self.each_alone() if self.each_alone else self.final
+        if self.each_alone:
+            return self.each_alone()
+        return self.final
 
 
 class Parameters(Protocol):
@@ -157,7 +159,10 @@ class Call:
         gaps: Gaps = {}
         name = checked_name("tool", tool, gaps)
         valid_id = checked_call_id(call_id, None if runs_elsewhere else occurrence_id, gaps)
-        occurrence = None if runs_elsewhere else checked_id("occurrence_id", occurrence_id, gaps)
+        if runs_elsewhere:
+            occurrence = None
+        else:
+            occurrence = checked_id("occurrence_id", occurrence_id, gaps)
         if occurrence and occurrence.startswith(OWN_HANDLE):
             occurrence, gaps["occurrence_id"] = None, Gap("reissued")
         digested, salt_id = (tool if registered else name) or "", random_hex()

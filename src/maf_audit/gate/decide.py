@@ -96,8 +96,10 @@ def decide(
     request = state.request
 
     # 1. A request is used once, under the policy that made it.
-    if request and (refusal := refuses(request, ruling.bound_version, settings)):
-        return Refuse(refusal)
+    if request:
+        refusal = refuses(request, ruling.bound_version, settings)
+        if refusal:
+            return Refuse(refusal)
 
     # 2. A limit makes the ruling stricter, and no approval lifts a deny.
     if state.totals is not None:
@@ -112,18 +114,22 @@ def decide(
         or _waits_for_name(call, request, ruling, settings)
     ):
         if ruling.outcome == "require_approval" or call.answered or call.tool_asks:
-            if denial := _denial_for_obstacle(call, ruling, request, settings):
+            denial = _denial_for_obstacle(call, ruling, request, settings)
+            if denial:
                 return Deny(denial._replace(enforced=True))
             return Ask(ruling, waits=bool(call.cannot_pause))
         if ruling.decision.outcome == "require_approval":  # only observed: say what would have come of it
             ruling = _denial_for_obstacle(call, ruling, request, settings) or ruling
 
     # 4. The request must have its yes. While it can still get one, the run waits.
-    if request and (refusal := _lacks_yes(request, ruling, settings)):
-        return Refuse(refusal, pauses=_may_pause_again(call, request))
+    if request:
+        refusal = _lacks_yes(request, ruling, settings)
+        if refusal:
+            return Refuse(refusal, pauses=_may_pause_again(call, request))
 
     # 5. A halt stops whatever would start, also in observe mode.
-    if halt := halt_on(call, state.halts):
+    halt = halt_on(call, state.halts)
+    if halt:
         return Deny(halted(ruling, halt), pauses=bool(request and _may_pause_again(call, request)))
 
     return Start(ruling)
@@ -131,10 +137,13 @@ def decide(
 
 def refuses(request: Request, policy_version: str | None, settings: Settings) -> Refusal | None:
     """Why no call may use `request`."""
-    if closed := request.closed_because():
+    closed = request.closed_because()
+    if closed:
         return closed
     is_bound = settings.enforcing and settings.on_policy_change == "void" and request.kind != "hosted"
-    return Refusal.POLICY_CHANGED if is_bound and request.policy_version != policy_version else None
+    if is_bound and request.policy_version != policy_version:
+        return Refusal.POLICY_CHANGED
+    return None
 
 
 def halt_on(call: Candidate, halts: Halts) -> Record | None:

@@ -115,8 +115,14 @@ class Judgement(NamedTuple):
             fields["sealed"] = (fields["sealed"] or {}) | amounts or None
         if self.context:
             counters, now = self.context
-            fields["counters"] = counters if "counters" in self.policy.judge.context else None
-            fields["judged_at"] = timestamp(now) if "now" in self.policy.judge.context else None
+            if "counters" in self.policy.judge.context:
+                fields["counters"] = counters
+            else:
+                fields["counters"] = None
+            if "now" in self.policy.judge.context:
+                fields["judged_at"] = timestamp(now)
+            else:
+                fields["judged_at"] = None
         if self.recalled:
             fields["recalled"] = self.recalled
         if recording:
@@ -158,7 +164,9 @@ async def _judge_changed(
     if values is not None:
         changed = await off_loop(asked.final, changed_calls.applied, proposed, tool, values)
     if values is None or changed is None:
-        fault = "was erased" if values is None else "is not valid for the tool"
+        fault = "is not valid for the tool"
+        if values is None:
+            fault = "was erased"
         ruling = policy.denial("approval", f"An approver changed the call, and the change {fault}")
         return Judgement(proposed, policy, ruling, asked, asked, None, None)
 
@@ -187,7 +195,9 @@ async def _judge(
         return Judgement(proposed, policy, ruling, arguments, arguments, None, None, memories=memories)
 
     def counts(ruling: Ruling) -> bool:
-        outcome = ruling.decision.outcome if settings.enforcing else "allow"
+        outcome = "allow"
+        if settings.enforcing:
+            outcome = ruling.decision.outcome
         return outcome == "allow" or (request is not None and outcome == "require_approval")
 
     for memory in memories:  # only rules can be asked twice with no harm, and no log checks a shadow
@@ -196,7 +206,9 @@ async def _judge(
 
     def who(counters: Counters, kind: type[Counters], *, of_shadow: bool) -> dict[str, Any]:
         fields = call.caller.question(counters, kind)
-        return fields | {"seen": seen_in(memories, shadow=of_shadow)} if memories else fields
+        if memories:
+            return fields | {"seen": seen_in(memories, shadow=of_shadow)}
+        return fields
 
     context: tuple[Counters, datetime] | None = None
 
@@ -214,7 +226,8 @@ async def _judge(
         run.budget.count_call(None, call.tool if counts(ruling) else None)
     else:
         ruling, counters = await run.ask_and_count(policy.validating(validator.final), question, counts)
-        if second := run.shadow():
+        second = run.shadow()
+        if second:
             own_copy = await off_loop(arguments.final, detach, arguments.final)
             again = _question(call, own_copy, arguments.defaults, who(counters, Counters, of_shadow=True))
             shadow = await ask_shadow(second, again, arguments.final)
@@ -272,7 +285,8 @@ def _question(
 def _with_memories(judgement: Judgement, memories: tuple[Memory, ...]) -> Judgement:
     judgement = judgement._replace(memories=memories)
     for memory in memories:
-        if occurrence_id := judgement.proposed.call.occurrence_id:
+        occurrence_id = judgement.proposed.call.occurrence_id
+        if occurrence_id:
             memory.settle(occurrence_id)
         if not memory.is_shadow:
             recalled = memory.recalled(judgement.judged.final)

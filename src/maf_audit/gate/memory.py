@@ -75,7 +75,9 @@ class Memory:
         if self.seen.problem is None:
             return ruling
         failed_rule = ruling.source == "policy_error" and ruling.decision.rule
-        what = f"Rule {failed_rule}" if failed_rule else "The policy"
+        what = "The policy"
+        if failed_rule:
+            what = f"Rule {failed_rule}"
         return ruling.overruled("policy_error", f"{what} could not be evaluated: {self.seen.problem}")
 
     def recalled(self, arguments: object) -> tuple[Recalled, ...]:

@@ -133,7 +133,9 @@ async def ask(
             handle = OWN_HANDLE + uuid.uuid4().hex
 
     # The framework binds an old answer to a new request for the same call, unless the ID differs.
-    request_id = f"{handle}{REPLACEMENT}{uuid.uuid4().hex}" if proposed.answered else handle
+    request_id = handle
+    if proposed.answered:
+        request_id = f"{handle}{REPLACEMENT}{uuid.uuid4().hex}"
     note = None
     if question.original:
         note = {"request_id": request_id, "original": question.original}
@@ -182,7 +184,10 @@ def _draft(
     earlier: Request | None,
 ) -> Draft:
     is_first = not proposed.answered or (earlier is not None and earlier.is_held)
-    wanted = ruling.decision if ruling.enforced else Decision.allow()
+    if ruling.enforced:
+        wanted = ruling.decision
+    else:
+        wanted = Decision.allow()
     kind: RequestKind = "policy" if is_first else "asked_again"
     if is_first and proposed.tool_asks and ruling.outcome != "require_approval":
         kind, facts = "always_require", replace(facts, decision=None, shadow=None)  # or it would say "allow"
@@ -190,7 +195,9 @@ def _draft(
         proposed.call, request_id, kind, shown, facts, ruling.bound_version, wanted.approvers, wanted.expires
     )
     can_be_changed = proposed.unexpanded is None and proposed.call.name
-    changed = replace(earlier.changed, number=0) if earlier and earlier.changed else None
+    changed = None
+    if earlier and earlier.changed:
+        changed = replace(earlier.changed, number=0)
     return draft._replace(
         editable=wanted.editable if can_be_changed else (), changed=changed, of_action=proposed.of_action
     )
@@ -280,7 +287,9 @@ async def _binding(run: Run, draft: Draft, earlier: Request | None) -> Binding |
 
 
 def _without_its_id(draft: Draft) -> Draft:
-    field = "request_id" if draft.call.hosted else "occurrence_id"
+    field = "occurrence_id"
+    if draft.call.hosted:
+        field = "request_id"
     return draft._replace(facts=_marked_as_reused(draft.facts, field, draft.id))
 
 

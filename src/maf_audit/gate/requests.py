@@ -28,7 +28,9 @@ async def load_for_use(run: Run, request_id: object) -> Request | None:
 
 async def find_for_answer(run: Run, proposed: ProposedCall) -> tuple[ProposedCall, Request | None]:
     """The request that an answered call refers to. The call takes its salt, so that equal actions match."""
-    request = await load_for_use(run, proposed.handle) if proposed.handle else None
+    request = None
+    if proposed.handle:
+        request = await load_for_use(run, proposed.handle)
     if request is None:
         return proposed, None
     if request.state is State.AMBIGUOUS:

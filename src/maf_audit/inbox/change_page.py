@@ -141,7 +141,8 @@ def _fields(found: ApprovalRequest) -> dict[str, str]:
     arguments = found.arguments or {}
     texts = {name: changes.as_typed(arguments[name]) for name in found.editable if name in arguments}
     for name in texts:
-        if isinstance(number := with_digits(arguments[name], found._digits.get(name)), Decimal):
+        number = with_digits(arguments[name], found._digits.get(name))
+        if isinstance(number, Decimal):
             texts[name] = str(number)
     return {name: text for name, text in texts.items() if len(text) <= _MAX_FIELD}
 

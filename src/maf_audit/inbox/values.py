@@ -34,11 +34,13 @@ class Value(NamedTuple):
     @property
     def html(self) -> Markup:
         """A long number gets gaps between its thousands. They are no characters, so it copies as it is."""
-        if self.kind == "number" and not self.cut and (parts := _LONG_NUMBER.fullmatch(self.text)):
-            groups = (
-                Markup('<span class="thousands">%s</span>') % each for each in re.findall("...", parts[2])
-            )
-            return Markup("<bdi>%s%s%s</bdi>") % (parts[1], Markup().join(groups), parts[3])
+        if self.kind == "number" and not self.cut:
+            parts = _LONG_NUMBER.fullmatch(self.text)
+            if parts:
+                groups = (
+                    Markup('<span class="thousands">%s</span>') % each for each in re.findall("...", parts[2])
+                )
+                return Markup("<bdi>%s%s%s</bdi>") % (parts[1], Markup().join(groups), parts[3])
         return visible(self.text)
 
     @property
@@ -105,7 +107,10 @@ def matcher(typed: str) -> Matcher:
 
 def _folded(text: str) -> str:
     """Without case, spaces or what is invisible, so that an IBAN is found however it is grouped."""
-    folded = text.lower() if text.isascii() else "".join(filter(str.isprintable, person(text)))
+    if text.isascii():
+        folded = text.lower()
+    else:
+        folded = "".join(filter(str.isprintable, person(text)))
     return "".join(folded.split())
 
 

@@ -137,7 +137,8 @@ def from_now(moment: datetime) -> str:
 
 def _clock(moment: datetime | str) -> str:
     """The page's script rewrites it in the reader's zone."""
-    moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+    if isinstance(moment, str):
+        moment = datetime.fromisoformat(moment)
     return f"{moment.day} {moment:%b %Y, %H:%M} UTC"
 
 

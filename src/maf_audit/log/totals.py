@@ -146,7 +146,10 @@ class StoredTotals:
             return next(map(Lag._make, self._database.execute(f"{sql} LIMIT 1", (window.key, dated))), None)
 
         newest = last_before(_END_OF_TIME)
-        since = first_that_counts(window, newest, last_before) if newest else window.since
+        if newest:
+            since = first_that_counts(window, newest, last_before)
+        else:
+            since = window.since
         sql = f"SELECT opening FROM {Table.TOTALS} WHERE key = ? AND taken >= ? ORDER BY taken LIMIT 1"
         return next((opening for (opening,) in self._database.execute(sql, (window.key, since))), None)
 
@@ -165,7 +168,9 @@ def total_before_format_3(database: Database, window: Window) -> Decimal:
     amounts = f"FROM {Table.TOTALS} WHERE key = ? AND taken >= ? AND taken <= {last} ORDER BY taken"
     sql = f"SELECT (SELECT opening {amounts} LIMIT 1), (SELECT closing {amounts} DESC LIMIT 1)"
     [(opening, closing)] = database.execute(sql, (window.key, window.since, window.key) * 2)
-    return _ZERO if opening is None else EXACT.subtract(Decimal(closing), Decimal(opening))
+    if opening is None:
+        return _ZERO
+    return EXACT.subtract(Decimal(closing), Decimal(opening))
 
 
 def last_before_format_3(database: Database, key: str) -> int:

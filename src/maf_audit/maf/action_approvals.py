@@ -28,8 +28,10 @@ async def request_info(original: Callable[..., Any], context: Any, args: Any, kw
     """Stands in for `WorkflowContext.request_info`. The request is on record before anyone sees it."""
     asked = args[0] if args else kwargs.get("request_data")
     here = _where_judged()
-    if here and undocumented.is_action_request(asked) and (draft := await _draft(here, asked, context)):
-        await new_requests.record(here.run, [draft])
+    if here and undocumented.is_action_request(asked):
+        draft = await _draft(here, asked, context)
+        if draft:
+            await new_requests.record(here.run, [draft])
     await original(*args, **kwargs)
 
 
@@ -44,7 +46,9 @@ def find_handler(original: Callable[..., Any], _: object, args: Any, kwargs: Any
 
 async def _handle(handler: Handler, asked: Any, response: Any, context: Any) -> None:
     here = _where_judged()
-    request = await requests.load_for_use(here.run, asked.request_id) if here else None
+    request = None
+    if here:
+        request = await requests.load_for_use(here.run, asked.request_id)
     is_enforced_yes = here and here.run.services.settings.enforcing and response.approved is True
     if here and request:
         await _answer(here, request, handler, asked, response, context)
@@ -64,7 +68,8 @@ async def _answer(
         named = host.in_scope()
         if not named.approver and run.asserted:
             named = run.asserted
-        if of_workflow := workflow.running():
+        of_workflow = workflow.running()
+        if of_workflow:
             of_workflow.take_user_from_request(caller.going_on_from(request, run.keys))
         if named.approver and request.state is State.PENDING and sent_answers.has(asked.request_id, approved):
             draft = await _draft(here, asked, context)
@@ -81,7 +86,9 @@ async def _answer(
 def _where_judged() -> Position | None:
     here = position.get()
     is_only_observed = here and here.inside and not here.run.services.settings.inherit
-    return None if is_only_observed else here
+    if is_only_observed:
+        return None
+    return here
 
 
 async def _draft(here: Position, asked: Any, context: Any) -> new_requests.Draft | None:

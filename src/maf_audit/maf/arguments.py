@@ -49,7 +49,9 @@ class ToolParameters:
         defaults = declared_by(self._tool).own_defaults(given)
         missing = {each.path[0]: each.value for each in defaults}
         model = self._tool.input_model
-        each_alone = partial(_each_alone, model, given, missing) if model else None
+        each_alone = None
+        if model:
+            each_alone = partial(_each_alone, model, given, missing)
         return Arguments(given, given | missing, error, each_alone, defaults)
 
     def show(self, arguments: Arguments) -> dict[str, Any]:
@@ -71,13 +73,17 @@ class ToolParameters:
                 return question
             # That worker would apply a validator twice. Add only what a factory has made.
             plain = without(question.arguments, fields_numbered(question.arguments, question.unsent))
-            original = json.loads(question.original) if question.original else plain
+            original = plain
+            if question.original:
+                original = json.loads(question.original)
             return Question(sent if same(original, sent) else original)
         except ValueError:
             return Question(sent)
 
     def _aliased(self, final: dict[str, Any], arguments: Arguments) -> Any:
-        return final if self._tool is None or arguments.error else declared_by(self._tool).aliased(final)
+        if self._tool is None or arguments.error:
+            return final
+        return declared_by(self._tool).aliased(final)
 
 
 def shown_by(call: Content) -> Shown:
@@ -86,7 +92,9 @@ def shown_by(call: Content) -> Shown:
     except (ValueError, TypeError, RecursionError):
         arguments = {"raw": call.arguments}
     note = call.additional_properties.get(NOTE)
-    text = call.arguments if isinstance(call.arguments, str) else None
+    text = None
+    if isinstance(call.arguments, str):
+        text = call.arguments
     return Shown(call.name, call.call_id, arguments, note, bool(call.hosted), call.server_name, text)
 
 
@@ -94,9 +102,15 @@ def show_on(call: Content, was: Shown, shown: Shown) -> None:
     """Change `call`, which `was` shown one way, so that it is `shown` another."""
     if shown.arguments is not was.arguments:
         as_text = not isinstance(call.arguments, Mapping)
-        call.arguments = json.dumps(shown.arguments, ensure_ascii=False) if as_text else dict(shown.arguments)
+        if as_text:
+            call.arguments = json.dumps(shown.arguments, ensure_ascii=False)
+        else:
+            call.arguments = dict(shown.arguments)
     others = {key: value for key, value in call.additional_properties.items() if key != NOTE}
-    call.additional_properties = others if shown.note is None else others | {NOTE: shown.note}
+    if shown.note is None:
+        call.additional_properties = others
+    else:
+        call.additional_properties = others | {NOTE: shown.note}
 
 
 def as_dict(arguments: object) -> dict[str, Any]:
@@ -105,7 +119,9 @@ def as_dict(arguments: object) -> dict[str, Any]:
         return arguments.model_dump(exclude_unset=True, warnings=False)
     if isinstance(arguments, Mapping):
         return dict(arguments)
-    return {} if arguments is None else {"raw": arguments}
+    if arguments is None:
+        return {}
+    return {"raw": arguments}
 
 
 def _each_alone(
@@ -114,7 +130,8 @@ def _each_alone(
     """Each argument as its own type makes it, or a gap. Only that type says whether it is a secret."""
     found = dict(defaults)
     for name, field in model.model_fields.items():
-        if (key := field.alias if field.alias in given else name) in given:
+        key = field.alias if field.alias in given else name
+        if key in given:
             try:
                 adapter = pydantic.TypeAdapter(field.rebuild_annotation())
                 found[name] = adapter.validate_python(given[key])

@@ -151,12 +151,15 @@ class CallTracker:
         """Record what other middleware asks. If the call came `answered`, this replaces that request."""
         run, content = self._run, request.function_call
         assert content is not None
-        earlier = await rows.load(run, request.id) if answered else None
+        earlier = None
+        if answered:
+            earlier = await rows.load(run, request.id)
         draft = await self._draft(
             call, content, tool, request.id, "middleware", _by_fides(request, "require_approval")
         )
         if earlier and answered:
-            if refusal := await new_requests.record_in_place_of(run, earlier, answered, draft):
+            refusal = await new_requests.record_in_place_of(run, earlier, answered, draft)
+            if refusal:
                 return refusal
         else:
             await new_requests.record(run, [draft])
@@ -193,7 +196,8 @@ class CallTracker:
         """Record the requests in the run's output, unless they are on record."""
         run = self._run
         for request in shown:
-            if (content := request.function_call) is None:
+            content = request.function_call
+            if content is None:
                 continue
             await self.record_pause(content)
             if request.id not in self._requests and await rows.load(run, request.id) is None:
@@ -227,7 +231,9 @@ class CallTracker:
                 arguments = arguments.before_factories()
             facts = self._run.unjudged(call, arguments, decision=decision)
             is_sealed = tool and kind != "held" and self._run.services.settings.inbox
-            runs = showing.will_run(parameters, arguments, shown.arguments) if is_sealed else None
+            runs = None
+            if is_sealed:
+                runs = showing.will_run(parameters, arguments, shown.arguments)
             return new_requests.Draft(call, request_id, kind, shown, facts, version, unsent=unsent, runs=runs)
 
         return await off_loop(shown.arguments, draft)
@@ -299,8 +305,11 @@ def _arguments(shown: Shown, tool: FunctionTool | None) -> Arguments:
 
 
 def _by_fides(result: object, outcome: Literal["deny", "require_approval"]) -> Verdict | None:
-    if (rule := undocumented.fides_rule(result)) is None:
+    rule = undocumented.fides_rule(result)
+    if rule is None:
         return None
     unused: Gaps = {}
-    reason = "FIDES blocked the call" if outcome == "deny" else "FIDES asks for an approval"
+    reason = "FIDES asks for an approval"
+    if outcome == "deny":
+        reason = "FIDES blocked the call"
     return Verdict(outcome, True, False, "framework", checked_name("rule", rule, unused), reason)

@@ -108,7 +108,9 @@ def _stand_in_for_handler(stand_in: Any, executor: type, attribute: str) -> None
 def _adopter() -> Any:
     """The middleware for an agent that starts here, if this is a run with no agent."""
     here = position.get()
-    return here.adopter if here and not here.inside else None
+    if here and not here.inside:
+        return here.adopter
+    return None
 
 
 def _adopt(original: Callable[..., Any], agent: object, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -150,9 +152,9 @@ def _run(owner: type, original: Callable[..., Any], agent: object, args: Any, kw
         for each in own or passed or listed(_adopter()) or for_every_agent:
             each._bypassed_by(agent, kwargs.get("session"), chosen=chosen)
         running = scoped_runs.run(original, agent, args, kwargs)
-        return (
-            workflows.as_agent(running, kwargs.get("session")) if undocumented.is_workflow(agent) else running
-        )
+        if undocumented.is_workflow(agent):
+            return workflows.as_agent(running, kwargs.get("session"))
+        return running
     return original(*args, **kwargs)
 
 
@@ -161,7 +163,9 @@ def _wrap_everywhere(base: type, name: str, wrapper: Callable[..., Any]) -> None
     wrapped: set[type] = set()
 
     def cover(cls: type) -> None:
-        owner = None if issubclass(cls, AgentMiddlewareLayer) else _owner(cls, name)
+        owner = None
+        if not issubclass(cls, AgentMiddlewareLayer):
+            owner = _owner(cls, name)
         if owner and owner not in wrapped:
             wrapped.add(owner)
             _wrap(owner, name, partial(wrapper, owner))

@@ -126,7 +126,9 @@ def invoke_function(
     """Stands round the step of `invoke` that gives the function's own result, which MAF's span then takes."""
     screening = _screening_of(tool)
     called = original(*args, **kwargs)
-    return _screened(called, screening) if screening else called
+    if screening:
+        return _screened(called, screening)
+    return called
 
 
 async def _screened(called: Awaitable[Any], screening: Screening) -> Any:
@@ -152,7 +154,9 @@ def _cover_parser(tool: FunctionTool) -> None:
 
 def _parse(own: Callable[[Any], Any], result: object) -> Any:
     screening, parsed = _screening_of(running_tool.get()), own(result)
-    return screening.from_parser(parsed) if screening else parsed
+    if screening:
+        return screening.from_parser(parsed)
+    return parsed
 
 
 def hides_errors() -> bool:
@@ -163,13 +167,16 @@ def hides_errors() -> bool:
 
 def keep_server_answer(answer: object) -> None:
     """An MCP server has answered the tool that is running."""
-    if screening := _screening_of(running_tool.get()):
+    screening = _screening_of(running_tool.get())
+    if screening:
         screening.from_server = answer
 
 
 def _screening_of(tool: FunctionTool | None) -> Screening | None:
     here = position.get()
-    return here.inside.screening if here and here.inside and here.inside.tool is tool else None
+    if here and here.inside and here.inside.tool is tool:
+        return here.inside.screening
+    return None
 
 
 class _Invocation(ToolParameters):
@@ -198,7 +205,8 @@ class _Invocation(ToolParameters):
 
     async def through_gate(self) -> Any:
         here, dispatch = self._here, self._dispatch
-        if (release := here.inside) and self._continues(release):
+        release = here.inside
+        if release and self._continues(release):
             return await self._pass_on(release)
         if release and release.tool is self._function and not release.ran:
             release.ran = "unknown"  # an override has changed the call, and the new one gets its own records
@@ -234,7 +242,9 @@ class _Invocation(ToolParameters):
         self._as_proposed = proposed.arguments.final
         with at(None):
             outcome = await gate.ask_ahead(self._here.run, proposed, self)
-        return None if outcome is None else self._result_of(outcome)
+        if outcome is None:
+            return None
+        return self._result_of(outcome)
 
     def _result_of(self, outcome: Outcome) -> Any:
         dispatch = self._dispatch
@@ -324,7 +334,9 @@ class _Invocation(ToolParameters):
             return self._release.ran
         if error is None:
             return "yes"
-        return "no" if type(self._function) is self._owner is FunctionTool else "unknown"
+        if type(self._function) is self._owner is FunctionTool:
+            return "no"
+        return "unknown"
 
     def _is_what_fides_saw(self, arguments: Arguments) -> bool:
         """Apart from defaults. FIDES must still stop a call that a transform or other middleware changed."""
@@ -348,7 +360,9 @@ class _Invocation(ToolParameters):
             return await self._original(arguments=release.final, context=self._context, **self._options)
 
     def _if_late(self, call: Call) -> Call:
-        return call.with_gap("run", Gap("outlived")) if self._here.has_outlived_run else call
+        if self._here.has_outlived_run:
+            return call.with_gap("run", Gap("outlived"))
+        return call
 
     def _prepared(self, given: dict[str, Any]) -> tuple[Arguments, object]:
         """The arguments as the function would run with them, and MAF's token of what it validated."""
@@ -365,7 +379,9 @@ class _Invocation(ToolParameters):
 
         if dispatch is None:
             parent = here.inside.as_call if here.inside else None
-            where = "inside another call" if parent else "by code, and not by the model,"
+            where = "by code, and not by the model,"
+            if parent:
+                where = "inside another call"
             name, mcp_names = self._function.name, undocumented.mcp_names(self._function)
             registered = (self._function.additional_properties or {}).get(REGISTERED, True)
             call = Call.of(

@@ -81,7 +81,9 @@ class Position(NamedTuple):
     def caller(self) -> Caller:
         if self.inside:
             return self.inside.caller
-        return self.run.caller.with_scope() if self.adopter else self.run.caller
+        if self.adopter:
+            return self.run.caller.with_scope()
+        return self.run.caller
 
     @property
     def has_outlived_run(self) -> bool:

@@ -113,7 +113,9 @@ class Screening:
         elif self._is_parsed_by_maf or not screen.enforced:
             return result
         masked = await self._masked(result)
-        return masked if screen.enforced else result
+        if screen.enforced:
+            return masked
+        return result
 
     def clean_up(self) -> None:
         """MAF gives the session and the stream a copy of an MCP server's whole answer, also of an error."""
@@ -130,7 +132,9 @@ class Screening:
                 undocumented.change_host_payload(self._context, lambda _: {})
 
     async def _masked(self, result: object) -> object:
-        return await off_loop(result, self._mask, result) if self._screen.redactor else result
+        if self._screen.redactor:
+            return await off_loop(result, self._mask, result)
+        return result
 
     @property
     def _has_parser(self) -> bool:
@@ -200,11 +204,15 @@ class _Masking(Walker):
     def binary(self, value: bytes | bytearray, depth: int) -> Any:
         text = value.decode(errors="replace")
         masked = self._redact(text)
-        return value if masked == text else masked.encode()
+        if masked == text:
+            return value
+        return masked.encode()
 
     def member(self, value: Any, depth: int) -> Any:
         masked = self.visit(value.value, depth)
-        return value if masked is value.value else masked
+        if masked is value.value:
+            return value
+        return masked
 
     def secret(self, value: Any, depth: int) -> Any:
         return value  # it prints as stars
@@ -222,7 +230,9 @@ class _Masking(Walker):
         items = [self.visit(item, depth + 1) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+        if hasattr(value, "_make"):
+            return value._make(items)
+        return type(value)(items)
 
     def model(self, value: Any, depth: int) -> Any:
         fields = fields_of(value)
@@ -243,7 +253,9 @@ class _Masking(Walker):
         if hasattr(value, "to_dict"):  # MAF shows the model this
             plain = value.to_dict()
             masked = self.visit(plain, depth + 1)
-            return value if masked is plain else masked
+            if masked is plain:
+                return value
+            return masked
         text = getattr(value, "text", None)
         return self._as_text(value, text if isinstance(text, str) else str(value))
 
@@ -268,7 +280,9 @@ class _Masking(Walker):
 
     def _as_text(self, value: object, text: str) -> object:
         masked = self._redact(text)
-        return value if masked == text else masked
+        if masked == text:
+            return value
+        return masked
 
 
 class _MaskingUnparsed(_Masking):
@@ -280,7 +294,9 @@ class _MaskingUnparsed(_Masking):
 
     def other(self, value: Any, depth: int) -> Any:
         masked = super().other(value, depth)
-        return masked if isinstance(masked, Content | str) else self._as_text(masked, str(masked))
+        if isinstance(masked, Content | str):
+            return masked
+        return self._as_text(masked, str(masked))
 
 
 def _with(value: Any, changes: Mapping[str, Any]) -> Any:

@@ -61,7 +61,9 @@ def asked_about(asked: Any, context: Any) -> FunctionTool | None:
         definition = undocumented.action_definition(undocumented.executor_of(context))
         return _for_mcp_action(asked.tool_name, definition, action)
     tool = undocumented.registered_function(context, asked.function_name)
-    return None if tool is None else _for_function(tool, asked.function_name, action)
+    if tool is None:
+        return None
+    return _for_function(tool, asked.function_name, action)
 
 
 def _for_function(tool: object, function_name: str, action: Action) -> FunctionTool:

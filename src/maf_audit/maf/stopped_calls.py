@@ -47,5 +47,7 @@ def pausing_request(dispatch: Dispatch, paused: Paused) -> Content:
         additional_properties=asked.additional_properties,
     )
     show_on(call, dispatch.shown, paused.shown)
-    properties = dict(undocumented.ASKED_AGAIN) if dispatch.answered else None
+    properties = None
+    if dispatch.answered:
+        properties = dict(undocumented.ASKED_AGAIN)
     return Content.from_function_approval_request(paused.request_id, call, additional_properties=properties)

@@ -160,8 +160,12 @@ def improve_tokens(is_governed: Callable[[], object]) -> None:
 
 def fits(tool: Callable[..., Any], keywords: Mapping[str, Any]) -> bool:
     """Whether Python would let `keywords` into a function, or into a tool's."""
-    function = (tool.func or print) if isinstance(tool, FunctionTool) else tool
-    instance = tool._instance if isinstance(tool, FunctionTool) else None
+    function = tool
+    if isinstance(tool, FunctionTool):
+        function = tool.func or print
+    instance = None
+    if isinstance(tool, FunctionTool):
+        instance = tool._instance
     bound = () if instance is None else (instance,)
     try:
         inspect.signature(function, follow_wrapped=False).bind(*bound, **keywords)
@@ -174,7 +178,8 @@ def fits(tool: Callable[..., Any], keywords: Mapping[str, Any]) -> bool:
 
 def mcp_names(tool: FunctionTool) -> tuple[str, ...]:
     """What an MCP server calls `tool`, and MAF's spelling of that before any prefix. Not its own name."""
-    if not (properties := tool.additional_properties):
+    properties = tool.additional_properties
+    if not properties:
         return ()
     names = (properties.get(_mcp._MCP_REMOTE_NAME_KEY), properties.get(_mcp._MCP_NORMALIZED_NAME_KEY))
     return tuple(dict.fromkeys(name for name in names if isinstance(name, str) and name != tool.name))
@@ -185,7 +190,9 @@ def delegates_as(tool: FunctionTool | None) -> str | None:
     name = getattr(tool and tool.func, "__qualname__", "")
     if name.startswith("BaseAgent.as_tool."):
         return "an agent that runs as a tool"
-    return "a background agent" if name.startswith("BackgroundAgentsProvider.") else None
+    if not name.startswith("BackgroundAgentsProvider."):
+        return None
+    return "a background agent"
 
 
 def wrap_batches(wrapper: Callable[..., Any]) -> None:
@@ -202,7 +209,9 @@ def skip_own_requests(when: Callable[[], bool]) -> None:
 
     def tool_map(original: Callable[..., Any], _: object, args: Any, kwargs: dict[str, Any]) -> Any:
         tools = original(*args, **kwargs)
-        return _NoneAsks(tools) if when() else tools
+        if when():
+            return _NoneAsks(tools)
+        return tools
 
     wrap_function_wrapper(_tools, "_get_tool_map", tool_map)
 
@@ -235,7 +244,8 @@ def pending_requests(session: AgentSession) -> dict[str, Content]:
 
 def awaited_calls(session: AgentSession) -> dict[str, Content]:
     """The same, and the requests that nobody sees, of the calls that are held with them."""
-    if not (awaited := pending_requests(session)):
+    awaited = pending_requests(session)
+    if not awaited:
         return awaited
     state = _tools._get_tool_approval_state(session) or {}
     for batch in state.get(_tools._ALREADY_APPROVED_APPROVAL_REQUEST_GROUPS_KEY, ()):
@@ -310,7 +320,9 @@ def hide_mcp_errors(is_hidden: Callable[[], bool]) -> None:
 
     def create_span(original: Callable[..., Any], _: object, args: Any, kwargs: dict[str, Any]) -> Any:
         opened = original(*args, **kwargs)
-        return without_text(opened) if is_hidden() else opened
+        if is_hidden():
+            return without_text(opened)
+        return opened
 
     def set_error(original: Callable[..., None], _: object, args: Any, kwargs: dict[str, Any]) -> None:
         if is_hidden():
@@ -328,7 +340,8 @@ def hide_mcp_errors(is_hidden: Callable[[], bool]) -> None:
 def mcp_structured(answer: Any) -> object:
     """A `CallToolResult`'s structured content, if any. The SDK renamed the field in version 2."""
     for name in ("structured_content", "structuredContent"):
-        if (structured := getattr(answer, name, None)) is not None:
+        structured = getattr(answer, name, None)
+        if structured is not None:
             return structured
     return None
 
@@ -342,7 +355,9 @@ def mcp_contents(answer: Any) -> list[Content]:
             contents.append(Content.from_text(part.text))
         elif hasattr(part, "blob"):
             media_type = part.model_dump(by_alias=True)["mimeType"] or "application/octet-stream"
-            header = "" if part.blob.startswith("data:") else f"data:{media_type};base64,"
+            header = ""
+            if not part.blob.startswith("data:"):
+                header = f"data:{media_type};base64,"
             contents.append(Content("data", uri=header + part.blob))
         elif hasattr(part, "uri"):
             contents.append(Content("uri", uri=str(part.uri)))
@@ -352,7 +367,8 @@ def mcp_contents(answer: Any) -> list[Content]:
 def change_host_payload(context: FunctionInvocationContext, change: Callable[[Any], Any]) -> None:
     """Replace the properties that MAF will put beside the call's result, for the host alone."""
     key = _tools._FUNCTION_RESULT_CARRIER_CONTEXT_KEY
-    if carrier := context.metadata.get(key):
+    carrier = context.metadata.get(key)
+    if carrier:
         context.metadata[key] = dataclasses.replace(
             carrier,
             additional_properties=change(carrier.additional_properties),
@@ -399,17 +415,23 @@ def handoff_target(middleware: Any, tool: FunctionTool) -> object:
 
 def given_name(workflow: Any) -> object:
     """None if MAF has made the name up."""
-    return None if workflow.name == getattr(workflow, "_generated_name", None) else workflow.name
+    if workflow.name == getattr(workflow, "_generated_name", None):
+        return None
+    return workflow.name
 
 
 def graph_state(workflow: Any) -> Any:
     """None for a functional workflow."""
-    return workflow._runner.state if hasattr(workflow, "executors") else None
+    if not hasattr(workflow, "executors"):
+        return None
+    return workflow._runner.state
 
 
 def state_of_step(step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     given = inspect.signature(step).bind(*args, **kwargs).arguments
-    return given["state"] if "state" in given else given["shared_state"]
+    if "state" in given:
+        return given["state"]
+    return given["shared_state"]
 
 
 def wrap_durable_responses(wrapper: Callable[..., Any]) -> None:
@@ -499,7 +521,9 @@ def unexpanded(context: FunctionInvocationContext) -> object | None:
 
 def fides_rule(result: object) -> str | None:
     """A name for the violation, if `result` is how FIDES blocks a call or asks about it."""
-    said = result.additional_properties if isinstance(result, Content) else result
+    said = result
+    if isinstance(result, Content):
+        said = result.additional_properties
     if not (isinstance(said, Mapping) and "context_label" in said):
         return None
     return f"fides:{said.get('violation_type') or 'untrusted_context'}"

@@ -104,7 +104,10 @@ def _named_files(root: Path, *, is_relative: bool) -> Iterator[_File]:
         paths = sorted((path for path in found if path.suffix.lower() in _BUNDLE_SUFFIXES), key=Path.as_posix)
     for path in paths:
         suffix = path.suffix.lower()
-        content = _text_of(path) if suffix in _TEXT_SUFFIXES else _bytes_of(path)
+        if suffix in _TEXT_SUFFIXES:
+            content = _text_of(path)
+        else:
+            content = _bytes_of(path)
         if not is_relative and content != _bytes_of(path):  # the engine would pass our copy by
             raise PolicyError(f"{path} is named by its absolute path. Save it as plain UTF-8")
         yield _File(path.relative_to(root).as_posix(), content, suffix in _CODE_SUFFIXES, path)

@@ -147,8 +147,10 @@ class Rules:
         return Watched(path, cls, interval)
 
     def __call__(self, call: ToolCall) -> Decision:
-        if self._needs_governance and (called := called_by_function.get()) is not None:
-            called.append(self)
+        if self._needs_governance:
+            called = called_by_function.get()
+            if called is not None:
+                called.append(self)
         call = self._with_seen(call) if self.remember else call
         if call._is_handoff:
             return self._judge_handoff(call)

@@ -196,9 +196,11 @@ class _Named:
 
     def read(self, index: int, record: Record) -> Iterator[int]:
         """The earlier records that `record` refers to."""
-        if name := name_of(record):
+        name = name_of(record)
+        if name:
             self._indexes.put(name, index)
-        if terms := record.data.pruning:
+        terms = record.data.pruning
+        if terms:
             self._widest_pruning = max(self._widest_pruning or ("", 0), (terms.before, index))
         if says_a_text_was_lost(record):
             self._lost_text = index
@@ -211,11 +213,16 @@ class _Named:
 
     def found_later(self) -> Iterator[tuple[int, int]]:
         """Once all are read, each other record that refers to something, with the one that it needs."""
-        pruning = self._widest_pruning[1] if self._widest_pruning else None
+        pruning = None
+        if self._widest_pruning:
+            pruning = self._widest_pruning[1]
         for index, reference in self._unfound.values():
             found = self._indexes.get(reference.name)
             if found is None:
-                found = self._lost_text if reference.kind == "policy" else pruning
+                if reference.kind == "policy":
+                    found = self._lost_text
+                else:
+                    found = pruning
             if found is not None:
                 yield index, found
 

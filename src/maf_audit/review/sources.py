@@ -91,7 +91,9 @@ class LoggedRecord(NamedTuple):
     def parent_start(self) -> str | None:
         """The start record of the call inside which this record was made."""
         parent = self.record.data.parent
-        return parent.start_id if parent else None
+        if not parent:
+            return None
+        return parent.start_id
 
     def as_json(self) -> msgspec.Raw:
         """The stored text with its index, and not a parsed copy, in which a long number would be rounded."""

@@ -58,7 +58,10 @@ def with_totals(ruling: Ruling, totals: Sequence[Decimal]) -> Ruling:
 def _stricter(ruling: Ruling, answer: Decision, source: Source) -> Ruling:
     given = ruling.decision
     if given.outcome == answer.outcome == "require_approval":  # the approver hears of every reason
-        reason = f"{answer.reason}. {given.reason}" if given.reason else str(answer.reason)
+        if given.reason:
+            reason = f"{answer.reason}. {given.reason}"
+        else:
+            reason = str(answer.reason)
         is_fixed = not given.reason or isinstance(given.reason, FixedReason)
         both = replace(
             given,
@@ -69,7 +72,9 @@ def _stricter(ruling: Ruling, answer: Decision, source: Source) -> Ruling:
         return ruling._replace(decision=both)
     if _STRICTNESS.index(answer.outcome) <= _STRICTNESS.index(given.outcome):
         return ruling
-    arguments = None if answer.outcome == "deny" else given.arguments
+    arguments = None
+    if answer.outcome != "deny":
+        arguments = given.arguments
     return ruling._replace(decision=replace(answer, arguments=arguments, engine=given.engine), source=source)
 
 

@@ -109,7 +109,9 @@ class _Running:
 
     def last_lag_before(self, dated: int) -> Lag | None:
         place = bisect_left(self.lags, (dated,))
-        return self.lags[place - 1] if place else None
+        if not place:
+            return None
+        return self.lags[place - 1]
 
 
 class Totals:

@@ -79,7 +79,9 @@ class LimitsReplay(Replay):
             )
 
         for limit_id, count in self._unread.items():
-            why = "erased, so it" if self.unseal else "sealed. Without `verify --unseal` on the database, it"
+            why = "sealed. Without `verify --unseal` on the database, it"
+            if self.unseal:
+                why = "erased, so it"
             yield f"Amounts of the limit {limit_id} ({count:,}) are {why} could have been exceeded unseen."
 
         if self.has_limits and self._restored is not None:
@@ -124,7 +126,10 @@ class LimitsReplay(Replay):
         granted = record.data.approval and record.data.approval.grant_record
         for recorded in record.data.limits:
             amount = self._amount(record, recorded)
-            share = recorded if amount == recorded.amount else replace(recorded, amount=amount or "0")
+            if amount == recorded.amount:
+                share = recorded
+            else:
+                share = replace(recorded, amount=amount or "0")
             window = window_of(share, moment)
             if self.since and window.since < nanoseconds(self.since) // 1000 <= microseconds(moment):
                 self._began_earlier.setdefault(share.id, window.since)
@@ -145,7 +150,9 @@ class LimitsReplay(Replay):
             return share.amount
         if LIMIT + share.id not in (record.data.sealed or ()):
             raise ValueError("its amount is neither there nor sealed")
-        opening = self.unseal(record)[LIMIT + share.id] if self.unseal else None
+        opening = None
+        if self.unseal:
+            opening = self.unseal(record)[LIMIT + share.id]
         if opening is None:
             self._unread[share.id] += 1
             return None
@@ -158,7 +165,8 @@ class LimitsReplay(Replay):
         for share in record.data.limits:
             if self._totals:
                 self._totals.cancel(share.key, start_id)
-            if row := self._expected.pop(share.key + start_id):
+            row = self._expected.pop(share.key + start_id)
+            if row:
                 row.amount = Decimal(0)
                 self._expected.put(share.key + start_id, row)
 
@@ -227,7 +235,10 @@ def _agrees(row: StoredAmount, before: StoredAmount | None, expected: _Expected 
         follows = before is None or before.key != row.key or Decimal(before.closing) <= opening
         if expected is None:
             return follows and amount >= 0
-        is_as_much = amount >= 0 if expected.amount is None else amount == expected.amount
+        if expected.amount is None:
+            is_as_much = amount >= 0
+        else:
+            is_as_much = amount == expected.amount
         return follows and is_as_much and row.at >= expected.at and row.lasts == expected.lasts
     except DAMAGE:
         return False

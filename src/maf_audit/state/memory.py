@@ -76,7 +76,8 @@ class Kept:
         return tuple(filter(None, (self.origins[place] for place in places)))
 
     def _places_of(self, parts: set[bytes]) -> set[int]:
-        if equal := {self.places[part] for part in parts if part in self.places}:
+        equal = {self.places[part] for part in parts if part in self.places}
+        if equal:
             return equal
         # A rule may look for an argument within a value, such as a message. A number has no quotes.
         texts = [part[1:-1] for part in parts if part.startswith(b'"') and len(part) > _FEW_BYTES]
@@ -154,8 +155,10 @@ def after_additions(
     result = dict(kept)
     for entry in entries:
         before = kept.get(entry.id, NOTHING)
-        if entry.id in additions and (new := before.news(entry, additions[entry.id])) is not None:
-            result[entry.id] = before.after(None, new)
+        if entry.id in additions:
+            new = before.news(entry, additions[entry.id])
+            if new is not None:
+                result[entry.id] = before.after(None, new)
     return result
 
 
@@ -169,4 +172,6 @@ def origin_of(record: Record, remembered: Remembered) -> Origin:
 
 def sealed_name(entry_id: str, *, shadow: bool = False) -> str:
     """The name of an entry in `Facts.sealed` and `Facts.unmatched`."""
-    return f"shadow.seen.{entry_id}" if shadow else f"seen.{entry_id}"
+    if shadow:
+        return f"shadow.seen.{entry_id}"
+    return f"seen.{entry_id}"

@@ -59,7 +59,8 @@ class MemoryReplay(Replay):
         if not record.data.recalled or UNCHECKED.keys() & record.data.gaps.keys():
             return
         for recalled in record.data.recalled:
-            if missed := self._rows.get(row_key(recalled.key, recalled.count)):
+            missed = self._rows.get(row_key(recalled.key, recalled.count))
+            if missed:
                 what = f"what record {missed.index} added to {recalled.id}"
                 self.wrong(index, record, f"was decided without {what}")
             elif not self._is_on_record(recalled):

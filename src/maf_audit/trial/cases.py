@@ -43,7 +43,10 @@ def answer(
         except Unjudgeable as error:
             return _failed(Decision.deny(f"After an earlier call or input, {error}"))
     try:
-        decision = policy(question) if isinstance(question, ToolCall) else policy.judge_input(question)
+        if isinstance(question, ToolCall):
+            decision = policy(question)
+        else:
+            decision = policy.judge_input(question)
     except RuleError as error:
         return _failed(Decision.deny(str(error), rule=error.rule))
     reached = {decision.rule}
@@ -62,7 +65,9 @@ def _answer_on_result(rules: Sequence[ResultRule], call: ToolResult) -> CaseResu
     verdict = judge_result([rules], call)
     if isinstance(verdict, Withheld):
         denial = Decision.deny(verdict.reason, rule=verdict.rule)
-        return _failed(denial) if verdict.is_error else CaseResult("deny", denial, {verdict.rule})
+        if verdict.is_error:
+            return _failed(denial)
+        return CaseResult("deny", denial, {verdict.rule})
     redactor = Redactor(verdict)
     parts = [call.result]
     for part in parts:  # the list grows as it is read. A case holds only JSON
@@ -118,7 +123,10 @@ def _decided(
         for share, _ in before.charges:
             totals.add(amount_of(share, each.now))
 
-    to_run = call if decision.arguments is None else replace(call, arguments=decision.arguments)
+    if decision.arguments is None:
+        to_run = call
+    else:
+        to_run = replace(call, arguments=decision.arguments)
     ruling = charged(Ruling(decision, "policy"), limits, to_run, bytes.hex)
     state = Known(totals=[totals.total(window_of(share, call.now)) for share, _ in ruling.charges])
     caller = Facts(host=Host("host", call.tenant, call.user), gaps={})
@@ -131,14 +139,20 @@ def miss(policy: "Rules | AcsPolicy", case: Case, given: CaseResult) -> str | No
     """How the answer differs from what `case` expects."""
     decision, call = given.decision, case.question
     if given.outcome != case.expect or case.rule not in (None, decision.rule):
-        got = f"an error: {decision.reason}" if given.outcome == ERROR else _by(given.outcome, decision.rule)
+        if given.outcome == ERROR:
+            got = f"an error: {decision.reason}"
+        else:
+            got = _by(given.outcome, decision.rule)
         if isinstance(call, ToolCall) and isinstance(policy, Rules) and not _is_named(policy, call):
             got += f". No rule names the tool {call.tool!r}"
         return f"expected {_by(case.expect, case.rule)}, got {got}"
     arguments = decision.arguments or {}
     for name, wanted in case.changes.items():
         if name not in arguments or not _equal(arguments[name], wanted):
-            got = _shown(arguments[name]) if name in arguments else "none"
+            if name in arguments:
+                got = _shown(arguments[name])
+            else:
+                got = "none"
             return f"expected {name} to be {_shown(wanted)}, got {got}"
     return None
 
@@ -152,7 +166,9 @@ def _failed(denial: Decision) -> CaseResult:
 
 
 def _by(outcome: str, rule: str | None) -> str:
-    return f"{outcome} by {rule}" if rule else outcome
+    if rule:
+        return f"{outcome} by {rule}"
+    return outcome
 
 
 def _equal(one: object, other: object) -> bool:

@@ -94,7 +94,9 @@ class PolicyDraft:
 
     def _other_stages_to_keep(self) -> list[Rule]:
         """The rules on inputs and results, of which the log could draft none."""
-        rules = _other_stages(self._latest) if self._usage.is_enforced else []
+        rules = []
+        if self._usage.is_enforced:
+            rules = _other_stages(self._latest)
         self._ids.update(rule["id"] for rule in rules)
         if any("seen" in rule.get("when", "") for rule in rules):
             self._needs_memory_of = self._latest
@@ -171,7 +173,10 @@ class PolicyDraft:
             not use.asked.count and _excludes(bounds, use.free, use.refused)
         )
         if use.transformed or len(use.terms) > 1 or not (is_told_apart and keeps_denials):
-            copied = [] if use.is_handoff else self._copied(name, use, notes)
+            if use.is_handoff:
+                copied = []
+            else:
+                copied = self._copied(name, use, notes)
             if copied:
                 return copied
             if not keeps_denials:

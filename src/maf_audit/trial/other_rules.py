@@ -103,7 +103,9 @@ class OtherRules:
 
     def _read_end(self, end: Record) -> None:
         start_id = end.data.start_id or ""
-        keys = self._taken.pop(start_id) if self._rules.limits else None
+        keys = None
+        if self._rules.limits:
+            keys = self._taken.pop(start_id)
         if keys and gives_back(end):
             self._totals.cancel(keys, start_id)
         if self._memory and self._memory.waits_for_result(end):
@@ -144,10 +146,12 @@ class OtherRules:
         sets = self._sets.get(ruling.decision.rule or "", ())
         if ruling.decision.arguments is not None:
             to_run = call.after_transform(ruling.decision.arguments, sets)
-        if ruling.outcome != "deny" and (limits := limits_on(call, self._rules.limits)):
-            as_it_ran = to_run is call and not was_transformed(record)
-            limits = [self._workable(limit, record, to_run, as_it_ran=as_it_ran) for limit in limits]
-            ruling = charged(ruling, limits, _as_limits_see(record, to_run), bytes.hex)
+        if ruling.outcome != "deny":
+            limits = limits_on(call, self._rules.limits)
+            if limits:
+                as_it_ran = to_run is call and not was_transformed(record)
+                limits = [self._workable(limit, record, to_run, as_it_ran=as_it_ran) for limit in limits]
+                ruling = charged(ruling, limits, _as_limits_see(record, to_run), bytes.hex)
 
         may_wait = self._may_wait.get(record.run_id or "")
         candidate = _candidate(record, may_wait=bool(may_wait))
@@ -161,8 +165,10 @@ class OtherRules:
                 name, why = next((one.id, each[2]) for one, two, each in pairs if one.over != two.over)
                 raise Undecided(f"the total of the limit {name} depends on {why}")
         starts = isinstance(answer.disposition, Start)
-        if starts and self._memory and (problem := problem_at_start(self._memory.entries, to_run)):
-            return OtherDecision(Deny(ruling.overruled("policy_error", problem)), to_run)
+        if starts and self._memory:
+            problem = problem_at_start(self._memory.entries, to_run)
+            if problem:
+                return OtherDecision(Deny(ruling.overruled("policy_error", problem)), to_run)
         is_sure_to_wait = may_wait or record.data.approval or not record.data.parent
         if isinstance(answer.disposition, Ask) and not is_sure_to_wait:
             raise Undecided("it would need an approval inside another call, which may be unable to pause")
@@ -181,8 +187,12 @@ class OtherRules:
         if lacking is None:
             return limit
         share = next((each for each in record.data.limits if each.id == limit.id), None)
-        amount = amount_on_record(share, self._unsealed(record)) if share and as_it_ran else None
-        members = self._policies.members(record.data.decision.policy_version) if record.data.decision else []
+        amount = None
+        if share and as_it_ran:
+            amount = amount_on_record(share, self._unsealed(record))
+        members = []
+        if record.data.decision:
+            members = self._policies.members(record.data.decision.policy_version)
         if amount and any(
             limit.meaning == each.meaning for rules in members if rules for each in rules.limits
         ):
@@ -257,7 +267,9 @@ def _candidate(record: Record, *, may_wait: bool) -> Candidate:
         _is_absent(record, "session_id") or is_made_by_code or is_inside
     ):
         cannot_pause = "it had no session to pause in"
-    tenant = UNKNOWN_TENANT if "host" in facts.gaps and not (facts.host and facts.host.tenant) else None
+    tenant = None
+    if "host" in facts.gaps and not (facts.host and facts.host.tenant):
+        tenant = UNKNOWN_TENANT
     answered = was_stuck and facts.approval is not None  # as when it had been asked about too often
     return Candidate(
         facts.tool, facts, tenant, answered=answered, cannot_pause=cannot_pause, mcp_names=facts.mcp_names

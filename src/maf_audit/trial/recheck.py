@@ -134,7 +134,9 @@ class Recheck(Replayer):
             call.on_record.whole.add(("counters",))
         if record.data.judged_at is None:
             call.on_record.holes["now",] = "is not on record as the policy saw it"
-        return self._memory.shown(record, in_force.remember, call) if in_force.remember else call
+        if in_force.remember:
+            return self._memory.shown(record, in_force.remember, call)
+        return call
 
     def _decided(self, record: Record, call: RecordedCall, in_force: _InForce, ruling: Ruling) -> Ruling:
         facts = record.data
@@ -159,7 +161,8 @@ class Recheck(Replayer):
             and disposition.ruling.outcome != "deny"
         ):
             call = recorded_call(record, self._unsealed(record), as_run=True)
-            if problem := problem_at_start(in_force.remember, call):
+            problem = problem_at_start(in_force.remember, call)
+            if problem:
                 return disposition.ruling.overruled("policy_error", problem)
         return disposition.ruling
 

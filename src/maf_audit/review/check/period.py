@@ -115,7 +115,8 @@ class PeriodVerifier(LogVerifier):
 
     def note_references(self, index: int, record: Record) -> None:
         self.lost_a_text |= says_a_text_was_lost(record)
-        if name := name_of(record):
+        name = name_of(record)
+        if name:
             self.names.put(name, True)
             self.lacking.pop(name)
         for reference in references_of(record):

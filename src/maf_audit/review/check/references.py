@@ -32,7 +32,9 @@ def name_of(record: Record) -> str | None:
     """By which later records can name `record`."""
     if record.event == Event.POLICY_LOADED and record.data.policy:
         return record.data.policy.version
-    return record.id if record.event in _NAMED_BY_ID or record.data.remembered else None
+    if record.event in _NAMED_BY_ID or record.data.remembered:
+        return record.id
+    return None
 
 
 def references_of(record: Record) -> Iterator[Reference]:

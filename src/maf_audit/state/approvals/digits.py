@@ -24,7 +24,9 @@ def with_digits(value: Any, digits: Any) -> Any:
     if not digits:
         return value
     if isinstance(digits, str):
-        return Decimal(digits) if _spells(digits, value) else value
+        if _spells(digits, value):
+            return Decimal(digits)
+        return value
     if isinstance(value, dict):
         return {name: with_digits(item, digits.get(name)) for name, item in value.items()}
     if isinstance(value, list):
@@ -34,7 +36,9 @@ def with_digits(value: Any, digits: Any) -> Any:
 
 def _shared(written: Any, value: Any) -> Any:
     if isinstance(written, str):
-        return written if _spells(written, value) else None
+        if not _spells(written, value):
+            return None
+        return written
     items = _items(value)
     found = {name: _shared(item, items.get(name)) for name, item in _items(written).items()}
     return {name: digits for name, digits in found.items() if digits}
@@ -43,7 +47,9 @@ def _shared(written: Any, value: Any) -> Any:
 def _items(value: Any) -> dict[str, Any]:
     if isinstance(value, list):
         return {str(place): item for place, item in enumerate(value)}
-    return value if isinstance(value, dict) else {}
+    if not isinstance(value, dict):
+        return {}
+    return value
 
 
 def _spells(text: str, value: object) -> bool:

@@ -124,9 +124,12 @@ def selection(state: str | None, role: str | Collection[str] | None, **equal: st
     if state not in _GROUPS and state not in tuple(State):
         known = ", ".join(dict.fromkeys([*filter(None, _GROUPS), *State]))
         raise ValueError(f"state must be None or one of: {known}")
-    if wrong := [name for name, value in equal.items() if not isinstance(value, str | None)]:
+    wrong = [name for name, value in equal.items() if not isinstance(value, str | None)]
+    if wrong:
         raise TypeError(f"{wrong[0]} must be text")
-    roles = None if role is None else checked_roles([role] if isinstance(role, str) else role)
+    roles = None
+    if role is not None:
+        roles = checked_roles([role] if isinstance(role, str) else role)
     if not all(text.isprintable() for text in (*(roles or ()), equal.get("tool") or "")):
         raise ValueError("a role or a tool's name holds only printable characters")
     exact = None if state in _GROUPS else str(state)
@@ -137,7 +140,11 @@ def tenant_filter(named: str | None, in_scope: str | None) -> str | None:
     """A `Selection.tenant`, from a name or else the scope's fingerprint. The empty name means no tenant."""
     if not isinstance(named, str | None):
         raise TypeError("tenant must be text")
-    return in_scope if named is None else fingerprint(named) if named else NO_TENANT
+    if named is None:
+        return in_scope
+    if named:
+        return fingerprint(named)
+    return NO_TENANT
 
 
 def cursor_of(position: Position) -> str:
@@ -145,10 +152,14 @@ def cursor_of(position: Position) -> str:
 
 
 def position_of(cursor: str | None) -> Position | None:
-    match = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
+    match = None
+    if isinstance(cursor, str):
+        match = _CURSOR.fullmatch(cursor)
     if cursor is not None and match is None:
         raise ValueError("after must be the cursor of a request")
-    return (match[1], match[2]) if match else None
+    if not match:
+        return None
+    return match[1], match[2]
 
 
 def page(after: str | None, limit: int | None, newest_first: bool) -> Page:
@@ -203,10 +214,14 @@ def shown(store: Store, keys: Keys, rows: Sequence[Request]) -> Iterator[Approva
         call = sealed.call_in(keys, row, calls.get(record.id))
         edit = edits.get(row.proposal.id)
         if call and row.change:
-            call = call._replace(arguments=call.arguments | changes.values_in(edit, "to")) if edit else None
+            if edit:
+                call = call._replace(arguments=call.arguments | changes.values_in(edit, "to"))
+            else:
+                call = None
         host = facts.host or Host("host")
         reason = facts.decision.reason if facts.decision else None
-        if opening := computed.get(record.id):
+        opening = computed.get(record.id)
+        if opening:
             reason = opening.value
         yield ApprovalRequest(
             id=row.id_to_answer or "",
@@ -252,7 +267,9 @@ def _vote(record: Record, reason: Opening | None) -> Vote:
     approval = record.data.approval
     assert approval is not None and approval.approver is not None
     approved, time = record.event != Event.APPROVAL_REJECTED, datetime.fromisoformat(record.time)
-    key = signing_key_text(record.data.assertion) if record.data.assertion else None
+    key = None
+    if record.data.assertion:
+        key = signing_key_text(record.data.assertion)
     said = reason.value if reason else None
     return Vote(
         approval.approver, approved, approval.roles, time, said, approval.account, key, approval.issuer
@@ -265,6 +282,10 @@ def _why_not_shown(row: Request, is_stored: bool) -> str:
     if row.sealed_call is None:
         return "the worker that asked does not have inbox=True"
     if not row.keeps_call:
-        kept = "for a time after" if row.terms.keep_seconds else "until"
+        kept = "until"
+        if row.terms.keep_seconds:
+            kept = "for a time after"
         return f"the arguments are kept only {kept} the request closes"
-    return "the stored arguments are not those of the request" if is_stored else "the arguments were erased"
+    if is_stored:
+        return "the stored arguments are not those of the request"
+    return "the arguments were erased"

@@ -223,12 +223,16 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def changed(self) -> Changed | None:
-        return self.proposal.data.approval.changed if self.proposal.data.approval else None
+        if not self.proposal.data.approval:
+            return None
+        return self.proposal.data.approval.changed
 
     @property
     def id_to_answer(self) -> str | None:
         """Each change has an ID of its own. The session goes on holding the first."""
-        return self.proposal.data.approval.request_id if self.proposal.data.approval else None
+        if not self.proposal.data.approval:
+            return None
+        return self.proposal.data.approval.request_id
 
     @property
     def predates_defaults(self) -> bool:
@@ -273,7 +277,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def keeps_call_until(self) -> str | None:
-        return self.closed.keeps_call_until if isinstance(self.closed, Closed) else None
+        if not isinstance(self.closed, Closed):
+            return None
+        return self.closed.keeps_call_until
 
     @property
     def keeps_call(self) -> bool:
@@ -292,7 +298,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def approver(self) -> str | None:
-        return self.answer.data.approval.approver if self.answer and self.answer.data.approval else None
+        if self.answer and self.answer.data.approval:
+            return self.answer.data.approval.approver
+        return None
 
     @property
     def links(self) -> tuple[Link, ...]:
@@ -308,18 +316,24 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     # Why a use of this request is refused.
 
     def closed_because(self) -> Refusal | None:
-        return Refusal.DROPPED if self.dropped is True else _CLOSED_AS.get(self.state)
+        if self.dropped is True:
+            return Refusal.DROPPED
+        return _CLOSED_AS.get(self.state)
 
     def refuses_tenant(self, tenant: str | None) -> Refusal | None:
         if self.is_pruned:
             return None
         if UNKNOWN_TENANT in (tenant, self.tenant):
             return Refusal.UNKNOWN_TENANT
-        return Refusal.WRONG_TENANT if tenant != self.tenant else None
+        if tenant == self.tenant:
+            return None
+        return Refusal.WRONG_TENANT
 
     def refuses_id(self, request_id: object) -> Refusal | None:
         is_current = self.is_pruned or fingerprint(str(request_id)) == self.id_fingerprint
-        return None if is_current else Refusal.STALE
+        if is_current:
+            return None
+        return Refusal.STALE
 
     def refuses_copy(self, shown: Shown, salt: bytes) -> Refusal | None:
         if self.is_pruned:
@@ -330,7 +344,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
             return Refusal.ALTERED
         if note != self.note:
             return Refusal.STALE
-        return Refusal.ALTERED if binding != self.binding else None
+        if binding == self.binding:
+            return None
+        return Refusal.ALTERED
 
     # How later records speak of it.
 
@@ -373,7 +389,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         """An execution's `facts`, naming this request and the grant that lets it run."""
         grant = self.answer and self.answer.id
         approval = replace(self.reference(self.approver), grant_record=grant, voters=self.tally.voters)
-        unnamed = {"approver": PLAIN_RESPONSE} if self.answer and not self.approver else {}
+        unnamed = {}
+        if self.answer and not self.approver:
+            unnamed = {"approver": PLAIN_RESPONSE}
         return replace(facts, approval=approval, gaps=facts.gaps | unnamed)
 
 

@@ -57,7 +57,9 @@ def call_in(keys: Keys, request: Request, opening: Opening | None) -> Shown | No
     shown = Shown(**fields)
     if request.refuses_copy(shown, keys.salt(request.salt_id)):
         return None
-    return shown if runs is None else shown._replace(arguments=runs)
+    if runs is None:
+        return shown
+    return shown._replace(arguments=runs)
 
 
 def unchecked_arguments(opening: Opening) -> dict[str, Any]:
@@ -67,7 +69,9 @@ def unchecked_arguments(opening: Opening) -> dict[str, Any]:
 
 
 def digits_of(opening: Opening | None) -> Digits:
-    return dict(json.loads(opening.text).get("digits", {})) if opening else {}
+    if not opening:
+        return {}
+    return dict(json.loads(opening.text).get("digits", {}))
 
 
 def checked_reason(reason: str | None) -> str | None:
@@ -93,7 +97,9 @@ async def reason_of(keys: Keys, log: Reader, answer: Record) -> str | None:
         opening = (await read_sealed(keys, log, answer, REASON)).get(REASON)
     except Contradiction:
         return None
-    return str(opening.value) if opening else None
+    if not opening:
+        return None
+    return str(opening.value)
 
 
 def opened(keys: Keys, store: Store, records: Sequence[Record], name: str) -> dict[str, Opening | None]:

@@ -1,4 +1,4 @@
-"""Approvals through MAF's AG-UI endpoint: as it comes, and with the code in docs/clients.md."""
+"""Approvals through MAF's AG-UI endpoint: as it comes, and with the code in docs/hosts.md."""
 
 import json
 from copy import copy
@@ -37,7 +37,7 @@ class Browser:
             [{"id": "1", "role": "user", "content": "go"}],
         )
         if named:
-            [(_, text)], page = code(ROOT / "docs/clients.md"), {}
+            [(_, text)], page = code(ROOT / "docs/hosts.md"), {}
             exec(text, page)
             page["add_endpoint"](
                 self._app, bank.governance, lambda: "alice", client=bank.model, tools=bank.tools

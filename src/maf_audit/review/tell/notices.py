@@ -37,7 +37,7 @@ class MessageFormat(StrEnum):
 
 
 class Notice(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """The `data` of a message. docs/notify.md describes it."""
+    """The `data` of a message. docs/reference/approvals.md describes it."""
 
     request_id: str | None = None
     url: str | None = None

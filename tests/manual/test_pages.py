@@ -15,7 +15,8 @@ from maf_audit import AuditLog, Governance
 from tests.support.cli import demo
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 WALKTHROUGH = ROOT / "docs/walkthrough.md"
 """It needs servers, and has a test of its own."""
 SLOW = ["rollout.md"]

@@ -359,7 +359,7 @@ class _Invocation(ToolParameters):
             release.token = token
             return await self._original(arguments=release.final, context=self._context, **self._options)
 
-    def _if_late(self, call: Call) -> Call:
+    def _with_gap_if_run_ended(self, call: Call) -> Call:
         if self._here.has_outlived_run:
             return call.with_gap("run", Gap("outlived"))
         return call
@@ -396,7 +396,9 @@ class _Invocation(ToolParameters):
                 mcp_names=mcp_names,
             )
             proposed = ProposedCall(
-                self._if_late(call), arguments, cannot_pause=f"a call that is made {where} cannot pause"
+                self._with_gap_if_run_ended(call),
+                arguments,
+                cannot_pause=f"a call that is made {where} cannot pause",
             )
             if here.answered is None:
                 return proposed
@@ -409,18 +411,20 @@ class _Invocation(ToolParameters):
         dispatch.stopped_as = None
         rewritten, hidden = token != dispatch.token, undocumented.unexpanded(context)
         expanded = hidden is not None and undocumented.token(as_dict(hidden)) != token
+        if not rewritten:
+            arguments = arguments._replace(given=dispatch.shown.arguments)
         return ProposedCall(
-            self._if_late(dispatch.call),
-            arguments if rewritten else arguments._replace(given=dispatch.shown.arguments),
-            dispatch.shown,
-            dispatch.content.id,
-            dispatch.answered,
-            dispatch.cannot_pause,
-            dispatch.attempts,
-            rewritten,
-            self.validate(as_dict(hidden)) if expanded else None,
-            host_takes_repeats.get(),
-            dispatch.answer_is_edited,
+            self._with_gap_if_run_ended(dispatch.call),
+            arguments,
+            shown=dispatch.shown,
+            handle=dispatch.content.id,
+            answered=dispatch.answered,
+            cannot_pause=dispatch.cannot_pause,
+            attempt=dispatch.attempts,
+            rewritten=rewritten,
+            unexpanded=self.validate(as_dict(hidden)) if expanded else None,
+            may_repeat_request=host_takes_repeats.get(),
+            answer_is_edited=dispatch.answer_is_edited,
             tool_asks=dispatch.tool_asks,
         )
 

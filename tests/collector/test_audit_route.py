@@ -65,21 +65,26 @@ def test_exactly_the_listed_attributes_are_stored(route):
     assert [attributes(span) for span in others] == [{}] * (len(near_misses) + len(payloads) + 2)
 
 
-def alternatives(pattern):
-    """Each text that a pattern of nested (a|b) groups matches."""
-    if not (group := re.search(r"\(([^()]*)\)", pattern)):
-        return {pattern}
-    before, after = pattern[: group.start()], pattern[group.end() :]
-    return {text for choice in group[1].split("|") for text in alternatives(before + choice + after)}
+def alternatives(characters):
+    """Each text that a pattern of nested (a|b) groups matches. It reads up to the end of its own group."""
+    finished, current = set(), {""}
+    for character in characters:
+        if character == ")":
+            break
+        if character == "|":
+            finished, current = finished | current, {""}
+        else:
+            endings = alternatives(characters) if character == "(" else {character}
+            current = {text + ending for text in current for ending in endings}
+    return finished | current
 
 
 def test_the_allow_list_names_nothing_that_is_not_emitted():
     config = yaml.safe_load((CONFIGS / "collector.yaml").read_text())
     (pattern,) = re.findall(r'"\^(.*)\$"', str(config["processors"]["transform/maf_audit"]))
-    pattern = pattern.replace(".+", "NAME")
-    groups = re.findall(r"(?:[^|(]|\([^)]*\))+", pattern[1:-1].replace("[.]", ".").replace("[0-9]+", "N"))
+    pattern = pattern.replace(".+", "NAME").replace("[.]", ".").replace("[0-9]+", "N")
 
-    allowed = {name for group in groups for name in alternatives(group)}
+    allowed = alternatives(iter(pattern))
 
     assert allowed == set(map(contract.numberless, contract.SPAN_ATTRIBUTES))
 

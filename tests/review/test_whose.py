@@ -1,6 +1,7 @@
 """`--user`, `--agent` and `--tenant`, on `list`, `calls` and `report`."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -65,9 +66,8 @@ def test_calls_and_report_have_those_that_they_asked_for(log, options, amounts):
     assert [row["arguments"]["amount"] for row in rows(*options)] == amounts
     assert maf_audit("report", *options).code == (0 if amounts else 1)
     page = Path("report.html").read_text(encoding="utf-8") if amounts else ""
-    assert [each for each in (1111, 2222, 1333) if f"amount={each}" in page] == sorted(
-        amounts, key=[1111, 2222, 1333].index
-    )
+    shown = re.findall(r"amount=(\d+)", re.sub(r"<[^>]*>", "", page))
+    assert set(map(int, shown)) == set(amounts)
     assert not amounts or f"{options[0][2:]} {options[1]}" in page
 
 

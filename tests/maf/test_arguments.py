@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import enum
+import gc
 import ipaddress
 import itertools
 import json
@@ -164,6 +165,8 @@ class RowWithDefaults(Row):
 
 async def longest_stall(work):
     """In seconds of this thread's CPU, so that a busy machine does not count."""
+    gc.collect()
+    gc.freeze()  # or a full collection would add the time to walk what earlier tests have left
     task, longest = asyncio.ensure_future(work), 0
     while not task.done():
         began = time.thread_time()

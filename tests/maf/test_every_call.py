@@ -68,6 +68,22 @@ async def test_a_tool_that_raises_ran(open_bank, is_async):
     assert [span.name for span in bank.evidence.spans if not span.status.is_ok] == ["allow crash"]
 
 
+async def test_the_model_hears_of_an_error_that_is_falsy(open_bank):
+    class Declined(Exception):
+        def __len__(self):  # like an error that holds a list of details, here an empty one
+            return 0
+
+    @tool
+    async def charge() -> str:
+        raise Declined("no funds")
+
+    bank = open_bank()
+    bank.tools.append(charge)
+    await bank.run(call("charge"))
+    assert bank.one("tool.failed")["error_type"] == "Declined"
+    assert bank.told == ["Error: Function failed."]
+
+
 async def test_a_cancelled_call_has_an_unknown_outcome(open_bank):
     bank, entered, release = open_bank(), threading.Event(), threading.Event()
     bank.tools.append(tool(lambda: entered.set() or release.wait(5), name="slow"))

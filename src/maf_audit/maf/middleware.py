@@ -285,7 +285,7 @@ class _Calls(FunctionMiddleware, batches.MayWait):
         self._note_if_stopped(dispatch)
         if run.fault:  # even if other middleware swallowed it
             raise run.fault
-        if raised:
+        if raised is not None:  # an exception may be falsy
             raise raised
 
     def _record_unjudged(self, dispatch: Dispatch, result: object, raised: BaseException | None) -> None:

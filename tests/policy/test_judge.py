@@ -187,7 +187,7 @@ async def test_a_subclass_of_rules_may_judge_input_itself():
 def test_only_rules_never_wait():
     rules = Rules("default: allow")
     policies = [None, rules, combine(rules, Rules("default: deny")), at_once, combine(rules, at_once)]
-    assert [Judge(each, 5).snapshot().may_wait for each in policies] == [False, False, False, True, True]
+    assert [Judge(each, 5).snapshot().may_suspend for each in policies] == [False, False, False, True, True]
     for policy in policies[:3]:
         with pytest.raises(StopIteration):
             Judge(policy, 5).snapshot().ask(call()).send(None)

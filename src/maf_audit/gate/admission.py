@@ -271,7 +271,7 @@ def _would_ask(disposition: Disposition, request: Request | None) -> bool:
 
 async def unjudged_facts(run: Run, proposed: ProposedCall) -> Facts:
     facts = await off_loop(proposed.arguments.final, run.unjudged, proposed.call, proposed.arguments)
-    return replace(facts, attempt=proposed.attempt, rewritten=proposed.rewritten)
+    return replace(facts, attempt=proposed.try_number, rewritten=proposed.rewritten)
 
 
 def why_skipped(run: Run) -> str:

@@ -18,11 +18,11 @@ class Budget:
         """The keys of the requests that got an answer before their votes."""
         self._rejections: set[str] = set()
         self._lock = threading.Lock()
-        self._queues: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._policy_locks: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def queue(self) -> asyncio.Lock:
+    def policy_lock(self) -> asyncio.Lock:
         """Where calls take turns at a policy that reads the counters."""
-        return self._queues[asyncio.get_running_loop()]
+        return self._policy_locks[asyncio.get_running_loop()]
 
     def count_call(self, seen: Counters | None, tool: str | None) -> bool:
         """Count a call of `tool`, if any. False if the policy has `seen` counters that are now old."""

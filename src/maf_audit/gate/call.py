@@ -233,7 +233,8 @@ class ProposedCall(NamedTuple):
     """The framework holds a yes to it. That proves nothing: the log knows who said yes, and to what."""
     cannot_pause: str | None = None
     """Why its run could not be resumed after a request, if it could not."""
-    attempt: int = 1
+    try_number: int = 1
+    """Above 1 if middleware tries the call again. A record keeps it as `attempt`."""
     rewritten: bool = False
     """Other middleware has changed the arguments."""
     unexpanded: Arguments | None = None
@@ -276,4 +277,4 @@ class Waiting(NamedTuple):
     """The call as it is to be judged again, once the request is granted."""
 
 
-Outcome = Returned | Withheld | Denied | Refused | Paused
+CallOutcome = Returned | Withheld | Denied | Refused | Paused

@@ -14,7 +14,16 @@ from maf_audit.evidence.facts import Facts, Parent
 from maf_audit.evidence.record import Record
 from maf_audit.gate import changed_calls, requests, waiting
 from maf_audit.gate.admission import Admission, unjudged_facts, why_skipped
-from maf_audit.gate.call import Denied, Outcome, Parameters, ProposedCall, Refused, Returned, Tool, Waiting
+from maf_audit.gate.call import (
+    CallOutcome,
+    Denied,
+    Parameters,
+    ProposedCall,
+    Refused,
+    Returned,
+    Tool,
+    Waiting,
+)
 from maf_audit.gate.decide import halted
 from maf_audit.gate.judgement import Judgement, judge
 from maf_audit.gate.memory import Outdated
@@ -29,7 +38,7 @@ from maf_audit.state.limits import given_back
 from maf_audit.telemetry.live import Step
 
 
-async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> Outcome:
+async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> CallOutcome:
     """Judge the call, record its start, run it and record its end. What the tool raises passes through."""
     outcome = await _judge_and_run(run, proposed, tool)
     if isinstance(outcome, Waiting):
@@ -39,7 +48,7 @@ async def govern(run: Run, proposed: ProposedCall, tool: Tool) -> Outcome:
 
 async def _judge_and_run(
     run: Run, proposed: ProposedCall, tool: Tool, granted: Request | None = None
-) -> Outcome | Waiting:
+) -> CallOutcome | Waiting:
     """`granted` is the request for which the call has waited in place."""
     step = run.step(nested=True)
     try:
@@ -64,7 +73,7 @@ async def _judge_and_run(
 
         while True:
             # 2. Ask the policy, on resume too: an approval never lifts a deny.
-            with step.active() if policy.may_wait else nullcontext():  # `Rules` make no spans of their own
+            with step.active() if policy.may_suspend else nullcontext():  # `Rules` make no spans of their own
                 judgement = await judge(run, proposed, tool, policy, request)
             if request and request.changed and request.changed.names and judgement.identity:
                 tool.tell(changed_calls.note_for_model(tool, judgement.enforced, request.changed.names))
@@ -86,9 +95,9 @@ async def _judge_and_run(
         raise
 
 
-async def _wait_in_place(run: Run, first: Waiting, tool: Tool) -> Outcome:
+async def _wait_in_place(run: Run, first: Waiting, tool: Tool) -> CallOutcome:
     """For a call whose run cannot pause. With a grant, it comes through the whole gate again."""
-    outcome: Outcome | Waiting = first
+    outcome: CallOutcome | Waiting = first
     try:
         while isinstance(outcome, Waiting):
             granted = await waiting.for_grant(run, outcome.request_id)
@@ -128,13 +137,13 @@ def _record_skipped(run: Run, step: Step, proposed: ProposedCall) -> None:
         proposed.call,
         proposed.arguments,
         reason=why_skipped(run),
-        attempt=proposed.attempt,
+        attempt=proposed.try_number,
         rewritten=proposed.rewritten,
     )
     run.note(Event.TOOL_SKIPPED, facts, step=step)
 
 
-async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> Outcome | None:
+async def ask_ahead(run: Run, proposed: ProposedCall, tool: Parameters) -> CallOutcome | None:
     """For a new call that may not run yet: make its request now, if the policy or its tool asks for one."""
     run.require_working_log()
     judgement = await judge(run, proposed, tool, run.policy(), None)

@@ -61,7 +61,7 @@ async def _judge(
         second = await ask_shadow(shadow, _question(run, words, seen_in(memories, shadow=True)))
     if policy.judges_input:
         with run.span.active():
-            ruling = await run.ask(policy, _question(run, words, seen_in(memories, shadow=False)))
+            ruling = await run.ask_policy(policy, _question(run, words, seen_in(memories, shadow=False)))
 
     # 2. What cannot be remembered must not reach the model.
     found = {}

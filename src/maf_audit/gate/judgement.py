@@ -133,7 +133,7 @@ class Judgement(NamedTuple):
             self.judged_identity,
             self.identity,
             gaps=gaps,
-            attempt=proposed.attempt,
+            attempt=proposed.try_number,
             rewritten=proposed.rewritten,
             halt_id=ruling.halt_id,
             **fields,
@@ -185,7 +185,7 @@ async def _judge(
     memories = run.memories(policy.judge, call.caller, is_known="run" not in call.gaps)
     try:
         arguments, copy, identity = await off_loop(
-            arguments.final, _private_copies, call, arguments, policy.may_wait
+            arguments.final, _private_copies, call, arguments, policy.may_suspend
         )
     except Undigestible as error:
         proposed = proposed._replace(call=call.with_gap("input_identity", Gap(error.code)))
@@ -201,7 +201,7 @@ async def _judge(
         return outcome == "allow" or (request is not None and outcome == "require_approval")
 
     for memory in memories:  # only rules can be asked twice with no harm, and no log checks a shadow
-        may_guess = not (policy.may_wait or memory.is_shadow)
+        may_guess = not (policy.may_suspend or memory.is_shadow)
         await memory.look(run.log_if_able(), may_guess=may_guess)
 
     def who(counters: Counters, kind: type[Counters], *, of_shadow: bool) -> dict[str, Any]:

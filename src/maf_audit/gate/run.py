@@ -123,7 +123,7 @@ class Run(RunLog):
             self._judges.add(judge)
         return judge
 
-    async def ask(self, policy: Snapshot, question: ToolCall | RunInput) -> Ruling:
+    async def ask_policy(self, policy: Snapshot, question: ToolCall | RunInput) -> Ruling:
         metrics, began = self.services.telemetry.metrics, time.perf_counter()
         ruling = await policy.ask(question)
         metrics.record_since(metrics.policy_time, began)
@@ -141,12 +141,12 @@ class Run(RunLog):
         """
         judge, budget = policy.judge, self.budget
         while True:
-            async with budget.queue() if judge.reads_counters else nullcontext():
+            async with budget.policy_lock() if judge.reads_counters else nullcontext():
                 counters = budget.counters
-                call = question(counters, WatchedCounters if policy.may_wait else Counters)
-                ruling = await self.ask(policy, call)
+                call = question(counters, WatchedCounters if policy.may_suspend else Counters)
+                ruling = await self.ask_policy(policy, call)
                 unread = isinstance(call.counters, WatchedCounters) and not call.counters.was_read
-                judge.reads_counters |= policy.may_wait and not unread
+                judge.reads_counters |= policy.may_suspend and not unread
                 if budget.count_call(None if unread else counters, call.tool if counts(ruling) else None):
                     return ruling, counters
 

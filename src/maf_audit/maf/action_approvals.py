@@ -62,7 +62,7 @@ async def _answer(
     here: Position, request: Request, handler: Handler, asked: Any, response: Any, context: Any
 ) -> None:
     run, approved = here.run, response.approved is True
-    caller = invocation.of_a_step(here)
+    caller = invocation.caller_without_agent(here)
     is_ours = not (request.is_pruned or request.refuses_tenant(caller.tenant))
     if is_ours:
         named = host.in_scope()
@@ -77,7 +77,7 @@ async def _answer(
             await offer_answer(run, run.services.journal, vote)
         if not approved:
             await commit(run, partial(requests.reject_plainly, request=request))
-    with at(here._replace(answered=asked.request_id)):
+    with at(here._replace(answered_request_id=asked.request_id)):
         await handler(response, context)
     if is_ours:
         await commit(run, partial(_close_unused, request=request))
@@ -97,7 +97,9 @@ async def _draft(here: Position, asked: Any, context: Any) -> new_requests.Draft
     if tool is None:
         return None
     run = here.run
-    proposed = await invocation.as_proposed(here._replace(answered=asked.request_id), tool, asked.arguments)
+    proposed = await invocation.as_proposed(
+        here._replace(answered_request_id=asked.request_id), tool, asked.arguments
+    )
     shown = proposed.shown
     assert shown
     facts = run.unjudged(proposed.call, proposed.arguments)

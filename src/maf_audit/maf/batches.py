@@ -19,7 +19,7 @@ Results = tuple[list[list[Content]], bool]
 """What each call came to, and whether middleware has ended the loop."""
 
 
-class MayWait(ABC):
+class OurMiddleware(ABC):
     """Our function middleware."""
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Batch:
     """A request for each call that waits behind the pause. Nobody sees it, and MAF answers it on resume."""
 
     @property
-    def must_wait(self) -> bool:
+    def must_hold(self) -> bool:
         return self.in_order and self.has_paused
 
     def hold(self, call: Content, marks: dict[str, Any] | None = None) -> Content:
@@ -63,7 +63,7 @@ async def execute(original: Callable[..., Awaitable[Results]], _: object, args: 
     """Stands round MAF's running of one turn's calls."""
     batch = Batch(in_order=not kwargs["config"].get("allow_concurrent_invocation", True))
     ours = undocumented.first_middleware(kwargs.get("middleware_pipeline"))
-    if isinstance(ours, MayWait):
+    if isinstance(ours, OurMiddleware):
         batch.asks_at_the_gate = ours.asks_at_the_gate(kwargs.get("invocation_session"))
     token = _batch.set(batch)
     try:

@@ -25,7 +25,7 @@ from maf_audit.state.approvals.request import Shown
 Runner = Literal["framework", "provider", "application"]
 
 
-class _Waiting(NamedTuple):
+class _Undispatched(NamedTuple):
     content: Content
     tool: FunctionTool | None
     loop: object
@@ -36,7 +36,7 @@ class CallTracker:
     def __init__(self, run: Run, *, has_session: bool) -> None:
         self._run = run
         self._has_session = has_session
-        self._waiting: list[_Waiting] = []
+        self._undispatched: list[_Undispatched] = []
         """The calls of the model's last turn that have not come to function middleware."""
         self._questions: dict[int, tuple[showing.Question, str | None]] = {}
         """What MAF's requests are to show, and what the model wrote, by the `id` of their content."""
@@ -52,7 +52,7 @@ class CallTracker:
         named = {tool.name: tool for tool in tools if isinstance(tool, FunctionTool)}
         for runner, content in sort_calls(contents):
             if runner == "framework":
-                self._waiting.append(_Waiting(content, named.get(content.name or ""), loop))
+                self._undispatched.append(_Undispatched(content, named.get(content.name or ""), loop))
             elif (
                 content.id not in self._occurrences
             ):  # or a client within the client ran it, through the gate
@@ -64,13 +64,13 @@ class CallTracker:
         return any(
             services.settings.enforcing
             and services.judge.lets_change(tool.name, undocumented.mcp_names(tool))
-            for _, tool, _ in self._waiting
+            for _, tool, _ in self._undispatched
             if tool and tool.approval_mode == "always_require"
         )
 
     async def show_what_will_run(self, loop: object) -> None:
         """MAF would ask about these calls as the model sent them, with no validators or defaults applied."""
-        for content, tool, its_loop in self._waiting:
+        for content, tool, its_loop in self._undispatched:
             if its_loop is loop and tool and tool.approval_mode == "always_require":
                 was = shown_by(content)
                 question = await off_loop(was.arguments, ToolParameters(tool).as_maf_asks, was.arguments)
@@ -95,12 +95,12 @@ class CallTracker:
 
     def claim(self, tool: FunctionTool, call_id: str | None, occurrence_id: str | None) -> Content | None:
         """The model's call that has come to function middleware, if a turn that we tracked holds it."""
-        for place, (content, _, _) in enumerate(self._waiting):
+        for place, (content, _, _) in enumerate(self._undispatched):
             # Middleware on the client may have copied the response before MAF named the occurrence.
             if content.id is None and (content.name, content.call_id or call_id) == (tool.name, call_id):
                 content.id, content.call_id = occurrence_id, call_id
             if content.id == occurrence_id and content.name == tool.name:
-                return self._waiting.pop(place).content
+                return self._undispatched.pop(place).content
         return None
 
     def new_call(self, content: Content, tool: FunctionTool | None) -> Call:
@@ -114,10 +114,10 @@ class CallTracker:
 
     def record_skipped(self, loop: object | None = None) -> None:
         """Record the calls that MAF has passed over, in one loop or in all."""
-        if not self._waiting:
+        if not self._undispatched:
             return
-        skipped = [each for each in self._waiting if loop in (None, each.loop)]
-        self._waiting = [each for each in self._waiting if loop not in (None, each.loop)]
+        skipped = [each for each in self._undispatched if loop in (None, each.loop)]
+        self._undispatched = [each for each in self._undispatched if loop not in (None, each.loop)]
         for content, tool, _ in skipped:
             self.record_undispatched(self.new_call(content, tool), content, tool)
 
@@ -172,15 +172,15 @@ class CallTracker:
     async def record_pause(self, call: Content) -> None:
         """Record MAF's pause if `call` was part of it. Middleware may answer before the caller sees it."""
         async with self._pausing:  # the calls of a batch come back side by side, and each needs its record
-            if any(each.content.id == call.id for each in self._waiting):
+            if any(each.content.id == call.id for each in self._undispatched):
                 await self._record_batch()
 
     async def _record_batch(self) -> None:
-        waiting, known = self._waiting, set(self._occurrences)
-        self._waiting = [each for each in waiting if _is_for_the_application(each.tool)]
+        batch, known = self._undispatched, set(self._occurrences)
+        self._undispatched = [each for each in batch if _is_for_the_application(each.tool)]
         try:
             drafts = []
-            for content, tool, _ in (each for each in waiting if not _is_for_the_application(each.tool)):
+            for content, tool, _ in (each for each in batch if not _is_for_the_application(each.tool)):
                 held = tool and tool.approval_mode != "always_require" and self._has_session
                 kind: RequestKind = "held" if held else "always_require"
                 drafts.append(
@@ -189,7 +189,7 @@ class CallTracker:
                 self._requests[content.id] = None
             await new_requests.record(self._run, drafts)
         except BaseException:
-            self._waiting, self._occurrences = waiting, known
+            self._undispatched, self._occurrences = batch, known
             raise
 
     async def record_requests(self, shown: Iterable[Content]) -> None:

@@ -41,7 +41,7 @@ def call(original: Callable[..., Any], tool: FunctionTool, args: Any, kwargs: di
     """Stands in for `FunctionTool.__call__`."""
     here = _middleware_that_calls(tool, kwargs)
     if here is None:
-        return invocation.call(original, tool, args, kwargs)
+        return invocation.enter_function(original, tool, args, kwargs)
     if here.run.services.settings.enforcing:
         problem = (
             f"{tool.name} was not run: it was called as a plain function, which no policy can judge. "
@@ -73,7 +73,7 @@ def _middleware_that_calls(tool: FunctionTool, keywords: dict[str, Any]) -> Posi
 
 def _record(here: Position, tool: FunctionTool, arguments: Arguments | None) -> None:
     if here.dispatch:
-        here.dispatch.attempts += 1  # so that it is not taken for blocked
+        here.dispatch.tries += 1  # so that it is not taken for blocked
         made = here.dispatch.call
     else:
         made = Call.of(here.run.caller, here.run.keys, tool.name, None, None)

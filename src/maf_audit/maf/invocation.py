@@ -18,8 +18,8 @@ from maf_audit.gate import gate, workflow
 from maf_audit.gate.call import (
     Arguments,
     Call,
+    CallOutcome,
     Denied,
-    Outcome,
     Paused,
     ProposedCall,
     Refused,
@@ -97,8 +97,10 @@ async def _invoke_own(own: Invoke, tool: FunctionTool, /, *args: Any, **kwargs: 
     return await invoke(own, own, tool, args, kwargs)
 
 
-def call(original: Callable[..., Any], tool: FunctionTool, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Stands in for `FunctionTool.__call__`, MAF's last step, to see whether the function is entered."""
+def enter_function(
+    original: Callable[..., Any], tool: FunctionTool, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """MAF's last step, `FunctionTool.__call__`. Notes for the record whether the function really ran."""
     here = position.get()
     release = here and here.inside
     if not release or release.tool is not tool or release.ran:
@@ -246,7 +248,7 @@ class _Invocation(ToolParameters):
             return None
         return self._result_of(outcome)
 
-    def _result_of(self, outcome: Outcome) -> Any:
+    def _result_of(self, outcome: CallOutcome) -> Any:
         dispatch = self._dispatch
         match outcome:
             case Returned(result):
@@ -310,7 +312,7 @@ class _Invocation(ToolParameters):
             screening=screening,
             notes=self._notes,
         )
-        token = position.set(self._here._replace(dispatch=None, inside=release, answered=None))
+        token = position.set(self._here._replace(dispatch=None, inside=release, answered_request_id=None))
         try:
             if arguments.defaults and self._is_what_fides_saw(arguments):
                 with undocumented.as_seen_by_fides(self._context, passed):
@@ -385,7 +387,7 @@ class _Invocation(ToolParameters):
             name, mcp_names = self._function.name, undocumented.mcp_names(self._function)
             registered = (self._function.additional_properties or {}).get(REGISTERED, True)
             call = Call.of(
-                of_a_step(here),
+                caller_without_agent(here),
                 here.run.keys,
                 name,
                 None,
@@ -400,14 +402,16 @@ class _Invocation(ToolParameters):
                 arguments,
                 cannot_pause=f"a call that is made {where} cannot pause",
             )
-            if here.answered is None:
+            if here.answered_request_id is None:
                 return proposed
             shown = Shown(call.tool, None, self.describe(arguments))
-            return proposed._replace(shown=shown, handle=here.answered, answered=True, of_action=True)
+            return proposed._replace(
+                shown=shown, handle=here.answered_request_id, answered=True, of_action=True
+            )
 
         if here.adopter and not here.inside:  # a bare client's loop, or a `RawAgent`'s
-            dispatch.call = replace(dispatch.call, caller=of_a_step(here))
-        dispatch.attempts += 1
+            dispatch.call = replace(dispatch.call, caller=caller_without_agent(here))
+        dispatch.tries += 1
         dispatch.stopped_as = None
         rewritten, hidden = token != dispatch.token, undocumented.unexpanded(context)
         expanded = hidden is not None and undocumented.token(as_dict(hidden)) != token
@@ -420,7 +424,7 @@ class _Invocation(ToolParameters):
             handle=dispatch.content.id,
             answered=dispatch.answered,
             cannot_pause=dispatch.cannot_pause,
-            attempt=dispatch.attempts,
+            try_number=dispatch.tries,
             rewritten=rewritten,
             unexpanded=self.validate(as_dict(hidden)) if expanded else None,
             may_repeat_request=host_takes_repeats.get(),
@@ -429,7 +433,7 @@ class _Invocation(ToolParameters):
         )
 
 
-def of_a_step(here: Position) -> Caller:
+def caller_without_agent(here: Position) -> Caller:
     """Whom a call that no governed agent has made is for."""
     caller = here.caller
     if workflow.running() is None:

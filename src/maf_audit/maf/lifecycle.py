@@ -58,7 +58,7 @@ class Lifecycle:
 
     async def drive(self, context: AgentContext, call_next: Next) -> None:
         run, answers = self._run, self._loops.answers
-        self._admit()
+        self._open()
         try:
             resumed_run_id = await answers.look_up()
             if resumed_run_id and (of_workflow := workflow.running()):
@@ -106,7 +106,7 @@ class Lifecycle:
     @asynccontextmanager
     async def without_agent(self) -> AsyncIterator[None]:
         """The caller records its start: a resumed workflow must first load whose it is."""
-        self._admit()
+        self._open()
         try:
             yield
         except GeneratorExit:  # the reader of a workflow's stream has closed it
@@ -117,7 +117,7 @@ class Lifecycle:
             raise
         await self._end("completed")
 
-    def _admit(self) -> None:
+    def _open(self) -> None:
         try:
             self._run.require_working_log()
         except BaseException:

@@ -102,7 +102,7 @@ class ToolLoops:
         for dispatch in self.handoffs:
             if not is_lost:
                 self.run.note(Event.RUN_HANDED_OFF, dispatch.call.facts())
-            elif not dispatch.attempts:  # else the gate has recorded the call
+            elif not dispatch.tries:  # else the gate has recorded the call
                 self.calls.record_undispatched(dispatch.call, dispatch.content, dispatch.tool)
             is_lost = True
 
@@ -232,7 +232,7 @@ class _Turns(ChatMiddleware):
                 calls.record_foreign(content, runner, self._guest_of)
 
 
-class _Calls(FunctionMiddleware, batches.MayWait):
+class _Calls(FunctionMiddleware, batches.OurMiddleware):
     """Sees each call that MAF dispatches."""
 
     def __init__(self, loops: ToolLoops, here: Position) -> None:
@@ -255,14 +255,14 @@ class _Calls(FunctionMiddleware, batches.MayWait):
             setattr(context, DISPATCHED, here)
         dispatch = here.dispatch
         assert dispatch is not None
-        if batches.current().must_wait and not dispatch.request:
-            context.result = await self._wait(here, dispatch, context)
+        if batches.current().must_hold and not dispatch.request:
+            context.result = await self._hold(here, dispatch, context)
             self._note_if_stopped(dispatch)
             return
         if dispatch.request:  # middleware on the client retries a call that waits
             context.result = dispatch.request
             return
-        attempts, raised = dispatch.attempts, None
+        tries_before, raised = dispatch.tries, None
         token = position.set(here)
         try:
             await call_next()
@@ -277,7 +277,7 @@ class _Calls(FunctionMiddleware, batches.MayWait):
             )
             if dispatch.hands_off and not dispatch.of_guest:
                 self._loops.handoffs.append(dispatch)
-            elif dispatch.attempts == attempts and not (asks or dispatch.of_guest):
+            elif dispatch.tries == tries_before and not (asks or dispatch.of_guest):
                 self._record_unjudged(dispatch, context.result, raised)
 
         if asks and not (run.fault or dispatch.of_guest):
@@ -313,7 +313,7 @@ class _Calls(FunctionMiddleware, batches.MayWait):
         calls.mark_on_record(request)
         batches.current().has_paused = not dispatch.cannot_pause
 
-    async def _wait(self, here: Position, dispatch: Dispatch, context: FunctionInvocationContext) -> object:
+    async def _hold(self, here: Position, dispatch: Dispatch, context: FunctionInvocationContext) -> object:
         """The result for a call behind a pause. Other middleware sees it only once its turn is resumed."""
         if dispatch.answered:  # it has its request, which stays open
             marks = context.metadata["approval_response"].additional_properties
@@ -345,7 +345,7 @@ class _Calls(FunctionMiddleware, batches.MayWait):
         answer: Content | None = None if guest_of else metadata.get("approval_response")
         if answer and (content := answer.function_call):
             await calls.record_pause(content)
-            if not batches.current().must_wait:
+            if not batches.current().must_hold:
                 loops.answers.claim(answer.id)
             call = call_of(run, content, tool)
         elif not guest_of and (content := calls.claim(tool, call_id, occurrence_id)):

@@ -33,7 +33,8 @@ class Dispatch:
     """An agent that has no `Governance` made it, inside a tool."""
     answer_is_edited: bool = False
     tool_asks: bool = False
-    attempts: int = 0
+    tries: int = 0
+    """How often it has come to the gate."""
     request: Content | None = None
     stopped_as: str | None = None
     """Why the gate stopped its last try, if it did."""
@@ -74,7 +75,7 @@ class Position(NamedTuple):
     inside: Release | None = None
     adopter: AgentMiddleware | None = None
     """Only a run with no agent has one. It governs the agents that start there."""
-    answered: str | None = None
+    answered_request_id: str | None = None
     """The ID of a declarative action's own request, while that action handles its answer."""
 
     @property

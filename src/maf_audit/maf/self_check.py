@@ -148,7 +148,7 @@ class _Trial(FunctionMiddleware):
             return
         arguments, batch = self._calls[str(call_id)].arguments, batches.current()
         call = Content.from_function_call(str(call_id), _TOOL, arguments=arguments, id=occurrence_id)
-        if batch.must_wait:
+        if batch.must_hold:
             context.result = batch.hold(call)
         else:
             context.result = Content.from_function_approval_request(str(occurrence_id), call)

@@ -86,7 +86,7 @@ class Judge:
             raise ValueError("a policy's version must be 1 to 256 printable characters")
         self._policy = policy
         self._timeout = timeout
-        self._may_wait = any(type(member) is not Rules for member in members(policy))
+        self._may_suspend = any(type(member) is not Rules for member in members(policy))
         self.has_policy = policy is not None
         self.judges_input = judges_input(policy)
         self.rules = tuple(member for member in members(policy) if isinstance(member, Rules))
@@ -118,7 +118,7 @@ class Judge:
             self,
             version,
             self.judges_input,
-            self._may_wait,
+            self._may_suspend,
             self.recording,
             self.limits,
             not {text.version for text in self.texts}.issuperset(digests_in(version)),
@@ -156,7 +156,7 @@ class Snapshot:
     judge: Judge
     version: str | None
     judges_input: bool
-    may_wait: bool
+    may_suspend: bool
     """False if `ask` never suspends."""
     recording: Recording
     limits: tuple[Limit, ...]
@@ -174,7 +174,7 @@ class Snapshot:
         rules = None
         if self.judge.rules:
             rules = Combined(self.judge.rules)
-        return replace(self, _policy=rules, limits=limits, may_wait=False)
+        return replace(self, _policy=rules, limits=limits, may_suspend=False)
 
     def validating(self, validate: Validate) -> "Snapshot":
         """See `Combined.validating`. A single policy has accepted its own transform."""
@@ -190,7 +190,7 @@ class Snapshot:
         else:
             function = self._policy.judge_input
         try:
-            if self.may_wait:
+            if self.may_suspend:
                 return await self._ask_and_wait(function, question)
             return Ruling(function(question), "policy", self.version, textless=self.textless)
         except Exception as error:

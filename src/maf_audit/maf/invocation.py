@@ -33,6 +33,7 @@ from maf_audit.maf.places import place_in_workflow
 from maf_audit.maf.position import (
     DISPATCHED,
     REGISTERED,
+    Dispatch,
     Position,
     Release,
     at,
@@ -54,24 +55,25 @@ async def invoke(
     owner: object, original: Invoke, tool: FunctionTool, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Stands in for the `invoke` that `owner` defines: `FunctionTool`'s own, or one that overrides it."""
-    token, moved = running_tool.set(tool), None
+    tool_token = running_tool.set(tool)
+    position_token = None
     try:
         here, context = position.get(), kwargs.get("context")
         is_running = here and here.inside and here.inside.context is context  # a tool passes its own on
         if isinstance(context, FunctionInvocationContext) and not is_running:
-            here = getattr(context, DISPATCHED, here)
+            here = getattr(context, DISPATCHED, here)  # middleware may have gone on in another task
         if here is None:
             for listener in on_ungoverned_call.copy():
                 listener(tool)
             return await original(*args, **kwargs)
         if args:
             kwargs = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
-        moved = position.set(here)
+        position_token = position.set(here)
         return await _Invocation(here, owner, original, tool, kwargs).through_gate()
     finally:
-        if moved:
-            position.reset(moved)
-        running_tool.reset(token)
+        if position_token:
+            position.reset(position_token)
+        running_tool.reset(tool_token)
 
 
 async def ask_ahead(here: Position, context: FunctionInvocationContext) -> Any:
@@ -215,14 +217,16 @@ class _Invocation(ToolParameters):
         if dispatch and dispatch.request:  # middleware retries a call that waits
             return dispatch.request
 
-        in_guest = here.inside and (here.inside.observed or undocumented.delegates_as(here.inside.tool))
-        of_guest = dispatch.of_guest if dispatch else bool(in_guest)
-        self._observed = of_guest and not here.run.services.settings.inherit
+        self._observed = self._is_of_guest() and not here.run.services.settings.inherit
         proposed = await self.proposed()
         self._as_proposed = proposed.arguments.final
         token = position.set(None)  # a policy may use tools and models of its own
         try:
-            outcome = await (gate.observe if self._observed else gate.govern)(here.run, proposed, self)
+            outcome: CallOutcome
+            if self._observed:
+                outcome = await gate.observe(here.run, proposed, self)
+            else:
+                outcome = await gate.govern(here.run, proposed, self)
         except Exception:
             if dispatch and self._notes:  # MAF makes the result of an error itself
                 here.run.notes_for_errors[dispatch.content.call_id] = self._notes
@@ -235,6 +239,12 @@ class _Invocation(ToolParameters):
         if self._notes and dispatch and not dispatch.request:
             return [*map(Content.from_text, self._notes), *FunctionTool.parse_result(result)]
         return result
+
+    def _is_of_guest(self) -> bool:
+        if self._dispatch:
+            return self._dispatch.of_guest
+        outer = self._here.inside
+        return bool(outer and (outer.observed or undocumented.delegates_as(outer.tool)))
 
     def tell(self, note: str) -> None:
         self._notes[:] = [note]
@@ -375,48 +385,59 @@ class _Invocation(ToolParameters):
             return self.invalid(given, error), undocumented.token(given)
 
     async def proposed(self) -> ProposedCall:
-        here, dispatch, context = self._here, self._dispatch, self._context
         given = as_dict(self._arguments)
         arguments, token = await off_loop(given, self._prepared, given)
+        if self._dispatch is None:
+            return self._proposed_by_code(arguments)
+        return self._proposed_by_model(self._dispatch, arguments, token)
 
-        if dispatch is None:
-            parent = here.inside.as_call if here.inside else None
-            where = "by code, and not by the model,"
-            if parent:
-                where = "inside another call"
-            name, mcp_names = self._function.name, undocumented.mcp_names(self._function)
-            registered = (self._function.additional_properties or {}).get(REGISTERED, True)
-            call = Call.of(
-                caller_without_agent(here),
-                here.run.keys,
-                name,
-                None,
-                None,
-                registered=registered,
-                parent=parent,
-                schema=self._function.parameters,
-                mcp_names=mcp_names,
-            )
-            proposed = ProposedCall(
-                self._with_gap_if_run_ended(call),
-                arguments,
-                cannot_pause=f"a call that is made {where} cannot pause",
-            )
-            if here.answered_request_id is None:
-                return proposed
-            shown = Shown(call.tool, None, self.describe(arguments))
-            return proposed._replace(
-                shown=shown, handle=here.answered_request_id, answered=True, of_action=True
-            )
+    def _proposed_by_code(self, arguments: Arguments) -> ProposedCall:
+        """MAF has not dispatched it, so it has no IDs, and MAF could not hand it back after a pause."""
+        here, function = self._here, self._function
+        parent = None
+        where = "by code, and not by the model,"
+        if here.inside:
+            parent = here.inside.as_call
+            where = "inside another call"
+        call = Call.of(
+            caller_without_agent(here),
+            here.run.keys,
+            function.name,
+            call_id=None,
+            occurrence_id=None,
+            registered=(function.additional_properties or {}).get(REGISTERED, True),
+            parent=parent,
+            schema=function.parameters,
+            mcp_names=undocumented.mcp_names(function),
+        )
+        proposed = ProposedCall(
+            self._with_gap_if_run_ended(call),
+            arguments,
+            cannot_pause=f"a call that is made {where} cannot pause",
+        )
+        if here.answered_request_id is None:
+            return proposed
+        shown = Shown(call.tool, None, self.describe(arguments))
+        return proposed._replace(shown=shown, handle=here.answered_request_id, answered=True, of_action=True)
 
+    def _proposed_by_model(self, dispatch: Dispatch, arguments: Arguments, token: object) -> ProposedCall:
+        """Counts a new try of `dispatch`. `token` is of the arguments as middleware has left them."""
+        here = self._here
         if here.adopter and not here.inside:  # a bare client's loop, or a `RawAgent`'s
             dispatch.call = replace(dispatch.call, caller=caller_without_agent(here))
         dispatch.tries += 1
         dispatch.stopped_as = None
-        rewritten, hidden = token != dispatch.token, undocumented.unexpanded(context)
-        expanded = hidden is not None and undocumented.token(as_dict(hidden)) != token
+
+        rewritten = token != dispatch.token
         if not rewritten:
             arguments = arguments._replace(given=dispatch.shown.arguments)
+
+        # FIDES puts hidden content in place of references. An approver may see only the references.
+        unexpanded = None
+        with_references = undocumented.unexpanded(self._context)
+        if with_references is not None and undocumented.token(as_dict(with_references)) != token:
+            unexpanded = self.validate(as_dict(with_references))
+
         return ProposedCall(
             self._with_gap_if_run_ended(dispatch.call),
             arguments,
@@ -426,7 +447,7 @@ class _Invocation(ToolParameters):
             cannot_pause=dispatch.cannot_pause,
             try_number=dispatch.tries,
             rewritten=rewritten,
-            unexpanded=self.validate(as_dict(hidden)) if expanded else None,
+            unexpanded=unexpanded,
             may_repeat_request=host_takes_repeats.get(),
             answer_is_edited=dispatch.answer_is_edited,
             tool_asks=dispatch.tool_asks,

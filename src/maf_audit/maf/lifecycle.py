@@ -35,6 +35,8 @@ Next = Callable[[], Awaitable[None]]
 
 
 class Lifecycle:
+    """Sees to it that one `Run` begins and ends on record, whether it returns, raises or streams."""
+
     def __init__(
         self,
         run: Run,
@@ -57,32 +59,35 @@ class Lifecycle:
         self._finalizer: Any = None
 
     async def drive(self, context: AgentContext, call_next: Next) -> None:
+        """Take an agent's run from its input to its end."""
         run, answers = self._run, self._loops.answers
         self._open()
         try:
+            # 1. Answers in the input say whom the run goes on for, which its first record must name.
             resumed_run_id = await answers.look_up()
-            if resumed_run_id and (of_workflow := workflow.running()):
+            of_workflow = workflow.running()
+            if resumed_run_id and of_workflow:
                 run.caller = run.caller.resumed_by(run.asserted and run.asserted.host)
                 of_workflow.take_user_from_request(run.caller)
+
+            # 2. Judge the input, and record the start or the denial.
             context.messages = denied_input.without_denied(context.messages)
-            text, said = partial(_text, context.messages), partial(_said, run, context.messages)
+            text = partial(_text, context.messages)
+            said = partial(_said, run, context.messages)
             history = tools_behind(results_in(context.messages, ()))
             denial = await inputs.begin(run, text, said, resumed_run_id, history)
             if denial:
-                self._loops.unsent.keep_those_of(context.messages)
-                self.finish("failed")
-                await run.flush()
-                context.result = denied_input.reply(
-                    f"Denied by policy: {denial.reason or 'no reason was given'}",
-                    context.messages,
-                    context.stream,
-                )
+                await self._end_denied(context, denial.reason)
                 return
+
+            # 3. Record the answers before MAF has them, since a no never comes to the gate.
             if answers.are_given:
                 await answers.record_votes()
                 await answers.record_rejections()
                 await answers.stop_if_halted()
                 context.messages = answers.normalised(context.messages)
+
+            # 4. Let the agent work, with our chat and function middleware in front of any other.
             self._loops.watch_client(context, self.position)
             # Earlier middleware may run us twice on one context, so replace what we put there before.
             ours = partial(self._loops.new_middleware, self.position)
@@ -97,11 +102,18 @@ class Lifecycle:
                 await self._returned(context.result)
                 raise
             await self._returned(context.result)
-        except MiddlewareTermination:
+        except MiddlewareTermination:  # no failure: `_returned` has seen to the run's end
             raise
         except BaseException as error:
-            await self._end(*_ending(error), raising=error)
+            await self._end(*_ending(error), is_raising=True)
             raise
+
+    async def _end_denied(self, context: AgentContext, reason: str | None) -> None:
+        self._loops.unsent.keep_those_of(context.messages)
+        self.finish("failed")
+        await self._run.flush()
+        text = f"Denied by policy: {reason or 'no reason was given'}"
+        context.result = denied_input.reply(text, context.messages, context.stream)
 
     @asynccontextmanager
     async def without_agent(self) -> AsyncIterator[None]:
@@ -113,7 +125,7 @@ class Lifecycle:
             await self._end("closed")
             raise
         except BaseException as error:
-            await self._end(*_ending(error), raising=error)
+            await self._end(*_ending(error), is_raising=True)
             raise
         await self._end("completed")
 
@@ -135,10 +147,10 @@ class Lifecycle:
         self._loops.record_leftovers(ended_early=status in ("failed", "cancelled"), paused=self.paused)
         self._run.finish("paused" if self.paused and status == "completed" else status, error)
 
-    async def _end(self, status: Status, error: str | None = None, raising: object = None) -> None:
+    async def _end(self, status: Status, error: str | None = None, *, is_raising: bool = False) -> None:
         """Finish, and wait for the records. A caller who cancelled does not wait: they follow."""
         self.finish(status, error)
-        if self._run.fault and raising:
+        if self._run.fault and is_raising:
             self._run.fail(self._run.fault)  # it is on its way to the caller, and must be up to date
         elif status != "cancelled":
             await self._run.flush()
@@ -200,7 +212,7 @@ class Lifecycle:
 
     async def _on_cleanup(self) -> None:
         status, error = self._stream_ending
-        await self._end(status, error, raising=status in ("failed", "cancelled"))
+        await self._end(status, error, is_raising=status in ("failed", "cancelled"))
 
     def _on_collected(self, loop: asyncio.AbstractEventLoop) -> None:
         """The collector can interrupt anything, even code that holds the SDK's locks. So defer if we can."""
@@ -212,13 +224,16 @@ class Lifecycle:
 
 
 def _cannot_pause(context: AgentContext) -> str | None:
+    """Why this run could not be resumed after a request. None if it could."""
     if context.session is None:
         return "a run with no session cannot be resumed. Pass session= to agent.run"
     tool = running_tool.get()
     if tool is None and a2a.is_serving.get():
         return "a run that A2A serves cannot be resumed"
     delegate = undocumented.delegates_as(tool)
-    return delegate and f"{delegate} cannot be resumed"
+    if delegate:
+        return f"{delegate} cannot be resumed"
+    return None
 
 
 def _text(messages: Sequence[Message]) -> dict[str, str] | None:

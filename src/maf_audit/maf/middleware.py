@@ -249,7 +249,7 @@ class _Calls(FunctionMiddleware, batches.OurMiddleware):
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
         run = self._loops.run
         here: Position | None = getattr(context, DISPATCHED, None)
-        if here is None:
+        if here is None:  # else middleware in front of ours tries the call again
             self._loops.reached_loop = True
             here = self._here._replace(dispatch=await self._dispatch(context))
             setattr(context, DISPATCHED, here)
@@ -267,17 +267,17 @@ class _Calls(FunctionMiddleware, batches.OurMiddleware):
         try:
             await call_next()
         except BaseException as error:
-            raised = error
+            raised = error  # it is raised below, unless a failure of the log goes before it
             if not isinstance(error, Exception):
                 raise
         finally:
             position.reset(token)
-            asks = _is_request(context.result) and (
-                raised is None or isinstance(raised, MiddlewareTermination)
-            )
+            has_result = raised is None or isinstance(raised, MiddlewareTermination)
+            asks = has_result and _is_request(context.result)
+            came_to_gate = dispatch.tries > tries_before
             if dispatch.hands_off and not dispatch.of_guest:
                 self._loops.handoffs.append(dispatch)
-            elif dispatch.tries == tries_before and not (asks or dispatch.of_guest):
+            elif not (came_to_gate or asks or dispatch.of_guest):
                 self._record_unjudged(dispatch, context.result, raised)
 
         if asks and not (run.fault or dispatch.of_guest):
@@ -342,13 +342,15 @@ class _Calls(FunctionMiddleware, batches.OurMiddleware):
         loops, tool, metadata = self._loops, context.function, context.metadata
         run, calls, guest_of = loops.run, loops.calls, self._here.inside
         call_id, occurrence_id = metadata.get("call_id"), metadata.get("function_call_occurrence_id")
-        answer: Content | None = None if guest_of else metadata.get("approval_response")
-        if answer and (content := answer.function_call):
+        answer: Content | None = None
+        if not guest_of:
+            answer = metadata.get("approval_response")
+        if answer and (content := answer.function_call):  # it is back with a yes
             await calls.record_pause(content)
             if not batches.current().must_hold:
                 loops.answers.claim(answer.id)
             call = call_of(run, content, tool)
-        elif not guest_of and (content := calls.claim(tool, call_id, occurrence_id)):
+        elif not guest_of and (content := calls.claim(tool, call_id, occurrence_id)):  # the model's new call
             call = calls.new_call(content, tool)
         else:  # a guest's, one that middleware made up, or one that waited beside the application's call
             arguments = as_dict(context.arguments)
@@ -368,8 +370,8 @@ class _Calls(FunctionMiddleware, batches.OurMiddleware):
             content,
             shown,
             token,
-            answer is not None,
-            self._cannot_pause(context.session),
+            answered=answer is not None,
+            cannot_pause=self._cannot_pause(context.session),
             of_guest=guest_of is not None,
             answer_is_edited=answer is not None and is_edited(answer),
             tool_asks=tool.approval_mode == "always_require" and batches.asks_at_the_gate(),

@@ -26,7 +26,7 @@ class Dispatch:
     content: Content
     shown: Shown
     token: object
-    """Of its arguments before any middleware saw them."""
+    """MAF's token of its arguments before any middleware saw them. Equal arguments have equal tokens."""
     answered: bool = False
     cannot_pause: str | None = None
     of_guest: bool = False
@@ -36,6 +36,7 @@ class Dispatch:
     tries: int = 0
     """How often it has come to the gate."""
     request: Content | None = None
+    """What MAF gets in place of a result, once the call has paused or is held."""
     stopped_as: str | None = None
     """Why the gate stopped its last try, if it did."""
     is_released: bool = False
@@ -72,7 +73,9 @@ class Position(NamedTuple):
     new_middleware: Callable[["Position"], list[Any]]
     """Makes the middleware that follows one tool loop."""
     dispatch: Dispatch | None = None
+    """The call whose function middleware this code is, if any."""
     inside: Release | None = None
+    """The call whose tool this code is, if any."""
     adopter: AgentMiddleware | None = None
     """Only a run with no agent has one. It governs the agents that start there."""
     answered_request_id: str | None = None

@@ -61,7 +61,9 @@ class Runs:
             scoped_runs.with_resolver.add(self)
 
     async def govern(self, context: AgentContext, call_next: Next) -> None:
-        agent, chosen = context.agent, BY_INSTRUMENTOR not in context.metadata
+        """Open a run for this `agent.run`, and drive it to its end."""
+        agent = context.agent
+        chosen = BY_INSTRUMENTOR not in context.metadata
         uses_maf = isinstance(agent, RawAgent) or isinstance(
             getattr(agent, "client", None), SupportsChatGetResponse
         )
@@ -70,8 +72,8 @@ class Runs:
             gaps = self._cannot_govern(agent, "runs its tools outside MAF", chosen)
         # `AgentLoopMiddleware` in front of us starts a run for each iteration. They share one budget.
         budget = context.metadata.setdefault("maf_audit.budget", Budget())
-        asserted, facts = await self._resolve(context)
-        run = self._new_run(_named(agent, gaps), _id_of(context.session), asserted, facts, gaps, budget)
+        asserted, host_facts = await self._resolve(context)
+        run = self._new_run(_named(agent, gaps), _id_of(context.session), asserted, host_facts, gaps, budget)
         run.asserted = asserted
         run.setup = setup.as_configured(self.services.journal.keys, context)
         a2ui.register_run(partial(self._going_on_from, run))
@@ -100,11 +102,11 @@ class Runs:
             session = AgentSession(session_id=session_id)
         stand_in = cast(SupportsAgentRun, BaseAgent(name=agent.name if agent else None))
         context = AgentContext(agent=stand_in, messages=[], session=session)
-        asserted, facts = await self._resolve(context)
+        asserted, host_facts = await self._resolve(context)
         gaps: Gaps = {}
         if self._has_resolver and not (asserted.host and asserted.host.user):
             gaps["host.user"] = Gap("unresolved")  # the resolver may read what only an agent's run has
-        run = self._new_run(agent, session_id, asserted, facts, gaps, Budget(), has_agent=False)
+        run = self._new_run(agent, session_id, asserted, host_facts, gaps, Budget(), has_agent=False)
         if isinstance(name, Workflow):
             run.caller = run.caller._replace(facts=replace(run.caller.facts, workflow=name))
         run.asserted = asserted
@@ -148,13 +150,19 @@ class Runs:
         *,
         has_agent: bool = True,
     ) -> Run:
-        gaps, here = gaps | asserted.gaps, position.get()
+        gaps = gaps | asserted.gaps
+        here = position.get()
+        parent = None
+        if here and here.inside:  # a tool has started this run
+            parent = here.inside.as_call
+        elif here:
+            parent = here.run.caller.facts.parent
         facts = Facts(
             correlation=Correlation(FRAMEWORK, checked_id("session_id", session_id, gaps)),
             agent=agent,
             host=asserted.host,
             workflow=place_in_workflow(gaps),
-            parent=here and (here.inside.as_call if here.inside else here.run.caller.facts.parent),
+            parent=parent,
             gaps=gaps,
         )
         caller = Caller(new_id(), facts, asserted.tenant, host_facts)

@@ -58,6 +58,7 @@ class Admission:
     async def decide_and_commit(self) -> Admitted:
         """Raises `Outdated`, with nothing recorded or counted, if the call must be judged again."""
         try:
+            # No approval is asked for or spent without the log, even if other calls go on while it is down.
             if self._judgement.proposed.answered or self._judgement.proposed.tool_asks:
                 admitted = await commit(self._run, self._plan)
             else:
@@ -88,9 +89,12 @@ class Admission:
         return admitted
 
     async def _decide_and_record(self, attempt: Attempt) -> Admitted:
+        # 1. Another worker may have spent or replaced the request while the policy was asked.
         request = None
         if self._claimed:
             request = await rows.read_again(attempt, self._claimed)
+
+        # 2. Decide. What an approver would see is made only if one would be asked, and that can fail.
         question = None
         disposition: Disposition
         if self._claimed and request is None:
@@ -108,6 +112,7 @@ class Admission:
         self._disposition = disposition
         self._count(starts=isinstance(disposition, Start))
 
+        # 3. Add its records and rows to the attempt.
         match disposition:
             case Start(ruling):
                 return self._record_start(attempt, ruling, request)
@@ -158,6 +163,7 @@ class Admission:
         ruling, proposed = self._judgement.ruling, self._judgement.proposed
         if ruling.outcome == "deny":
             return Known(request, NO_HALTS)
+        # This also gives each start a condition, and `commit` waits for the log only if there is one.
         halts = await self._run.services.halts.read(attempt)
         # Read the totals before anyone is asked, so that the approver sees which limits are passed.
         may_guess = (
@@ -165,9 +171,8 @@ class Admission:
         )
         if may_guess or not ruling.charges:
             return Known(request, halts)
-        return Known(
-            request, halts, await limits.read_totals(attempt, ruling.charges, datetime.fromisoformat(now()))
-        )
+        totals = await limits.read_totals(attempt, ruling.charges, datetime.fromisoformat(now()))
+        return Known(request, halts, totals)
 
     def _decide(self, call: Candidate, state: Known) -> Disposition:
         return decide(call, self._judgement.ruling, state, datetime.now(UTC), self._run.services.settings)

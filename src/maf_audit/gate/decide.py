@@ -108,11 +108,12 @@ def decide(
         return Deny(ruling, pauses=_may_be_judged_again(call, ruling, request))
 
     # 3. Ask, unless the request was for this action, on all the terms that hold now.
-    if (
-        request is None
-        or not _covers(request, call, ruling, now)
-        or _waits_for_name(call, request, ruling, settings)
-    ):
+    has_fitting_request = (
+        request is not None
+        and _covers(request, call, ruling, now)
+        and not _waits_for_name(call, request, ruling, settings)
+    )
+    if not has_fitting_request:
         if ruling.outcome == "require_approval" or call.answered or call.tool_asks:
             denial = _denial_for_obstacle(call, ruling, request, settings)
             if denial:

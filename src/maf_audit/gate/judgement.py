@@ -31,10 +31,12 @@ class Judgement(NamedTuple):
     policy: Snapshot
     ruling: Ruling
     judged: Arguments
+    """What the policy was shown."""
     enforced: Arguments
     """What would run. It is `judged` itself, unless a transform takes effect."""
     judged_identity: str | None
     identity: str | None
+    """These two are the digests of `judged` and of `enforced`. None if the arguments have no digest."""
     counted: bool = False
     """The run's counters hold the call. If it does not start after all, it must be given back."""
     shadow: Shadow | None = None
@@ -183,6 +185,8 @@ async def _judge(
     call, settings = proposed.call, run.services.settings
     arguments, shown = proposed.arguments, proposed.shown
     memories = run.memories(policy.judge, call.caller, is_known="run" not in call.gaps)
+
+    # 1. Copy the arguments, so that nobody can change them between the ruling and the function.
     try:
         arguments, copy, identity = await off_loop(
             arguments.final, _private_copies, call, arguments, policy.may_suspend
@@ -194,7 +198,9 @@ async def _judge(
         ruling = policy.denial("limit", str(error).capitalize())._replace(enforced=enforced)
         return Judgement(proposed, policy, ruling, arguments, arguments, None, None, memories=memories)
 
+    # 2. Ask the policy, and then the shadow.
     def counts(ruling: Ruling) -> bool:
+        """Whether the call is likely to start. It is counted now, so that a parallel call sees it."""
         outcome = "allow"
         if settings.enforcing:
             outcome = ruling.decision.outcome
@@ -246,6 +252,8 @@ async def _judge(
         shadow,
         context=context,
     )
+
+    # 3. Add what follows from the ruling. Limits come last, since they count what would really run.
     if memories:
         judgement = _with_memories(judgement, memories)
         ruling = judgement.ruling

@@ -124,8 +124,13 @@ async def ask(
     proposed, call = judgement.proposed, judgement.proposed.call
     assert proposed.shown is not None
     facts = judgement.as_shown().facts(run.recorder, ruling)
-    usable = call.occurrence_id or call.gaps.get("occurrence_id") == Gap("reissued")
-    handle = (usable and proposed.handle) or OWN_HANDLE + uuid.uuid4().hex
+
+    # The row is found again by the call's handle, so that must be valid and unique. Else we make one.
+    has_our_handle = call.gaps.get("occurrence_id") == Gap("reissued")
+    if proposed.handle and (call.occurrence_id or has_our_handle):
+        handle = proposed.handle
+    else:
+        handle = OWN_HANDLE + uuid.uuid4().hex
     if earlier is None:
         attempt.guess(Table.APPROVALS, request_key(handle), None)
         if await attempt.row(Table.APPROVALS, request_key(handle)):  # another call has this ID

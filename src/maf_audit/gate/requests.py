@@ -54,6 +54,7 @@ async def why_refused(
     caller: Caller | None = None,
 ) -> Refusal | None:
     """Why the call that the session holds may not use `request`. The answer's own copy may be `edited`."""
+    # Even if it is refused, whoever asked owns the sealed values of the records about it.
     run.recorder.requests[request.asked.id] = request.asked.data
     return (
         request.refuses_tenant((caller or run.caller).tenant)

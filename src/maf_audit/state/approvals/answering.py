@@ -77,8 +77,13 @@ async def _plan(attempt: Attempt, keys: Keys, origin: str, answer: Answer) -> Re
         attempt.note(Event.APPROVAL_REFUSED, _about_no_request(answer))
         return Refusal.UNKNOWN
 
+    # 1. The answer must be about this very request, and the call that was shown with it.
     refusal = await _refuses_reference(keys, request, answer)
-    changed, step, sealed_values = request, None, list[SealedRow]()
+
+    # 2. A yes may change the arguments. With no change, `changed` stays the request as it is.
+    changed = request
+    step = None
+    sealed_values: list[SealedRow] = []
     if answer.approved and not refusal:
         wanted = await _wanted(attempt, keys, request, answer)
         if isinstance(wanted, Versions):
@@ -89,6 +94,8 @@ async def _plan(attempt: Attempt, keys: Keys, origin: str, answer: Answer) -> Re
             changed = request.after(change)
         else:
             refusal = wanted
+
+    # 3. The request must be open to this person's answer.
     refusal = refusal or await _refusal(attempt, keys, changed, answer)
     # A repeated answer may pass for a success. A vote may not: it would seem to have counted.
     repeats = refusal is Refusal.DUPLICATE and not (answer.approved and request.terms.approvers)
@@ -98,6 +105,8 @@ async def _plan(attempt: Attempt, keys: Keys, origin: str, answer: Answer) -> Re
     facts = changed.answered_by(answer.voter)
     if request.tally.needs_passkey and not refusal:
         facts, refusal = await _signed(attempt, origin, facts, answer)
+
+    # 4. Record the answer, or its refusal.
     if refusal is None:
         if step:  # a change lands with its author's yes, or not at all
             attempt.add(changed.proposal, step, about=request.asked)
@@ -188,7 +197,7 @@ async def _signed(attempt: Attempt, origin: str, vote: Facts, answer: Answer) ->
 
 
 def _count(attempt: Attempt, keys: Keys, request: Request, facts: Facts, answer: Answer) -> None:
-    """Under terms a yes is a vote, and the vote that meets them is written together with the grant."""
+    """If a rule names approvers, a yes is a vote. The last that is needed is written with the grant."""
     if request.terms.approvers:
         yes = Event.APPROVAL_VOTED
     else:

@@ -43,6 +43,10 @@ class Arguments(NamedTuple):
     defaults: tuple[Default, ...] = ()
     """The parts of `final` that nobody sent."""
 
+    @property
+    def are_invalid(self) -> bool:
+        return self.error is not None  # a validator's own exception may be falsy
+
     def less(self, defaults: list[Default]) -> "Arguments":
         paths = {each.path for each in defaults}
         rest = tuple(each for each in self.defaults if each.path not in paths)

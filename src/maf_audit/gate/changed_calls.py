@@ -21,7 +21,7 @@ def applied(proposed: ProposedCall, tool: Parameters, values: dict[str, Any]) ->
         return None
     sent = without(question.arguments, fields_numbered(question.arguments, question.unsent))
     changed = tool.validate((json.loads(question.original) if question.original else sent) | values)
-    if changed.error:
+    if changed.are_invalid:
         return None
     return changed
 

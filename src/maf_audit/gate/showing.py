@@ -93,7 +93,7 @@ def _fields(value: Any, other: Any, path: Path = ()) -> Iterator[tuple[Path, Any
 
 def _left_to_tool_again(tool: Parameters, arguments: Arguments, defaults: list[Default]) -> Arguments:
     unchanged = [each for each in defaults if each.is_in(arguments.final)]
-    if arguments.error or not unchanged:
+    if arguments.are_invalid or not unchanged:
         return arguments
     passed = without(arguments.final, [*left_to_tool(arguments.defaults), *unchanged])
     return tool.with_defaults(arguments.given, passed)
@@ -105,7 +105,7 @@ def _fullest_valid_json(tool: Parameters, arguments: Arguments) -> dict[str, Any
     nulls = [each for each in unsent if each.value is None]
     for leave_out in ([], nulls, unsent):  # a default need not fit its type, as in `limit: int = None`
         shown = tool.show(arguments.less(leave_out))
-        if arguments.error or not tool.validate(shown).error:
+        if arguments.are_invalid or not tool.validate(shown).are_invalid:
             return shown
     # A validator that parses cannot take its own output, so the request keeps the text that it parses.
     sent: dict[str, Any] = json.loads(to_json(arguments.given))

@@ -228,7 +228,7 @@ class Journal:
             raise AuditError(f"{self.name} took no write within {self._timeout:g} s{self._cause()}")
         if isinstance(job.error, StoreError):
             raise AuditError(str(job.error))  # the original is shared by the whole batch
-        if job.error:
+        if job.error is not None:
             raise job.error
         return job.result
 

@@ -81,7 +81,7 @@ class ToolParameters:
             return Question(sent)
 
     def _aliased(self, final: dict[str, Any], arguments: Arguments) -> Any:
-        if self._tool is None or arguments.error:
+        if self._tool is None or arguments.are_invalid:
             return final
         return declared_by(self._tool).aliased(final)
 

@@ -352,7 +352,7 @@ class _Invocation(ToolParameters):
 
     def _is_what_fides_saw(self, arguments: Arguments) -> bool:
         """Apart from defaults. FIDES must still stop a call that a transform or other middleware changed."""
-        if arguments.error or not undocumented.fides_saw(self._context, as_dict(self._arguments)):
+        if arguments.are_invalid or not undocumented.fides_saw(self._context, as_dict(self._arguments)):
             return False
         return undocumented.token(arguments.final) == undocumented.token(self._as_proposed)
 

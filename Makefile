@@ -20,10 +20,10 @@ inbox: .venv/.installed
 # Each test is in one of these two runs: tests/support/marking.py says which.
 # The first keeps its files in memory where it can, since waiting for the disk would double its time.
 test: lint
-	TMPDIR=$(wildcard /dev/shm) $(PYTEST) -m "not server"
+	TMPDIR=$(wildcard /dev/shm) $(PYTEST) -m "not slow"
 
 test-all: test
-	$(PYTEST) -m server
+	$(PYTEST) -m slow
 
 lint: dev
 	$(BIN)/ruff check .

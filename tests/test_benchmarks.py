@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.__main__ import PARTS
 
 
+@pytest.mark.slow
 def test_each_part_prints_a_table(pytestconfig):
     command = [sys.executable, "-m", "benchmarks", "--tiny", "--alone"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)

@@ -26,6 +26,7 @@ def through_a_helper():
 @pytest.mark.parametrize("name", ["postgres", "s3", "through_a_class", "through_a_helper"])
 def test_a_parameter_that_names_a_fixture_with_a_program_marks_the_test(request, name):
     assert request.node.get_closest_marker("server")
+    assert request.node.get_closest_marker("slow")
 
 
 @pytest.mark.parametrize("name", ["sqlite", "isolated"])

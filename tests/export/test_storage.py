@@ -346,7 +346,7 @@ def s3_error(status, code):
         (s3_error(301, "PermanentRedirect"), "region"),
         (s3_error(400, "ExpiredToken"), "ExpiredToken"),
         (s3_error(405, "MethodNotAllowed"), "MethodNotAllowed"),
-        pytest.param(s3_error(501, "NotImplemented"), "NotImplemented", marks=pytest.mark.server),  # slow
+        pytest.param(s3_error(501, "NotImplemented"), "NotImplemented", marks=pytest.mark.slow),
     ],
 )
 def test_an_answer_that_lasts_ends_the_following_with_its_cause(log, clouds_at, answer, cause):

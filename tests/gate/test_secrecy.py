@@ -87,6 +87,7 @@ async def test_a_planted_secret_appears_nowhere(open_bank, meters, reader, caplo
 
 
 @pytest.mark.parametrize("streamed", [False])
+@pytest.mark.slow
 async def test_ten_thousand_ids_and_invented_names_add_no_series(open_bank, meters, reader):
     async def policy(question):
         return Decision.deny("no", rule=f"rule-{question.call_id}")

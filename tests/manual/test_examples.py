@@ -9,6 +9,8 @@ from tests.maf.ecosystem import wire
 from tests.maf.ecosystem.provider import Provider
 from tests.support.stores import records, verified
 
+pytestmark = pytest.mark.slow
+
 LOG = ".maf-audit/audit.db"
 
 

@@ -15,11 +15,11 @@ from maf_audit import AuditLog, Governance
 from tests.support.cli import demo
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
-PAGES += sorted(ROOT.glob("docs/**/*.md"))
+README = ROOT / "README.md"
+MANUAL = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [README, *MANUAL]
 WALKTHROUGH = ROOT / "docs/walkthrough.md"
 """It needs servers, and has a test of its own."""
-SLOW = ["rollout.md"]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -45,9 +45,12 @@ def after_the_demo(tmp_path_factory):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.server] * (page.name in SLOW))
-        for page in PAGES
-        if code(page) and page != WALKTHROUGH
+        README,
+        *(
+            pytest.param(page, marks=pytest.mark.slow)
+            for page in MANUAL
+            if code(page) and page != WALKTHROUGH
+        ),
     ],
     ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
@@ -77,8 +80,8 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 
 def test_the_readme_leads_to_every_page():
-    readme = prose(PAGES[0])
-    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+    readme = prose(README)
+    assert [page.name for page in MANUAL if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 @pytest.mark.parametrize("kind", [Governance, AuditLog])

@@ -1,6 +1,8 @@
 """Marks `server` on each test that needs a server, a browser, another program or the network.
 
-`make test` runs `-m "not server"` and `make test-all` adds `-m server`, so each test is in exactly one half.
+Those are all `slow` too. `make test` runs `-m "not slow"` and `make test-all` adds `-m slow`, so each test is
+in exactly one half.
+
 A test gets the mark if it or one of its fixtures uses `programs` or a server class, also through a helper, or
 if a parameter names such a fixture, as "postgres" does. A test that this misses fails when it asks for the
 program, and is told to carry the mark.
@@ -50,8 +52,10 @@ def needs_a_server(item):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    for item in filter(needs_a_server, items):
-        item.add_marker("server")
+    for item in items:
+        if item.get_closest_marker("server") or needs_a_server(item):
+            item.add_marker("server")
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(tryfirst=True)  # before the fixtures

@@ -41,7 +41,7 @@ async def shop(bank):
     await bank.run(call("pay", amount=7), agent=bank.agent(name="billing"))
 
 
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_it_groups_tools_by_agent_bounds_numbers_and_lists_small_sets(open_bank):
     await shop(open_bank(Rules("default: deny\n" + ALL), mode="observe"))
     text = draft("--unseal")
@@ -94,7 +94,7 @@ async def test_calls_that_the_log_cannot_tell_apart_all_need_an_approval(open_ba
     assert (outcome(text, "pay", amount=5), "does not show which" in text) == ("require_approval", True)
 
 
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_text_from_the_log_stays_text(open_bank):
     names = [
         "*",
@@ -139,7 +139,7 @@ CAPPED = f"default: allow\n{CLEAR}limits: [{{id: cap, tools: pay, window: 1h, ma
     [(BIG, "observe", BIG), (BIG.replace("100", "900"), "enforce", BIG), (CAPPED, "observe", CAPPED)],
     ids=["observed", "tightened", "limit"],
 )
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_a_denial_that_began_within_the_period_stops_no_call_that_ran(open_bank, first, mode, second):
     for bank in (open_bank(Rules(first), mode=mode), open_bank(Rules(second))):
         await bank.run(call("pay", amount=5), call("pay", amount=500))

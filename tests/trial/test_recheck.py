@@ -34,7 +34,7 @@ CONDITIONS = [
     "arguments.payee.country in seen.countries",
 ]
 DECISIONS = ["allow", "allow", "deny", "require_approval", "transform, set: {count: 1}"]
-SEEDS = [3, *(pytest.param(seed, marks=pytest.mark.server) for seed in range(4, 15))]
+SEEDS = [3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 15))]
 """Most are left to the slow half of the tests."""
 FIXED = """
 remember:
@@ -111,7 +111,7 @@ async def test_an_honest_log_replays_without_a_difference(open_bank, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_the_rules_in_force_change_nothing_and_nor_does_a_draft(open_bank, seed):
     rng = random.Random(seed)
     text = random_policy(rng).replace("getMilliseconds", "getFullYear")  # so that the seed alone decides
@@ -181,7 +181,7 @@ def test_the_log_of_an_earlier_release_replays_without_a_difference(isolated, fo
     assert "earlier calls may now be" in " ".join(draft.replace("#", "").split())
 
 
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_on_either_store_with_an_approvers_change_and_a_sub_agent(open_bank, any_store):
     text = POLICY.replace("rules: [", "rules: [{id: ask, tools: pay, when: arguments.amount > 100, ")
     text = text.replace("{id: small", "decision: require_approval, editable: amount}, {id: small")

@@ -108,7 +108,7 @@ async def test_a_request_that_nobody_answered_leaves_open_only_what_depends_on_i
     assert counts(replay(OPEN + counted)) == (3, 1, 1)
 
 
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_an_approved_call_counts_once_and_keeps_its_answer(open_bank):
     bank = open_bank(Rules(OPEN + CLEAR + ASK_LARGE))
     await bank.send(await bank.approve(await bank.ask(call("pay", amount=500))))
@@ -151,7 +151,7 @@ async def test_a_transform_is_a_change_only_if_other_arguments_would_run(open_ba
     assert [counts(replay(each))[1] for each in (cap, cap.replace("50", "20"), OPEN)] == [0, 2, 1]
 
 
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_earlier_calls_count_as_they_happened_and_are_never_guessed(open_bank):
     bank = open_bank(Rules(OPEN + CLEAR))
     await pay(bank, 90)
@@ -176,7 +176,7 @@ async def test_a_halted_call_stays_halted(open_bank):
     assert counts(replay(OPEN)) == counts(replay()) == (2, 0, 0)
 
 
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_a_handoff_is_judged_by_the_rules_that_name_it(open_bank):
     named = when("true", "handoff_to_billing")
     await Desk(open_bank(), [to_billing()]).say("go")
@@ -215,7 +215,7 @@ async def conversations(bank):
     return since
 
 
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_a_new_flag_is_worked_out_for_each_conversation(open_bank):
     since = await conversations(open_bank(Rules(OPEN + 'record: [{tools: "*", clear: [customer, to]}]')))
     assert counts(replay(FLAG)) == (6, 1, 0)
@@ -265,7 +265,7 @@ async def test_a_flag_that_a_resent_history_may_have_set_is_undecided(open_bank)
 
 
 @pytest.mark.parametrize("source", ["tools: look_up, values: result", "stage: input, values: user_message"])
-@pytest.mark.server  # slow
+@pytest.mark.slow
 async def test_what_was_not_remembered_while_the_log_was_down_is_undecided(open_bank, source):
     text = LIST.replace("tools: look_up, values: result", source) + ALL
     bank = open_bank(Rules(text), mode="observe", on_log_failure="continue")

@@ -15,6 +15,8 @@ from maf_audit.maf.undocumented import mcp_names
 from tests.maf.ecosystem.wire import call
 from tests.support.bank import halve, review_all
 
+pytestmark = pytest.mark.slow  # each test starts a server of its own
+
 
 @pytest.fixture
 def api():

@@ -24,8 +24,6 @@ from tests.maf.workflows.parts import graph, payer, run, users
 from tests.maf.workflows.test_govern import NOT_MALLORY, ONE_A_SESSION
 from tests.support.bank import review_all
 
-SLOW = pytest.mark.server
-
 
 class Asks(Executor):
     @handler
@@ -83,7 +81,9 @@ class Shop:
         await self.storage.save(checkpoint)
 
 
-@pytest.fixture(params=["middleware", *(pytest.param(way, marks=SLOW) for way in ("block", "instrumentor"))])
+@pytest.fixture(
+    params=["middleware", *(pytest.param(way, marks=pytest.mark.slow) for way in ("block", "instrumentor"))]
+)
 def open_shop(request, open_bank, instrumentor):
     def open_shop(policy=None, **settings):
         bank = open_bank(policy, **settings)

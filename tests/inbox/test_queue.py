@@ -71,7 +71,8 @@ async def test_a_search_finds_any_part_of_a_shown_value_in_any_case(office):
     for typed in ("999.90", "de893704", "STRASSENBAU ö", wanted[-12:]):
         found = await mia.get("/", params={"q": typed})
         assert listed(found) == [wanted] and "Searched all 2 requests" in text_of(found)
-    assert listed(await mia.get("/", params={"q": "%"})) == []
+    for typed in ("%", wanted[:7]):
+        assert listed(await mia.get("/", params={"q": typed})) == []
     assert (await mia.get("/", params={"q": "x" * 301})).status_code == 400
     assert "<title>9999.90 · DE89 3704 0044 · " in (await mia.get(page_of(wanted))).text
 

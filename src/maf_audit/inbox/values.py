@@ -19,6 +19,8 @@ Path = tuple[str | int, ...]
 
 _LONG_NUMBER = re.compile(r"(-?\d{1,3})((?:\d{3})+)((?:\.\d+)?)")
 _KINDS = {bool: "boolean", dict: "empty object", list: "empty list"}
+_SHORTEST_PART_OF_ID = 8
+"""A shorter text, such as the amount 900, is in many a random ID by chance."""
 
 
 class Value(NamedTuple):
@@ -92,13 +94,12 @@ def matcher(typed: str) -> Matcher:
 
     def matches(request: Request, arguments: Mapping[str, Any]) -> bool:
         asked = request.asked
-        texts = [
-            request.terms.request_id,
-            request.id_to_answer,
-            asked.data.tool,
-            asked.session_id,
-            requester_of(asked),
-        ]
+        ids = [request.terms.request_id, request.id_to_answer, asked.session_id]
+        texts = [asked.data.tool, requester_of(asked)]
+        if len(wanted) >= _SHORTEST_PART_OF_ID:
+            texts += ids
+        elif wanted in [_folded(each) for each in ids if each]:
+            return True
         texts += (text for _, text, _ in _all_leaves(arguments))
         return any(wanted in _folded(text) for text in texts if text)
 

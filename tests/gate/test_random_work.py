@@ -19,7 +19,7 @@ from tests.release.test_stored import log, stored  # noqa: F401
 from tests.support.cli import maf_audit
 from tests.support.stores import bodies, verified
 
-CAP, LARGE = 900, 200
+CAP, LARGE = 1500, 200
 POLICY = """
 # {edition}
 default: allow
@@ -45,10 +45,10 @@ class Fleet:
     def __init__(self, stack, location, seed):
         self.rng, self.location = random.Random(seed), location
         self.workers = [
-            stack.enter_context(Governance(self.policy(), location, on_policy_change=change))
+            stack.enter_context(Governance(self.policy(0), location, on_policy_change=change))
             for change in ("rejudge", "rejudge", "void")
         ]
-        self.amounts = iter(self.rng.sample(range(10, 2 * LARGE), 300))
+        self.amounts = iter(self.rng.sample([*range(10, LARGE), *range(LARGE + 2, 2 * LARGE)], 300))
         self.paid, self.user_of, self.halts = [], {}, []
         self.old = len(bodies(location))
         self.records = {}
@@ -58,8 +58,8 @@ class Fleet:
             for amount, each in enumerate(json.loads(Path("paused.json").read_text()).values(), 1)
         ]
 
-    def policy(self):
-        return Rules(POLICY.format(edition=self.rng.randrange(2), large=LARGE, cap=CAP))
+    def policy(self, edition):
+        return Rules(POLICY.format(edition=edition, large=LARGE, cap=CAP))
 
     @property
     def worker(self):
@@ -73,32 +73,35 @@ class Fleet:
 
         return Agent(client=ScriptedClient(turns), tools=[refund], middleware=[self.worker])
 
-    async def propose(self):
-        async def one(user, amount):
-            self.user_of[amount], session = user, AgentSession()
-            with self.worker.scope(user=user):
-                result = await self.agent(call("refund", amount=amount)).run("go", session=session)
-            for request in result.user_input_requests:
-                self.paused.append(Paused(amount, request, json.loads(json.dumps(session.to_dict()))))
+    async def ask_for(self, user, amount):
+        """Returns the request, if there is one, in a list."""
+        self.user_of[amount], session = user, AgentSession()
+        with self.worker.scope(user=user):
+            result = await self.agent(call("refund", amount=amount)).run("go", session=session)
+        saved = json.loads(json.dumps(session.to_dict()))
+        return [Paused(amount, request, saved) for request in result.user_input_requests]
 
-        await asyncio.gather(*(one(self.rng.choice(["anna", "ben"]), next(self.amounts)) for _ in range(2)))
+    async def propose(self):
+        calls = [self.ask_for(self.rng.choice(["anna", "ben"]), next(self.amounts)) for _ in range(2)]
+        for paused in await asyncio.gather(*calls):  # in the seed's order, whichever ended first
+            self.paused += paused
 
     def recent(self):
         return self.rng.choice(self.paused[-5:])
 
-    async def approve(self):
-        paused = self.recent()
+    async def approve(self, paused=None):
+        paused = paused or self.recent()
         with suppress(ApprovalError):
             await self.worker.approve(paused.request, approver="mia")
             paused.approved = True
 
-    async def withdraw(self):
-        paused = self.recent()
+    async def withdraw(self, paused=None):
+        paused = paused or self.recent()
         done = maf_audit("approvals", "revoke", paused.request.id, "--actor", "ops", "--log", self.location)
         paused.withdrawn |= done.code == 0
 
-    async def resume(self):
-        paused = self.recent()
+    async def resume(self, paused=None):
+        paused = paused or self.recent()
         answer = Message("user", [paused.request.to_function_approval_response(True)])
         copies = [AgentSession.from_dict(json.loads(json.dumps(paused.session))) for _ in range(3)]
         with self.worker.scope(user=self.rng.choice([None, "mia"])):
@@ -110,15 +113,29 @@ class Fleet:
         elif self.rng.random() < 0.4:
             self.halts.append(await self.worker.halt(tools="refund", actor="ops", reason="drill"))
 
+    async def meet_each_control(self):
+        """Races decide who gets the last of the cap, so no seed can promise these."""
+        [paid] = await self.ask_for("anna", LARGE)
+        [withdrawn] = await self.ask_for("ben", LARGE + 1)
+        await self.approve(paid)
+        halt = await self.worker.halt(tools="refund", actor="ops", reason="drill")
+        self.halts.append(halt)
+        await self.resume(paid)
+        await self.halt_or_lift()
+        await self.resume(paid)
+        await self.withdraw(withdrawn)
+        self.paused += [paid, withdrawn]
+
     async def exceed_the_cap(self):
         """So that every order of steps ends with the limit at work."""
         while self.halts:
             await self.halt_or_lift()
         for _ in range(10):
             await self.propose()
+        await self.ask_for("anna", CAP)
 
     async def reload(self):
-        self.worker.use(self.policy())
+        self.worker.use(self.policy(self.rng.randrange(2)))
 
     async def prune(self):
         self.read_log()
@@ -141,7 +158,10 @@ async def test_side_effects_agree_with_the_log_and_the_rules(log, seed):  # noqa
         fleet = Fleet(stack, log, seed)
         steps = [step for step, count in counts.items() for _ in range(count)]
         fleet.rng.shuffle(steps)
-        for step in ["approve", "resume", *steps]:  # first, on what the older release left open
+        await fleet.approve()  # first, on what the older release left open
+        await fleet.resume()
+        await fleet.meet_each_control()
+        for step in steps:
             await getattr(fleet, step)()
         await fleet.exceed_the_cap()
         fleet.read_log()

@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime, time, timedelta
 from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation
+from functools import lru_cache
 from typing import Literal
 from zoneinfo import ZoneInfo
 
@@ -76,6 +77,7 @@ def microseconds(moment: datetime) -> int:
     return (moment - _EPOCH) // _MICROSECOND
 
 
+@lru_cache(maxsize=256)
 def length_of(window: str) -> int:
     """The most microseconds for which a share counts. Raises ValueError if `window` is none."""
     if window in _CALENDAR:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from maf_audit.evidence.events import Event
@@ -30,7 +31,12 @@ def is_over(share: Share, total: Decimal) -> bool:
 
 def _room(share: Share) -> Decimal:
     """The most that the total under its key may be, for the share to fit."""
-    return EXACT.subtract(exact(share.max), EXACT.add(exact(share.amount), exact(share.carried)))
+    return EXACT.subtract(_allowance(share.max, share.carried), exact(share.amount))
+
+
+@lru_cache(maxsize=256)  # a limit's terms are the same for call after call
+def _allowance(maximum: str, carried: str) -> Decimal:
+    return EXACT.subtract(exact(maximum), exact(carried))
 
 
 def window_of(share: Share, moment: datetime) -> Window:

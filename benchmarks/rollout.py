@@ -1,6 +1,7 @@
 """`policy draft` and `policy replay` beside `calls --where`: records read each second, and peak memory."""
 
 from functools import partial
+from statistics import median
 
 from benchmarks.calls import WHERE, command_output
 from benchmarks.measure import MIB, apart, interleaved, peak_memory, require, table
@@ -34,7 +35,10 @@ def run(folder, *, tiny, alone):
         name: partial(apart, _measured, [*command, "--log", path], expected)
         for name, (command, expected) in commands.items()
     }
-    results = {name: samples[0] for name, samples in interleaved(contenders, 1).items()}
+    results = {}
+    for name, samples in interleaved(contenders, 1 if tiny else 3).items():
+        times, peaks = zip(*samples, strict=True)
+        results[name] = median(times), max(peaks)
     baseline = next(iter(results.values()))[0]
     rows = [
         [name, f"{size / time:,.0f}", f"{baseline / time:.2f}", peak // MIB]

@@ -11,24 +11,17 @@ from contextlib import closing
 from pathlib import Path
 
 from maf_audit.evidence.record import decode
+from maf_audit.log.change import Change
 from maf_audit.log.journal import Journal
 
 
-def _writing(journal, released):
-    if released:
-        return lambda records: journal.commit(lambda txn: [txn.append(record) for record in records])
-    from maf_audit.log.change import Change
-
-    return lambda records: journal.write(Change(records))
-
-
-async def _write(write, runs, waiting):
+async def _write(journal, runs, waiting):
     waits = []
 
     async def drain():
         while runs:
             began = time.perf_counter()
-            await write(runs.pop())
+            await journal.write(Change(runs.pop()))
             waits.append(time.perf_counter() - began)
 
     began = time.perf_counter()
@@ -45,5 +38,5 @@ if __name__ == "__main__":
         with closing(Journal(log, key_file, timeout=60)) as journal:
             print("ready", flush=True)
             sys.stdin.readline()
-            times = asyncio.run(_write(_writing(journal, sys.argv[1] == "released"), runs, waiting))
+            times = asyncio.run(_write(journal, runs, waiting))
         print(json.dumps(times), flush=True)

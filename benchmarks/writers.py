@@ -36,7 +36,7 @@ def run(folder, *, tiny, alone):
                 (folder / f"runs-{number}").write_bytes(b"\n".join(lines))
             with ExitStack() as started:
                 fleets = {
-                    name: [started.enter_context(_start(python, name)) for _ in range(count)]
+                    name: [started.enter_context(_start(python)) for _ in range(count)]
                     for name, python in pythons.items()
                 }
                 for store, waiting in product(stores, _WAITING):
@@ -53,9 +53,9 @@ def run(folder, *, tiny, alone):
     table(["Store", "Processes", "At once", *columns, *["Ratio"] * (len(pythons) - 1)], sorted(rows))
 
 
-def _start(python, name):
+def _start(python):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1, "text": True}
-    return subprocess.Popen([python, "-I", _SCRIPT, name], **pipes)
+    return subprocess.Popen([python, "-I", _SCRIPT], **pipes)
 
 
 def _sample(fleet, folder, new_log, waiting, runs):

@@ -1,12 +1,13 @@
-"""What `record:` adds to a run with one call, and how long `forget` takes on SQLite."""
+"""What `record:` adds to a run of one call, how long `forget` takes, and how long a worker waits for it."""
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from statistics import median
 
-from benchmarks.measure import interleaved, require, seconds, table
+from benchmarks.measure import interleaved, percentile, require, seconds, table
 from benchmarks.workload import POLICY, Shop, tracing
 from maf_audit import Governance, Rules
 from maf_audit.evidence.events import Event
@@ -43,6 +44,13 @@ def run(folder, *, tiny, alone):
     )
     sizes = (200,) if tiny else (10_000, 100_000)
     table(["Sealed values", "`forget`, s"], [[f"{size:,}", f"{_forget(folder, size):.2f}"] for size in sizes])
+    if not alone:
+        from tests.support.servers import Postgres
+
+        with Postgres() as server:
+            key_file = folder / "forget.key"
+            rows = [_forget_beside_a_writer(server.new_database(), key_file, size) for size in sizes]
+        table(["PostgreSQL, MB sealed", "`forget`, s", "A write's median, ms", "p99", "Longest"], rows)
 
 
 def _one_run(runner, shop):
@@ -54,16 +62,39 @@ def _one_run(runner, shop):
     return runner.run(timed())
 
 
+def _fill(journal, size, value):
+    for user in range(size // _PER_USER):
+        record = untraced(Event.TOOL_DENIED, Facts(host=Host("host", user=f"user-{user}"), gaps={}))
+        record, rows = seal(journal.keys, record, {f"recorded.{n}": value for n in range(_PER_USER)})
+        journal.queue(Change([record], rows))
+        if user % 20 == 0:
+            journal.flush()
+    journal.flush()
+
+
+def _erase(log, *options):
+    done = maf_audit("forget", "--user", "user-1", "--actor", "benchmark", "--log", log, *options)
+    require(done.code == 0 and f"Erased {_PER_USER} " in done.out, f"it printed {done.out} {done.err}")
+
+
 def _forget(folder, size):
     log = folder / f"sealed {size}.db"
     with closing(Journal(log, timeout=600)) as journal:
-        for user in range(size // _PER_USER):
-            record = untraced(Event.TOOL_DENIED, Facts(host=Host("host", user=f"user-{user}"), gaps={}))
-            record, rows = seal(
-                journal.keys, record, {f"recorded.{n}": b'"DE89370400440532013000"' for n in range(_PER_USER)}
-            )
+        _fill(journal, size, b'"DE89370400440532013000"')
+    return seconds(partial(_erase, log))
+
+
+def _forget_beside_a_writer(log, key_file, size):
+    """The writer seals a value every 20 ms. The other values have 10 KB each."""
+    waits = []
+    with closing(Journal(log, key_file, timeout=600)) as journal, ThreadPoolExecutor(1) as pool:
+        _fill(journal, size, b'"' + b"x" * 10_000 + b'"')
+        erasing = pool.submit(seconds, partial(_erase, log, "--key-file", key_file))
+        while not erasing.done():
+            record = untraced(Event.TOOL_DENIED, Facts(gaps={}))
+            record, rows = seal(journal.keys, record, {"recorded.n": b"1"})
             journal.queue(Change([record], rows))
-            if user % 200 == 0:
-                journal.flush()
-    command = ("forget", "--user", "user-1", "--actor", "benchmark", "--log", log)
-    return seconds(lambda: require(f"Erased {_PER_USER} " in maf_audit(*command).out, "nothing was erased"))
+            waits.append(seconds(journal.flush))
+            time.sleep(0.02)
+    milliseconds = (f"{wait * 1e3:.0f}" for wait in (median(waits), percentile(waits, 0.99), max(waits)))
+    return [f"{size // 100:,}", f"{erasing.result():.1f}", *milliseconds]

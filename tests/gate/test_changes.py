@@ -178,6 +178,28 @@ async def test_a_change_that_is_denied_or_invalid_runs_neither_version(open_bank
     assert (await bank.governance.request(request.id)).state == "denied"
 
 
+async def test_a_change_is_invalid_even_if_its_error_is_falsy(open_bank):
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    def in_tens(amount):
+        if amount % 10:
+            raise Problems
+        return amount
+
+    def pay(amount: Annotated[int, AfterValidator(in_tens)]) -> None:
+        bank.effects.append(amount)
+
+    bank = open_bank()
+    bank.tools = [tool(pay)]
+    request = await bank.ask(call("pay", amount=50))
+    await bank.governance.approve(request.id, approver="mia", arguments={"amount": 55})
+    await resume(bank)
+    assert bank.effects == []
+    assert (await bank.governance.request(request.id)).state == "denied"
+
+
 async def test_a_limit_counts_the_changed_amount(open_bank):
     bank = open_bank(
         Rules(RULES + "limits: [{id: day, tools: pay, sum: arguments.amount, window: 1d, max: 600}]")

@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
@@ -79,6 +80,44 @@ def test_each_endpoint_has_its_own_cursor(log, receiver):
         ship(log.location, other.url)
 
         assert other.records() == everything(log)
+
+
+def basic(credentials):
+    return {"HEADERS": f"Authorization=Basic {b64encode(credentials.encode()).decode()}"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "sent_again"),
+    [
+        ({"HEADERS": "X-Scope-OrgID=a"}, {"HEADERS": "X-Scope-OrgID=b"}, True),
+        ({}, {"HEADERS": "api-key=b"}, True),
+        ({"ENDPOINT": "http://{}?tenant=a"}, {"ENDPOINT": "http://{}?tenant=b"}, True),
+        ({"ENDPOINT": "http://a:secret@{}"}, {"ENDPOINT": "http://b:secret@{}"}, True),
+        (basic("a:secret"), basic("b:secret"), True),
+        ({"HEADERS": "authorization=Basic ?"}, {"HEADERS": "authorization=Basic !"}, True),
+        ({"HEADERS": "A=1,b=2"}, {"HEADERS": "b=2,a=1"}, False),
+        ({"ENDPOINT": "http://a:old@{}"}, {"ENDPOINT": "http://a:new@{}"}, False),
+        (basic("a:old"), basic("a:new"), False),
+        ({"HEADERS": "authorization=Bearer old"}, {"HEADERS": "authorization=bearer new"}, False),
+    ],
+)
+def test_each_tenant_of_an_endpoint_has_its_own_cursor(log, receiver, monkeypatch, first, second, sent_again):
+    log.calls(1)
+    for settings in (first, second, first):
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", settings.get("HEADERS", ""))
+        url = settings.get("ENDPOINT", "http://{}").format(receiver.url.removeprefix("http://"))
+        assert ship(log.location, url).code == 0
+
+    assert len(receiver.requests) == (2 if sent_again else 1)
+
+
+def test_a_cursor_that_was_named_outlasts_an_api_key(log, receiver, monkeypatch, tmp_path):
+    log.calls(1)
+    for key in ("old", "new"):
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", f"api-key={key}")
+        assert ship(log.location, receiver.url, "--cursor", tmp_path / "ours").code == 0
+
+    assert receiver.records() == everything(log)
 
 
 @pytest.mark.parametrize("occurrence", [True, False])

@@ -19,6 +19,8 @@ class Destination(ABC):
     """Safe to print."""
     address: str
     """Tells destinations apart, for each has a cursor of its own."""
+    tenant = ""
+    """Tells apart those at one address. Never print it."""
     least_bytes: int
     """A backlog is gathered up to this size before any of it is sent."""
     most_bytes: int
@@ -72,6 +74,7 @@ class Endpoint(Destination):
     def __init__(self, settings: OtlpSettings, retry_for: float, report: Report) -> None:
         super().__init__(retry_for, report)
         self.name = self.address = settings.name
+        self.tenant = settings.tenant
         self._settings, self._last_warning = settings, ""
 
     def _send(self, batch: Sequence[ShippedSpan]) -> None:

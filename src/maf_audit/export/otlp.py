@@ -9,6 +9,8 @@ import math
 import os
 import re
 import zlib
+from base64 import b64decode
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -59,6 +61,26 @@ class OtlpSettings:
         """The endpoint, safe to print."""
         parts = urlsplit(self.url)
         return urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path, "", ""))
+
+    @property
+    def tenant(self) -> str:
+        """All that may choose among the endpoint's accounts. It may be secret, as an API key is."""
+        url = urlsplit(self.url)
+        headers = dict(self.headers)
+        user = _user_in(headers.pop("authorization", ""))
+        parts = [url.username, url.query, user, *map("=".join, sorted(headers.items()))]
+        return "".join(f"\n{part}" for part in parts if part)
+
+
+def _user_in(authorization: str) -> str:
+    """Not a password or a bearer token: those are renewed while the account stays."""
+    scheme, _, credentials = authorization.partition(" ")
+    if scheme.lower() == "bearer":
+        return ""
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return b64decode(credentials, validate=True).decode().partition(":")[0]
+    return authorization
 
 
 def read_settings(

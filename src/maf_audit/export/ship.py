@@ -57,7 +57,8 @@ class Shipper:
         """How many records of each of our events this process has had acknowledged."""
         self.shipped = 0
         """How many records of any kind."""
-        cursor_file = cursor_file or default_cursor_file(location, "ship", destination.address)
+        if cursor_file is None:  # a named one goes by the address alone, and so outlasts an API key
+            cursor_file = default_cursor_file(location, "ship", destination.address + destination.tenant)
         self._follower = Follower(location, cursor_file, f"ship {destination.address}")
 
     @property

@@ -48,7 +48,9 @@ async def test_a_backup_knows_that_it_is_one(first_writer):
     shutil.copy("backup.db", LOG)
     assert maf_audit("verify", "--log", LOG).out.count("\nrestored ") == 1
     assert "\nrestored " in maf_audit("calls", "--log", LOG).err
-    assert "no record says so yet" in maf_audit("export", "--log", LOG).err
+    for command in ("export", "checkpoint"):
+        warned = maf_audit(command, "--log", LOG)
+        assert (warned.code, "no record says so yet" in warned.err) == (0, True)
     with first_writer(LOG):
         assert restores(LOG) == [("backup", None)]
     await assert_it_knows(LOG, order, ("backup", None))
@@ -119,7 +121,11 @@ async def test_a_restart_does_not_forget_a_loss(any_store, isolated):
         shop.audit.close()
     assert log.verify().restores == [{"index": None, "time": None, "seen": seen}]
     assert log.run("export").code == 1  # its reader could not tell
+    refusal = log.run("checkpoint", "--publish", "published")
+    assert (refusal.code, refusal.out, "has lost records" in refusal.err) == (1, "", True)
+    assert list(isolated.glob("published/*")) == []
     await assert_it_knows(any_store, order, ("loss", seen))
+    assert log.run("checkpoint").code == 0
     assert list(isolated.glob("*-seen-*")) == []
 
 

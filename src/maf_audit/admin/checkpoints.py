@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from maf_audit.evidence.errors import MafAuditError
 from maf_audit.export.objects import NameTaken, Objects, open_objects
+from maf_audit.log import restores
 from maf_audit.log.database import StoreError
 from maf_audit.log.signing import Contradiction, head_checkpoint, keep_cosignatures, open_existing
 from maf_audit.log.store import Store, read_store
@@ -39,6 +40,7 @@ class Taken:
     not_kept: str | None = None
     """Why the log did not take the cosignatures."""
     not_published: str | None = None
+    warning: str | None = None
 
 
 class _Cosigned(NamedTuple):
@@ -58,7 +60,7 @@ def take(
 
     Any other failure of the place or of the witnesses does not keep it from the other.
     """
-    objects = newest = not_published = None
+    objects = newest = not_published = warning = None
     if publish_to is not None:
         try:
             objects = open_objects(publish_to)
@@ -70,6 +72,10 @@ def take(
         taken = Taken(head_checkpoint(store, key_file))
         if objects and newest:
             _require_extension(store, taken.checkpoint, objects.name, newest)
+        if restores.unrecorded_loss(store):  # a checkpoint would vouch for a log that hides the loss
+            raise Contradiction(f"No checkpoint was taken: {restores.unrecorded_text(store)}")
+        if restores.is_unrecorded(store):
+            warning = restores.unrecorded_text(store)
     if policy:
         taken = _cosign(log, taken.checkpoint, policy)
     checkpoint = taken.checkpoint
@@ -80,7 +86,7 @@ def take(
             raise
         except (MafAuditError, OSError) as error:
             not_published = str(error)
-    return replace(taken, not_published=not_published)
+    return replace(taken, not_published=not_published, warning=warning)
 
 
 def _publish(objects: Objects, checkpoint: Checkpoint) -> None:

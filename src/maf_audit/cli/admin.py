@@ -24,6 +24,7 @@ from maf_audit.cli.app import (
     failing_on_contradiction,
     plain,
     progress,
+    warn,
 )
 from maf_audit.cli.output import OutputOption, printing_to, require_replaceable
 from maf_audit.evidence.assertion import key_fingerprint, key_text
@@ -140,6 +141,8 @@ def checkpoint(
     policy = read_witnesses(witnesses) if witnesses else None
     with failing_on_contradiction():
         taken = checkpoints.take(log, key_file, publish, policy)
+    if taken.warning:
+        warn(taken.warning)
     if taken.not_published and not policy:
         fail(f"It was not published: {taken.not_published}")
     with printing_to(output):

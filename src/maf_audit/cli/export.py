@@ -202,11 +202,10 @@ def export(
             write_lines(progress(lines, "Exporting") if output or not sys.stdout.isatty() else lines, output)
         problems += source.problems
         if isinstance(source, StoreSource) and restores.is_unrecorded(source.store):
-            unsaid = "and no record says so yet. To put that on record, start a worker on it."
             if restores.unrecorded_loss(source.store):
-                problems.append(f"{source.name} has lost records, {unsaid}")
+                problems.append(restores.unrecorded_text(source.store))
             else:
-                warn(f"{source.name} is a backup, or was restored from one, {unsaid}")
+                warn(restores.unrecorded_text(source.store))
     if problems:
         fail("\n".join([*problems, "The export may be incomplete. Run `maf-audit verify`."]), CHECK_FAILED)
 

@@ -56,6 +56,15 @@ def is_unrecorded(store: Store) -> bool:
     return store.has(Table.RESTORES) and (store.database.is_copy() or bool(unrecorded_loss(store)))
 
 
+def unrecorded_text(store: Store) -> str:
+    """For a log of which `is_unrecorded` is true."""
+    what = "is a backup, or was restored from one"
+    if unrecorded_loss(store):
+        what = "has lost records"
+    advice = "To put that on record, start a worker on it."
+    return f"{store.database.name} {what}, and no record says so yet. {advice}"
+
+
 def _most_seen(store: Store, marks: list[str]) -> int | None:
     sizes = []
     for mark in marks:

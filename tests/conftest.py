@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from opentelemetry import trace
@@ -8,6 +9,12 @@ pytest_plugins = [f"tests.support.{name}" for name in ("fixtures", "marking", "s
 
 if os.name != "posix":
     collect_ignore = ["faults"]  # they strike with signals, forks and resource limits
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would each command that a test stops with it."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -26,8 +26,6 @@ from tests.support.logs import Log
 from tests.support.process import wait_for
 from tests.support.stores import records, verified
 
-pytestmark = pytest.mark.slow
-
 LOG = "logs/audit.db"
 WAL = Path(LOG + "-wal")
 

@@ -1,7 +1,7 @@
 """Marks `server` on each test that needs a server, a browser, another program or the network.
 
-Those are all `slow` too. `make test` runs `-m "not slow"` and `make test-all` adds `-m slow`, so each test is
-in exactly one half.
+Those are all `slow` too, as are the fault tests, which start whole processes. `make test` runs
+`-m "not slow"` and `make test-all` adds `-m slow`, so each test is in exactly one half.
 
 A test gets the mark if it or one of its fixtures uses `programs` or a server class, also through a helper, or
 if a parameter names such a fixture, as "postgres" does. A test that this misses fails when it asks for the
@@ -55,6 +55,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("server") or needs_a_server(item):
             item.add_marker("server")
+            item.add_marker("slow")
+        elif item.path.parent.name == "faults":
             item.add_marker("slow")
 
 

@@ -40,7 +40,7 @@ class Taken:
     not_kept: str | None = None
     """Why the log did not take the cosignatures."""
     not_published: str | None = None
-    warning: str | None = None
+    restore: restores.Unrecorded | None = None
 
 
 class _Cosigned(NamedTuple):
@@ -60,7 +60,7 @@ def take(
 
     Any other failure of the place or of the witnesses does not keep it from the other.
     """
-    objects = newest = not_published = warning = None
+    objects = newest = not_published = None
     if publish_to is not None:
         try:
             objects = open_objects(publish_to)
@@ -72,10 +72,9 @@ def take(
         taken = Taken(head_checkpoint(store, key_file))
         if objects and newest:
             _require_extension(store, taken.checkpoint, objects.name, newest)
-        if restores.unrecorded_loss(store):  # a checkpoint would vouch for a log that hides the loss
-            raise Contradiction(f"No checkpoint was taken: {restores.unrecorded_text(store)}")
-        if restores.is_unrecorded(store):
-            warning = restores.unrecorded_text(store)
+        restore = restores.unrecorded(store)
+    if restore and restore.seen:  # a checkpoint would vouch for a log that hides the loss
+        raise Contradiction(f"No checkpoint was taken: {restore.text}")
     if policy:
         taken = _cosign(log, taken.checkpoint, policy)
     checkpoint = taken.checkpoint
@@ -86,7 +85,7 @@ def take(
             raise
         except (MafAuditError, OSError) as error:
             not_published = str(error)
-    return replace(taken, not_published=not_published, warning=warning)
+    return replace(taken, not_published=not_published, restore=restore)
 
 
 def _publish(objects: Objects, checkpoint: Checkpoint) -> None:

@@ -141,8 +141,8 @@ def checkpoint(
     policy = read_witnesses(witnesses) if witnesses else None
     with failing_on_contradiction():
         taken = checkpoints.take(log, key_file, publish, policy)
-    if taken.warning:
-        warn(taken.warning)
+    if taken.restore:
+        warn(taken.restore.text)
     if taken.not_published and not policy:
         fail(f"It was not published: {taken.not_published}")
     with printing_to(output):

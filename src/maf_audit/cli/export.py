@@ -201,11 +201,12 @@ def export(
             lines = _lines(source, form, period, partial(note_problem, problems))
             write_lines(progress(lines, "Exporting") if output or not sys.stdout.isatty() else lines, output)
         problems += source.problems
-        if isinstance(source, StoreSource) and restores.is_unrecorded(source.store):
-            if restores.unrecorded_loss(source.store):
-                problems.append(restores.unrecorded_text(source.store))
-            else:
-                warn(restores.unrecorded_text(source.store))
+        if isinstance(source, StoreSource):
+            restore = restores.unrecorded(source.store)
+            if restore and restore.seen:
+                problems.append(restore.text)
+            elif restore:
+                warn(restore.text)
     if problems:
         fail("\n".join([*problems, "The export may be incomplete. Run `maf-audit verify`."]), CHECK_FAILED)
 

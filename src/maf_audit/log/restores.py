@@ -5,6 +5,7 @@ a mark of the newest tree that it saw, which the log must still start with when 
 """
 
 from contextlib import suppress
+from typing import NamedTuple
 
 from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import Facts, RestoreCause
@@ -44,25 +45,29 @@ def record_any(txn: Transaction) -> list[str]:
     return marks
 
 
-def unrecorded_loss(store: Store) -> int | None:
-    """If the log has lost records and does not say so yet, the most that a worker saw it have."""
+class Unrecorded(NamedTuple):
+    """A restore that the next worker to open the log would record."""
+
+    log_name: str
+    seen: int | None
+    """If the log has lost records, the most that a worker saw it have."""
+
+    @property
+    def text(self) -> str:
+        what = "is a backup, or was restored from one"
+        if self.seen:
+            what = "has lost records"
+        advice = "To put that on record, start a worker on it."
+        return f"{self.log_name} {what}, and no record says so yet. {advice}"
+
+
+def unrecorded(store: Store) -> Unrecorded | None:
     if not store.has(Table.RESTORES):
         return None
-    return _most_seen(store, _new_marks(store))
-
-
-def is_unrecorded(store: Store) -> bool:
-    """Whether the next worker to open the log would record a restore."""
-    return store.has(Table.RESTORES) and (store.database.is_copy() or bool(unrecorded_loss(store)))
-
-
-def unrecorded_text(store: Store) -> str:
-    """For a log of which `is_unrecorded` is true."""
-    what = "is a backup, or was restored from one"
-    if unrecorded_loss(store):
-        what = "has lost records"
-    advice = "To put that on record, start a worker on it."
-    return f"{store.database.name} {what}, and no record says so yet. {advice}"
+    seen = _most_seen(store, _new_marks(store))
+    if seen or store.database.is_copy():
+        return Unrecorded(store.database.name, seen)
+    return None
 
 
 def _most_seen(store: Store, marks: list[str]) -> int | None:

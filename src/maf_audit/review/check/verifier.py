@@ -25,7 +25,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from maf_audit.evidence.events import Event
 from maf_audit.evidence.facts import Passkey
 from maf_audit.evidence.record import VERSIONS, Lookup, Record, decode, lookup
-from maf_audit.log.restores import is_unrecorded, unrecorded_loss
+from maf_audit.log.restores import unrecorded
 from maf_audit.log.schema import STORED_LEVEL
 from maf_audit.log.scratch import SpillMap
 from maf_audit.log.sealed import Unsealed
@@ -106,9 +106,8 @@ class LogVerifier:
         if isinstance(self.source, StoreSource) and self.whole:
             for difference in self.replay.differences(self.source):  # 9
                 self.fail("store", *difference)
-            if self.result.ok and is_unrecorded(self.source.store):
-                seen = unrecorded_loss(self.source.store)
-                self.result.restores.append(Restored(None, None, seen))
+            if self.result.ok and (restore := unrecorded(self.source.store)):
+                self.result.restores.append(Restored(None, None, restore.seen))
         for problem in self.source.problems:  # 1
             self.fail("readable", problem)
         for start in self.replay[StartsReplay].open.values():

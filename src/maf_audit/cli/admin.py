@@ -1,6 +1,5 @@
 """`key`, `checkpoint`, `backup`, `prune` and `forget`: the operator's commands."""
 
-import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -63,7 +62,7 @@ def new(file: _NewFile) -> None:
     """Make the secret keys for a new log, to give to all its writers."""
     _require_new(file)
     KeySource(file, file).save(Keys.generate(), replace=False)
-    _say(f"Wrote {file}. Give it to every writer as MAF_AUDIT_KEY_FILE, or its text as MAF_AUDIT_KEYS.")
+    warn(f"Wrote {file}. Give it to every writer as MAF_AUDIT_KEY_FILE, or its text as MAF_AUDIT_KEYS.")
 
 
 @key.command()
@@ -72,7 +71,7 @@ def stage(file: _NewFile, log: LogOption = None, key_file: KeyFileOption = None)
     _require_new(file)
     with read_store(log) as store:
         KeySource(file, file).save(with_spare(load_keys(store, key_file), store.head().key), replace=False)
-    _say(f"Wrote {file}. Once every writer has it, run `maf-audit key rotate` with it.")
+    warn(f"Wrote {file}. Once every writer has it, run `maf-audit key rotate` with it.")
 
 
 @key.command()
@@ -118,10 +117,6 @@ def _require_new(file: Path) -> None:
         fail(f"{file} exists. Keys are never overwritten: name a new file.")
 
 
-def _say(message: str) -> None:
-    print(plain(message), file=sys.stderr)
-
-
 @app.command()
 def checkpoint(
     log: LogOption = None,
@@ -148,7 +143,7 @@ def checkpoint(
     with printing_to(output):
         print(taken.checkpoint, end="")
     for failure in taken.failures:
-        _say(failure)
+        warn(failure)
     if not taken.has_quorum or taken.not_kept or taken.not_published:
         fail("\n".join(_outcomes(taken, publish)))
 
@@ -166,7 +161,7 @@ def backup(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A new file.")], log: LogOption = None
 ) -> None:
     """Copy a SQLite log to one file. Workers may go on writing."""
-    _say(f"Wrote {back_up(log, file):,} records to {file}. The keys are not in it.")
+    warn(f"Wrote {back_up(log, file):,} records to {file}. The keys are not in it.")
 
 
 @app.command()
@@ -225,6 +220,6 @@ def forget(
             f"Any `forget` after {timestamp(done.counted_until)} drops them."
         )
     if not done.values:
-        _say(f"The log has none of this {kind}. The spelling must be exact: see `maf-audit calls`.")
+        warn(f"The log has none of this {kind}. The spelling must be exact: see `maf-audit calls`.")
     if done.unfinished:
         fail(done.unfinished)

@@ -1,7 +1,6 @@
 """`maf-audit halt` and `halts`: stopping tools on every worker, and letting them go again."""
 
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import msgspec
 import typer
 
 from maf_audit.admin import halting
-from maf_audit.cli.app import CHECK_FAILED, ActorOption, LogOption, app, fail, plain
+from maf_audit.cli.app import CHECK_FAILED, ActorOption, LogOption, app, fail, plain, warn
 from maf_audit.evidence.facts import Halt
 from maf_audit.evidence.record import Record
 from maf_audit.evidence.words import clock, count_text, halt_text
@@ -49,7 +48,7 @@ def halt(
     else:
         print("No call that it covers is running.")
     for warning in warnings:
-        print(plain(f"Warning: {warning}"), file=sys.stderr)
+        warn(f"Warning: {warning}")
 
 
 @halts.callback(invoke_without_command=True)

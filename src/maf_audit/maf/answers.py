@@ -117,6 +117,8 @@ class Answers:
         asked = self._awaited.get(str(answer.id))
         if not (asked and asked.function_call and answer.function_call):
             return False
+        if answer.function_call.arguments == asked.function_call.arguments:
+            return False  # parsing large arguments twice would stall the event loop
         repeated = shown_by(answer.function_call).arguments
         return bool(repeated) and repeated != shown_by(asked.function_call).arguments
 

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
+from statistics import median
 from typing import Annotated
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -150,6 +151,7 @@ async def test_arguments_that_python_refuses_did_not_run(open_bank):
 
 
 ROWS = 100_000 if os.environ.get("SOAK") else 20_000
+PAIRS = 7
 
 
 class Row(BaseModel):
@@ -164,7 +166,7 @@ class RowWithDefaults(Row):
 
 
 async def longest_stall(work):
-    """In seconds of this thread's CPU, so that a busy machine does not count."""
+    """In seconds of this thread's CPU, so that waiting for a core does not count."""
     gc.collect()
     gc.freeze()  # or a full collection would add the time to walk what earlier tests have left
     task, longest = asyncio.ensure_future(work), 0
@@ -176,6 +178,7 @@ async def longest_stall(work):
     return longest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streamed", [False])
 @pytest.mark.parametrize(("row", "asks"), [(Row, False), (Row, True), (RowWithDefaults, False)])
 async def test_many_rows_stall_the_loop_at_most_three_times_as_long_as_in_maf_alone(open_bank, row, asks):
@@ -186,12 +189,15 @@ async def test_many_rows_stall_the_loop_at_most_three_times_as_long_as_in_maf_al
     bank.tools[:] = [tool(load)]
     asked = call("load", rows=[{"name": f"n{n}", "count": n, "price": n / 4} for n in range(ROWS)])
 
+    async def alone():
+        await Agent(ScriptedClient([asked]), tools=bank.tools).run("go", session=AgentSession())
+
     async def governed():
+        bank.session = AgentSession()
         if requests := (await bank.run(asked)).user_input_requests:
             await bank.send(await bank.approve(requests[0]))
 
-    alone = await longest_stall(
-        Agent(ScriptedClient([asked]), tools=bank.tools).run("go", session=AgentSession())
-    )
-    assert await longest_stall(governed()) <= 3 * alone
-    assert bank.effects == [ROWS] * 2
+    # A shared core's speed can halve from one second to the next, so no single pair decides.
+    ratios = [await longest_stall(governed()) / await longest_stall(alone()) for _ in range(PAIRS)]
+    assert median(ratios) <= 3, ratios
+    assert bank.effects == [ROWS] * 2 * PAIRS

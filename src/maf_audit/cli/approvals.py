@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -77,7 +76,7 @@ def show(
     """Show a request whole: its arguments, its terms and its votes."""
     request = _find(log or context.obj, key_file, request_id)
     if request.id != request_id:
-        print("That request was replaced by this one.", file=sys.stderr)
+        warn("That request was replaced by this one.")
     for line in [json.dumps(_fields(request))] if as_json else map(plain, _lines(request)):
         print(line)
 
